@@ -70,7 +70,7 @@ def moved_findings(basis: Basis, path: Path, text: str) -> list[Finding]:
             numbers = (*position(start + by), *position(end + by))
             where = dict(zip(("line", "column", "end_line", "end_column"), numbers, strict=True))
             related = [moved_step(step) for step in finding.related]
-            moved.append(finding.model_copy(update={**where, "related": related, "fixes": []}))
+            moved.append(finding.model_copy(update={**where, "related": related, "fixes": [], "withheld": []}))
     return moved
 
 

@@ -44,6 +44,16 @@ class Fix(Model):
     proof: Proof | None = Field(default=None, exclude=True)
 
 
+class WithheldFix(Model):
+    """A fix that would suit the finding, and why it cannot be made in this code."""
+
+    title: str
+    reason: str  # completes "Not offered, because ..."
+
+
+Offer = Fix | WithheldFix | None  # None where the fix has no bearing on the finding
+
+
 class Related(Model):
     """One place on the way from the cast to the finding; the place that makes it fp16 comes first."""
 
@@ -64,6 +74,7 @@ class Finding(Model):
     message: str
     related: list[Related] = []
     fixes: list[Fix] = []  # best first
+    withheld: list[WithheldFix] = []
     cell: int | None = None  # in a notebook: the 1-based cell, within which the lines count
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from firstfault_engine.source.findings import Finding, Fix, Related, Severity
+from firstfault_engine.source.findings import Finding, Fix, Offer, Related, Severity, WithheldFix
 from firstfault_engine.source.flow.entries import definitions_at
 from firstfault_engine.source.flow.facts import Facts
 from firstfault_engine.source.module import FunctionNode, Located, Module
 from firstfault_engine.source.precision import LayerUse, Origin, Place, Precision, Reach
 from firstfault_engine.source.silenced import is_silenced
+from firstfault_engine.source.versions.releases import Release
 from firstfault_engine.source.workspace import Workspace
 
 MAX_RELATED_CALLS = 4
@@ -38,6 +39,11 @@ class Context:
         self._facts = facts
         self._workspace = workspace
         self._facts_of = facts_of
+
+    @property
+    def torch_version(self) -> Release | None:
+        """The oldest torch that this file has to run on: the lower of the installed and the pinned one, if known."""
+        return self._workspace.torch_versions.oldest_for(self.module.path)
 
     def precision(self, node: ast.expr) -> Precision:
         """Of an expression's value. The target of `x += y` stands for the result."""
@@ -107,7 +113,7 @@ class Context:
         node: Located,
         message: str,
         precision: Precision | None = None,
-        fixes: Iterable[Fix | None] = (),
+        fixes: Iterable[Offer] = (),
         related: Iterable[Related] = (),
         severity: Severity | None = None,
     ) -> None:
@@ -121,6 +127,7 @@ class Context:
         start, end = module.position(module.start(node)), module.position(module.end(node))
         if any((found.line, found.column, found.cell) == start for found in self.findings):
             return
+        offers = list(fixes) if self.wants_fixes else []
         finding = Finding(
             rule=self._rule.name,
             severity=severity or ("hint" if precision and precision.dtype == "unknown" else "warning"),
@@ -131,7 +138,8 @@ class Context:
             end_column=end.column,
             message=message,
             related=[*(self._trail(precision) if precision else ()), *related],
-            fixes=[fix for fix in fixes if fix] if self.wants_fixes else [],
+            fixes=[offer for offer in offers if isinstance(offer, Fix)],
+            withheld=list(_worth_explaining(offers)),
             cell=start.cell,
         )
         self.findings.append(finding)
@@ -147,6 +155,15 @@ class Context:
         for call in precision.calls[-MAX_RELATED_CALLS:]:
             steps.setdefault((call.path, call.span[0]), (call, "called from here"))
         yield from (self.related(place, message) for place, message in steps.values())
+
+
+def _worth_explaining(offers: list[Offer]) -> Iterator[WithheldFix]:
+    """The withheld fixes that a reader would miss: none that ranks below a safe one on offer."""
+    for offer in offers:
+        if isinstance(offer, WithheldFix):
+            yield offer
+        elif offer and offer.safety == "safe":
+            return
 
 
 FactsOf = Callable[[Module], Facts]

@@ -13,6 +13,7 @@ from firstfault_engine.source.editing.documents import Texts, read_document
 from firstfault_engine.source.module import Module
 from firstfault_engine.source.notebook import notebook_module
 from firstfault_engine.source.reparsing import reparsed
+from firstfault_engine.source.versions.lookup import TorchVersions
 
 MAX_SOURCE_CHARACTERS = 5_000_000  # in one file; the largest in transformers has 300,000
 MAX_NOTEBOOK_BYTES = 200_000_000  # most of a notebook is its outputs
@@ -29,6 +30,7 @@ class Workspace:
     def __init__(self, project: Path, exclude: Sequence[str]) -> None:
         self.project = project
         self.comings_and_goings = 0  # of files; each may change what an import or a setting stands for
+        self.torch_versions = TorchVersions(project)
         self._exclude = exclude
         self._unsaved: dict[Path, Texts] = {}
         self._parsed: OrderedDict[Path, Parsed] = OrderedDict()

@@ -6,29 +6,58 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from firstfault_engine.source.editing.edits import is_installed
-from firstfault_engine.source.findings import Fix
+from firstfault_engine.source.findings import Fix, Offer, WithheldFix
+from firstfault_engine.source.rule import Context
+from firstfault_engine.source.versions.releases import Release
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
 
 class Withheld(Exception):
-    """The code does something that the fix cannot be shown to keep. The message says what."""
+    """The code does something that the fix cannot be shown to keep. The message completes "Not offered, because"."""
+
+
+class Inapplicable(Withheld):
+    """The fix has no bearing on this finding, so nobody will miss it and no reason is shown."""
+
+
+def offered_as(title: str) -> Callable[[Callable[Arguments, Fix]], Callable[Arguments, Offer]]:
+    """Makes a function that builds a fix return the reason where it raises Withheld. `title` names the fix then."""
+
+    def decorate(build: Callable[Arguments, Fix]) -> Callable[Arguments, Offer]:
+        @functools.wraps(build)
+        def offer(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Offer:
+            try:
+                fix = build(*args, **kwargs)
+            except Inapplicable:
+                return None
+            except Withheld as reason:
+                return WithheldFix(title=title, reason=str(reason))
+            except RecursionError:
+                return WithheldFix(title=title, reason="the code is nested too deeply")
+            if any(is_installed(Path(path)) for path in {edit.path for edit in fix.edits}):
+                return WithheldFix(title=title, reason="it would change an installed package")
+            return fix
+
+        return offer
+
+    return decorate
 
 
 def unless_withheld(build: Callable[Arguments, Fix]) -> Callable[Arguments, Fix | None]:
-    @functools.wraps(build)
-    def offer(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Fix | None:
-        try:
-            fix = build(*args, **kwargs)
-        except (Withheld, RecursionError):
-            return None
-        return None if any(is_installed(Path(path)) for path in {edit.path for edit in fix.edits}) else fix
-
-    return offer
+    """Like `offered_as`, but drops the reason."""
+    offer = offered_as("")(build)
+    return lambda *args, **kwargs: fix if isinstance(fix := offer(*args, **kwargs), Fix) else None
 
 
 def need(value: T | None, reason: str) -> T:
     if value is None or value is False:
         raise Withheld(reason)
     return value
+
+
+def need_torch(context: Context, since: Release, feature: str) -> None:
+    """Withholds a fix that writes `feature` in a project that may run on an older torch."""
+    if (oldest := context.torch_version) and oldest < since:
+        raise Withheld(f"{feature} needs torch {since[0]}.{since[1]}, and the project runs on {oldest[0]}.{oldest[1]}")

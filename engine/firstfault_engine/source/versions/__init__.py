@@ -1,0 +1,1 @@
+"""Which torch a project runs on."""

@@ -1,0 +1,3 @@
+"""Versions as the fixes need them."""
+
+Release = tuple[int, int]  # major and minor
