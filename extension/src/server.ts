@@ -12,7 +12,7 @@ import {
 } from "vscode-languageclient/node";
 import { openSetting, registerCommand, showMessage } from "./commands";
 import { provideCodeActions } from "./fixes";
-import { findInterpreter, onDidChoosePython } from "./interpreter";
+import { chosenPython, findInterpreter, onDidChoosePython } from "./interpreter";
 import { addLauncherToPath, writeLauncher } from "./launcher";
 import type { Notifications, Requests } from "./protocol";
 
@@ -125,14 +125,15 @@ export class Server {
     await writeLauncher(path.join(this.storage, "bin"), [python, ...entry]).catch((error: unknown) => {
       this.log.warn(`Terminals will have no firstfault command: ${String(error)}`);
     });
-    const client = this.createClient(python, [...entry, "server"]);
+    const trainingPython = await chosenPython(vscode.workspace.workspaceFolders?.[0]?.uri);
+    const client = this.createClient(python, [...entry, "server"], trainingPython);
     await client.start();
     this.client = client;
     await client.sendRequest("firstfault/openStorage", { path: this.storage });
     this.setState("running");
   }
 
-  private createClient(command: string, args: string[]): LanguageClient {
+  private createClient(command: string, args: string[], trainingPython: string | undefined): LanguageClient {
     const client = new LanguageClient(
       "firstfault",
       { command, args, options: { cwd: this.context.extensionPath } },
@@ -148,6 +149,7 @@ export class Server {
           clientCommands: true,
           trusted: vscode.workspace.isTrusted,
           assumeFp16: vscode.workspace.getConfiguration("firstfault").get("assumeFp16", false),
+          trainingPython,
         },
         // Restarts go through `restart`, so that a new server gets its storage and the interpreter is looked up again.
         errorHandler: {

@@ -20,6 +20,7 @@ from firstfault_engine.source.flow.pausing import Pause, in_turns, never_pause
 from firstfault_engine.source.flow.trace import Trace
 from firstfault_engine.source.module import Module
 from firstfault_engine.source.rule import Context, Rule
+from firstfault_engine.source.versions.releases import Release
 from firstfault_engine.source.workspace import Workspace
 
 
@@ -29,19 +30,20 @@ class _Remembered(NamedTuple):
     files_read: set[Path]
     has_fixes: bool
     comings_and_goings: int
+    torch_version: Release | None  # that the fixes were written for
 
 
 class Linter:
-    """Raises InputError if the settings name a rule that does not exist."""
+    """`python` is the interpreter that trains. Raises InputError if the settings name a rule that does not exist."""
 
-    def __init__(self, project: Path, rules: Sequence[Rule], settings: Settings) -> None:
+    def __init__(self, project: Path, rules: Sequence[Rule], settings: Settings, python: Path | None = None) -> None:
         self.project = _absolute(project)
         _check_rule_names(rules, settings)
         selected = [rule for rule in rules if settings.select is None or rule.name in settings.select]
         self._rules = [rule for rule in selected if rule.name not in settings.ignore]
         self._ignored_by_file = [(patterns([pattern]), names) for pattern, names in settings.per_file_ignores.items()]
         self._assume_fp16 = settings.assume_fp16
-        self._workspace = Workspace(self.project, settings.exclude)
+        self._workspace = Workspace(self.project, settings.exclude, python)
         self._index = Index(self._workspace)
         self._remembered: dict[Path, _Remembered] = {}  # for the files that an editor has open
         self._bases: dict[Path, Basis] = {}  # likewise, but an edit leaves them
@@ -168,6 +170,7 @@ class Linter:
             and remembered.traces == facts.traces
             and remembered.has_fixes >= with_fixes
             and remembered.comings_and_goings == self._workspace.comings_and_goings
+            and (not with_fixes or remembered.torch_version == self._workspace.torch_version(path))
         ):
             return remembered.result
         findings, failures = self._run_rules(module, facts, with_fixes, pause)
@@ -177,7 +180,12 @@ class Linter:
         if self._workspace.is_unsaved(path):
             edited = {Path(edit.path) for finding in findings for fix in finding.fixes for edit in fix.edits}
             self._remembered[path] = _Remembered(
-                result, facts.traces, {path, *facts.files_read, *edited}, with_fixes, self._workspace.comings_and_goings
+                result,
+                facts.traces,
+                {path, *facts.files_read, *edited},
+                with_fixes,
+                self._workspace.comings_and_goings,
+                self._workspace.torch_version(path) if with_fixes else None,
             )
             self._bases[path] = basis_of(module, findings, facts, self._assume_fp16)
         return result
@@ -208,6 +216,8 @@ class Linter:
     def _changed(self, path: Path) -> None:
         self._changes += 1
         self._index.changed(path)
+        if self._workspace.features.changed(path):
+            self._remembered = {file: kept for file, kept in self._remembered.items() if not kept.has_fixes}
         self._remembered = {file: kept for file, kept in self._remembered.items() if path not in kept.files_read}
 
     def _facts_of(self, module: Module, pause: Pause) -> Facts:

@@ -3,8 +3,10 @@
 import ast
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from firstfault_engine.source.features import Feature
 from firstfault_engine.source.findings import Finding, Fix, Offer, Related, Severity, WithheldFix
 from firstfault_engine.source.flow.entries import definitions_at
 from firstfault_engine.source.flow.facts import Facts
@@ -40,10 +42,15 @@ class Context:
         self._workspace = workspace
         self._facts_of = facts_of
 
-    @property
+    @cached_property
     def torch_version(self) -> Release | None:
         """The oldest torch that this file has to run on: the lower of the installed and the pinned one, if known."""
-        return self._workspace.torch_versions.oldest_for(self.module.path)
+        return self._workspace.torch_version(self.module.path)
+
+    def project_uses(self, *features: Feature) -> str | None:
+        """The name of a file of the project that uses one of these features. Ask only for a fix: it reads them all."""
+        path = next(filter(None, map(self._workspace.features.first_user, features)), None)
+        return path and path.name
 
     def precision(self, node: ast.expr) -> Precision:
         """Of an expression's value. The target of `x += y` stands for the result."""

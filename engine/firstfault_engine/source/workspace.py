@@ -10,10 +10,12 @@ from firstfault_engine.errors import InputError
 from firstfault_engine.source.configuration import Configuration
 from firstfault_engine.source.discovery import SOURCE_SUFFIXES, walk
 from firstfault_engine.source.editing.documents import Texts, read_document
+from firstfault_engine.source.features import Features
 from firstfault_engine.source.module import Module
 from firstfault_engine.source.notebook import notebook_module
 from firstfault_engine.source.reparsing import reparsed
-from firstfault_engine.source.versions.lookup import TorchVersions
+from firstfault_engine.source.versions.lookup import oldest_torch
+from firstfault_engine.source.versions.releases import Release
 
 MAX_SOURCE_CHARACTERS = 5_000_000  # in one file; the largest in transformers has 300,000
 MAX_NOTEBOOK_BYTES = 200_000_000  # most of a notebook is its outputs
@@ -27,10 +29,11 @@ class Parsed(NamedTuple):
 
 
 class Workspace:
-    def __init__(self, project: Path, exclude: Sequence[str]) -> None:
+    def __init__(self, project: Path, exclude: Sequence[str], python: Path | None = None) -> None:
         self.project = project
         self.comings_and_goings = 0  # of files; each may change what an import or a setting stands for
-        self.torch_versions = TorchVersions(project)
+        self._python = python
+        self.features = Features(self)
         self._exclude = exclude
         self._unsaved: dict[Path, Texts] = {}
         self._parsed: OrderedDict[Path, Parsed] = OrderedDict()
@@ -130,6 +133,9 @@ class Workspace:
         if self._configuration is None:
             self._configuration = Configuration([path for path in self._known if path.suffix not in SOURCE_SUFFIXES])
         return self._configuration
+
+    def torch_version(self, path: Path) -> Release | None:
+        return oldest_torch(path, self._python)
 
     def resolve(self, importer: Path, target: str, script: Path) -> tuple[Path, list[str]] | None:
         """The project's module that an import starts at, and the names to take from it in turn."""

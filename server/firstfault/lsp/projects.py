@@ -12,10 +12,18 @@ from firstfault_rules.lint import load_rules
 
 
 class Projects:
-    def __init__(self, folders: list[Path], trusted: bool, assume_fp16: bool, complain: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folders: list[Path],
+        trusted: bool,
+        assume_fp16: bool,
+        python: Path | None,
+        complain: Callable[[str], None],
+    ) -> None:
         self.folders = folders
         self._trusted = trusted
         self.assume_fp16 = assume_fp16
+        self._python = python
         self._complain = complain
         self._roots: dict[Path, Path | None] = {}
         self._linters: dict[Path, Linter] = {}
@@ -49,7 +57,7 @@ class Projects:
         try:
             settings = load_settings(root) if self._trusted else Settings()
             settings.assume_fp16 |= self.assume_fp16
-            return Linter(root, load_rules(), settings)
+            return Linter(root, load_rules(), settings, self._python)
         except InputError as error:
             self._complain(f"firstfault is using its default settings. {error}")
-            return Linter(root, load_rules(), Settings(assume_fp16=self.assume_fp16))
+            return Linter(root, load_rules(), Settings(assume_fp16=self.assume_fp16), self._python)

@@ -53,11 +53,13 @@ class Server(LanguageServer):
         self.trusted = True
         self.is_own_extension = False
         self._assume_fp16 = False
+        self._python: Path | None = None
 
     def set_up(self, params: types.InitializeParams) -> None:
         options = params.initialization_options if isinstance(params.initialization_options, dict) else {}
         self.trusted = options.get("trusted", True) is True
         self._assume_fp16 = options.get("assumeFp16") is True
+        self._python = Path(python) if isinstance(python := options.get("trainingPython"), str) else None
         if self.workspace.root_uri and not self.workspace.folders:
             self.workspace.add_folder(types.WorkspaceFolder(self.workspace.root_uri, "root"))
         projects = self.new_projects()
@@ -77,6 +79,7 @@ class Server(LanguageServer):
             [path for folder in self.workspace.folders.values() if (path := path_of(folder.uri))],
             self.trusted,
             self._assume_fp16,
+            self._python,
             lambda text: self.window_show_message(types.ShowMessageParams(types.MessageType.Warning, text)),
         )
 
