@@ -43,12 +43,24 @@ def test_text_underlines_the_source_and_names_the_cast(firstfault, sample_projec
 def test_json_holds_the_contract(firstfault, sample_project):
     [finding] = json.loads(firstfault("lint", "model.py", "--format", "json", cwd=sample_project).stdout)
     assert set(finding) == {
-        *("rule", "severity", "path", "line", "column", "end_line", "end_column", "message", "related", "fixes")
+        *("rule", "severity", "path", "line", "column", "end_line", "end_column", "message", "related", "fixes"),
+        "withheld",
     }
     assert (finding["severity"], finding["path"], finding["line"], finding["column"]) == ("warning", "model.py", 18, 18)
     assert (finding["related"][0]["path"], finding["related"][0]["line"]) == ("train.py", 16)
     assert set(finding["fixes"][0]) == {"id", "title", "safety"}
     assert (finding["fixes"][0]["id"], finding["fixes"][0]["safety"]) == ("sdpa", "unsafe")
+
+
+def test_a_withheld_fix_is_named_with_its_reason(firstfault, tmp_path):
+    (tmp_path / "model.py").write_text(ATTENTION + HALVED)
+    (tmp_path / "requirements.txt").write_text("torch==1.13.1\n")
+    title, reason = "Use scaled_dot_product_attention", "it needs torch 2.0, and the project runs on 1.13"
+    text = " ".join(firstfault("lint", cwd=tmp_path).stdout.split())
+    assert f"= {title}: not offered, because {reason}." in text
+    [finding] = json.loads(firstfault("lint", "--format", "json", cwd=tmp_path).stdout)
+    assert finding["withheld"] == [{"title": title, "reason": reason}]
+    assert "sdpa" not in [fix["id"] for fix in finding["fixes"]]
 
 
 def test_hints_are_counted_but_not_listed(firstfault, tmp_path):

@@ -44,6 +44,7 @@ def verify_findings(findings: list[dict[str, Any]]) -> tuple[list[str], bool]:
             lines += [f"  {fix['title']}", *(f"    {line}" for line in [*figures, f"{verdict}: {reason}"])]
         if not verdicts:
             lines.append(f"  {NOT_VERIFIED}: this finding has no fix")
+            lines += (f"    {reason}" for reason in finding["withheld"])
         passed &= VERIFIED in verdicts and WRONG not in verdicts
     return lines, passed
 

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from firstfault_engine.source.findings import Fix, Severity
+from firstfault_engine.source.findings import Offer, Severity
 from firstfault_engine.source.module import FunctionNode, Module
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._attention.fp32 import fp32_fix
@@ -29,7 +29,7 @@ def check(context: Context) -> None:
         context.report(site.node, _message(tracer, site), site.precision, fixes, severity=_severity(tracer, site))
 
 
-def _fixes(context: Context, site: Site, meeting: list[Site]) -> Iterator[Fix | None]:
+def _fixes(context: Context, site: Site, meeting: list[Site]) -> Iterator[Offer]:
     if len(meeting) == 1 and not _has_sdpa_path(site):  # as SDPA's bias, a second product would still overflow
         yield sdpa_fix(site)
     yield fp32_fix(meeting)

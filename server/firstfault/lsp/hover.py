@@ -1,4 +1,4 @@
-"""Tells why the value under a warning is fp16."""
+"""Tells why the value under a warning is fp16, and why a fix is not offered."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from lsprotocol import types
 
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.documents import Documents
-from firstfault.render.findings import position
+from firstfault.render.findings import position, why_not
 from firstfault.render.markdown import escape
 from firstfault_engine.source.findings import Finding
 from firstfault_rules.lint import load_rules
@@ -34,4 +34,5 @@ def _explanation(finding: Finding, documents: Documents, with_trail: bool, as_ma
     unknown = "Nothing in the project shows this value's precision. In fp32 or bf16 it is safe."
     body = "\n".join(steps) if finding.related or finding.severity == "warning" else unknown
     heading = f"**{finding.rule}**: {escape(summary)}" if as_markdown else f"{finding.rule}: {summary}"
-    return f"{heading}\n\n{body}".rstrip()
+    reasons = [escape(why_not(fix)) if as_markdown else why_not(fix) for fix in finding.withheld]
+    return "\n\n".join(filter(None, [heading, body, *reasons]))

@@ -6,6 +6,7 @@ from pathlib import Path
 from firstfault.linting import lint
 from firstfault.paths import short_path
 from firstfault.probing.interpreter import run_check
+from firstfault.render.findings import why_not
 from firstfault.render.words import printable
 from firstfault_engine.errors import InputError
 from firstfault_engine.source.findings import Finding
@@ -56,4 +57,5 @@ def _describe(finding: Finding) -> dict[str, object]:
     return {
         "title": f"{short_path(finding.path)}{cell}:{finding.line} {finding.rule}",
         "fixes": [{"title": fix.title, "proof": fix.proof and fix.proof.model_dump()} for fix in finding.fixes],
+        "withheld": [printable(why_not(fix)) for fix in finding.withheld],
     }

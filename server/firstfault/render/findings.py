@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from firstfault.render.terminal import Row, wrapped
 from firstfault.render.words import count, printable
-from firstfault_engine.source.findings import Finding, LintResult, Related
+from firstfault_engine.source.findings import Finding, LintResult, Related, WithheldFix
 
 _RELATED_SHOWN = 3
 _TAB = "    "
@@ -55,6 +55,10 @@ def position(place: Finding | Related) -> str:
     return f"{place.path}{'' if place.cell is None else f':cell {place.cell}'}:{place.line}"
 
 
+def why_not(fix: WithheldFix) -> str:
+    return f"{fix.title}: not offered, because {fix.reason}."
+
+
 def _finding_rows(finding: Finding, line: str, width: int) -> Iterator[Row]:
     tone = "bold red" if finding.severity == "warning" else "bold cyan"
     label = finding.rule if finding.severity == "warning" else f"{finding.rule} (hint)"
@@ -71,6 +75,9 @@ def _finding_rows(finding: Finding, line: str, width: int) -> Iterator[Row]:
         yield [(f"{margin} = ", "blue"), (f"{position(related)}: {related.message}", "")]
     for fix in finding.fixes:
         yield [(f"{margin} = ", "blue"), (f"{fix.safety} fix: ", "green"), (fix.title, "")]
+    for withheld in finding.withheld:
+        for index, (marker, text) in enumerate(wrapped(why_not(withheld), width, f"{margin} = ", "dim")):
+            yield [marker if index else (marker[0], "blue"), text]
 
 
 def _cells(text: str) -> int:

@@ -13,7 +13,7 @@ from firstfault_rules.lint._attention.sites import Site
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite, as_primary
 from firstfault_rules.lint._rewriting.upcasting import is_path, runs_conditionally, tensor_of
-from firstfault_rules.lint._rewriting.withheld import need, unless_withheld
+from firstfault_rules.lint._rewriting.withheld import need, need_torch, offered_as
 from firstfault_rules.lint._tracing.bindings import Binding, Node
 from firstfault_rules.lint._tracing.kinds import is_double, is_upcast
 from firstfault_rules.lint._tracing.operations import ARITHMETIC, CASTS, SHAPE_READS, TRANSPOSES, VIEWS
@@ -24,8 +24,9 @@ _SHARING = VIEWS - {"clone", "repeat", "repeat_interleave", "pad", "tril", "triu
 _ANY_STRIDES = SHAPE_READS | {"reshape", "flatten", "contiguous", "rearrange", "layer", "linear", "sum", "mean", "cat"}
 
 
-@unless_withheld
+@offered_as(f"Use {SDPA}")
 def sdpa_fix(site: Site) -> Fix:
+    need_torch(site.tracer.context, (2, 0), "it")
     need(site.helper is None, "the product is in another function")
     rewrite = Rewrite(site.tracer, site.product.node)
     block = rewrite.lines.block(rewrite.module.statement_of(site.product.node))
