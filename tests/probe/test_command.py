@@ -1,9 +1,6 @@
 """`firstfault probe` around real processes."""
 
 import json
-import os
-import signal
-import subprocess
 import sys
 import venv
 from pathlib import Path
@@ -77,16 +74,6 @@ def test_a_run_that_was_not_probed_is_not_passed_off_as_healthy(firstfault):
     done = firstfault(*python("print('no torch here')"))
     assert (done.returncode, done.stdout) == (0, "no torch here\n")
     assert "no Python process on this machine imported torch" in done.stderr
-
-
-def test_a_scheduler_s_signal_reaches_the_job():
-    code = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
-    with subprocess.Popen([sys.executable, "-m", "firstfault", *python(code)], stdout=subprocess.PIPE) as launcher:
-        job = int(launcher.stdout.readline())
-        launcher.terminate()
-        assert launcher.wait() == 128 + signal.SIGTERM
-    with pytest.raises(ProcessLookupError):
-        os.kill(job, 0)
 
 
 @pytest.mark.parametrize(

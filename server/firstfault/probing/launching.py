@@ -1,21 +1,19 @@
 """Runs the user's command under the probe, as if nothing stood between it and the shell."""
 
-import contextlib
 import dataclasses
-import os
 import shlex
-import signal
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from firstfault.probing.interpreter import probe_environment
+from firstfault.probing.signals import forwarding_signals
 from firstfault_engine.errors import InputError
 from firstfault_probe.options import ATTACHED, FAULT_STATUS, STOPPED, VARIABLE, Options
 
-FORWARDED_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT")
 KILLED_BY_SIGNAL = 128  # plus its number, as shells report it
 
 NOT_PROBED = (
@@ -31,7 +29,7 @@ def run_probed(command: Sequence[str], options: Options) -> int:
         status_file.touch()
         options = dataclasses.replace(options, command=shlex.join(command), status_file=str(status_file))
         process = _start(command, {**probe_environment(), VARIABLE: options.encode()})
-        with _forwarding_signals(process):
+        with forwarding_signals(process, command):
             status = process.wait()
         reported = status_file.read_text().split() if status_file.exists() else [ATTACHED]
     if status == 0 and ATTACHED not in reported:
@@ -42,35 +40,11 @@ def run_probed(command: Sequence[str], options: Options) -> int:
 
 
 def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    # Windows would look beside our own interpreter before PATH, and so miss the active environment's `python`.
+    program = shutil.which(command[0])
     try:
         # A launcher such as mpirun hands its processes open descriptors.
-        return subprocess.Popen(command, env=environment, close_fds=False)
+        return subprocess.Popen(command, executable=program, env=environment, close_fds=False)
     except OSError as error:
         hint = f"; did you mean `-- python {shlex.quote(command[0])}`?" if command[0].endswith(".py") else ""
         raise InputError(f"cannot run {command[0]}: {error.strerror}{hint}") from error
-
-
-@contextlib.contextmanager
-def _forwarding_signals(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    def forward(number: int, _: object) -> None:
-        # Ctrl-C reaches the whole foreground group by itself, and a second one would cut a clean shutdown short.
-        if number != signal.SIGINT or not _is_in_foreground():
-            process.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in FORWARDED_SIGNALS if hasattr(signal, name)]
-    previous = {number: signal.signal(number, forward) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _is_in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
