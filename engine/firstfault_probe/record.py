@@ -1,20 +1,37 @@
-"""What the probe prints. Every line carries the mark and the rank, so it survives being mixed with other output."""
+"""The probe's records: versioned JSON data, and the lines that are rendered from it. docs/probe.md has the format.
+
+Every printed line carries the mark and the rank, so it survives being mixed with other output.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 MARK = "firstfault-probe"
-MAX_LINE_CHARACTERS = 2000
+VERSION = 1  # raised only when a key changes its meaning: readers pass over keys, fields and levels that are new
+MAX_TEXT_CHARACTERS = 2000
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 Field = tuple[str, str]
+
+
+class Value(str):
+    """A field's text, with the same in parts for programs: `Value("a.py:3 in f", path="a.py", line=3, ...)`."""
+
+    parts: dict[str, Any]
+
+    def __new__(cls, text: str, **parts: Any) -> Value:
+        value = super().__new__(cls, text)
+        value.parts = parts
+        return value
 
 
 @dataclass
@@ -30,9 +47,20 @@ class Record:
         """The first field of this name, such as "at" or "module"."""
         return next((text for key, text in self.fields if key == name), None)
 
+    def data(self) -> dict[str, Any]:
+        """The record as JSON data. The keys that say most come first, as a log may cut a line short."""
+        return {
+            MARK: VERSION,
+            "level": self.level,
+            "kind": self.kind,
+            "summary": _printable(self.summary),
+            "step": self.step,
+            "rank": current_rank(),
+            "fields": [_field_data(name, text) for name, text in self.fields],
+        }
+
     def lines(self) -> list[str]:
-        step = [] if self.step is None else [f"  step: {self.step}"]
-        return [f"{self.level}: {self.kind}: {self.summary}", *step, *(f"  {key}: {text}" for key, text in self.fields)]
+        return render(self.data())
 
 
 class NumericFault(FloatingPointError):
@@ -47,10 +75,31 @@ class NumericFault(FloatingPointError):
         return self.record.summary + (f", at {place}" if place else "")
 
 
+def render(data: dict[str, Any]) -> list[str]:
+    """The lines that people read, from a record's data."""
+    step = [] if data["step"] is None else [f"  step: {data['step']}"]
+    fields = [f"  {each['name']}: {each['text']}" for each in data["fields"]]
+    return [f"{data['level']}: {data['kind']}: {data['summary']}", *step, *fields]
+
+
+def publish(record: Record) -> None:
+    """Print a record's lines, and after them its data, unless a terminal is all that would get it."""
+    data = record.data()
+    lines = render(data)
+    if not _is_terminal(sys.stderr):
+        lines.append("  data: " + json.dumps(data, separators=(",", ":")))
+    _write(lines)
+
+
 def emit(lines: Iterable[str]) -> None:
+    """Print lines that are for people alone, such as a note or a table."""
+    _write(map(_printable, lines))
+
+
+def _write(lines: Iterable[str]) -> None:
     rank = current_rank()
     prefix = MARK if rank is None else f"{MARK} rank {rank}"
-    text = "".join(f"{prefix} | {_printable(line)}\n" for line in lines)
+    text = "".join(f"{prefix} | {line}\n" for line in lines)
     with contextlib.suppress(OSError, ValueError, AttributeError):  # A closed stdout must not cost the record.
         sys.stdout.flush()
     # One write keeps the ranks' records apart. The first newline ends a progress bar.
@@ -58,8 +107,17 @@ def emit(lines: Iterable[str]) -> None:
     sys.stderr.flush()
 
 
-def _printable(line: str) -> str:
-    cut = line if len(line) <= MAX_LINE_CHARACTERS else line[:MAX_LINE_CHARACTERS] + " [cut]"
+def _is_terminal(stream: Any) -> bool:
+    """A notebook's cell counts as one. A job may have replaced the stream with an object that can only write."""
+    return "ipykernel" in type(stream).__module__ or (hasattr(stream, "isatty") and stream.isatty())
+
+
+def _field_data(name: str, text: str) -> dict[str, Any]:
+    return {"name": name, "text": _printable(str(text)), **({"value": text.parts} if isinstance(text, Value) else {})}
+
+
+def _printable(text: str) -> str:
+    cut = text if len(text) <= MAX_TEXT_CHARACTERS else text[:MAX_TEXT_CHARACTERS] + " [cut]"
     return CONTROL_CHARACTERS.sub(" ", cut)
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from firstfault_probe.layers import Layer, Layers
 from firstfault_probe.options import FAULT_STATUS, STOPPED, Options
-from firstfault_probe.record import NumericFault, Record, current_rank, emit, number
+from firstfault_probe.record import NumericFault, Record, current_rank, emit, number, publish
 from firstfault_probe.steps import Steps
 from firstfault_probe.tensors import is_finite, tensors_in
 
@@ -121,7 +121,7 @@ class Run:
         if self.options.command:
             record.fields.append(("command", self.options.command))
         self.records.append(record)
-        emit(record.lines())
+        publish(record)
 
     def _stop(self, record: Record) -> None:
         self.stopped = True

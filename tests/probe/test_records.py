@@ -13,7 +13,7 @@ from torch import nn
 
 import firstfault
 from firstfault_probe import probe
-from firstfault_probe.record import Record, emit
+from firstfault_probe.record import Record, publish
 from firstfault_rules.failures import load_catalogue
 from probe.helpers import Root, fault_of, half, large_at, small_model, train
 from probe.test_faults import FAULTS
@@ -53,7 +53,7 @@ def test_the_light_probe_s_record_is_likely_and_leads_to_the_full_probe(diagnosi
 
 def printed(capsys, monkeypatch, rank, kind, step, *fields):
     monkeypatch.setenv("RANK", str(rank))
-    emit(Record(kind, "something happened", step, [("precision", "fp16"), *fields]).lines())
+    publish(Record(kind, "something happened", step, [("precision", "fp16"), *fields]))
     return capsys.readouterr().err.strip().splitlines()
 
 

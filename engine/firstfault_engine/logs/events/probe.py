@@ -1,21 +1,23 @@
 """The records that `firstfault probe` prints, read back as the event that began a failure."""
 
+import contextlib
 import shlex
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.logs.events.event import Event, Weight
+from firstfault_engine.logs.events.probe_records import MARK, VERSION, Field, Record, read_records
 from firstfault_engine.logs.events.scene import Scene
-from firstfault_engine.logs.lines import Line
 from firstfault_engine.logs.report import Location
 
-MARK = "firstfault-probe"
 CUT_SHORT = " [cut]"
 MAX_NOTED_SPIKES = 3
 
-_LINE = lazy_pattern(MARK + r"(?: rank (?P<rank>\d{1,9}))? \| +(?P<name>[a-z][a-z ]{0,20}): (?P<text>.*)")
 _FRAME = lazy_pattern(r"^(?P<path>.{1,1000}?):(?P<line>\d{1,9}) in (?P<function>\S{1,200})")
+_FRAME_PARTS = ("path", "line", "function", "package", "version")
 _MODULE_PATH = lazy_pattern(r"^([\w.]{1,500}) \(\w{1,200}\)")
 _FOUND_BAD = ("bad-input", "bad-weights")  # within one step, a rank that made a value comes before one that met it
 # The fields that become facts, and those that are quoted, the most telling first.
@@ -36,30 +38,13 @@ _FACTS = (
 _EVIDENCE = ("code", "true size", "weight", "origin", "jumped", "labels", "operand", "result", "scaler")
 
 
-@dataclass
-class _Record:
-    kind: str
-    summary: str
-    line: Line
-    rank: int | None
-    is_fault: bool
-    fields: dict[str, tuple[str, Line]] = field(default_factory=dict)
-
-    def get(self, name: str) -> str:
-        return self.fields[name][0] if name in self.fields else ""
-
-    @property
-    def step(self) -> int | None:
-        step = self.get("step")
-        return int(step) if step.isascii() and step.isdecimal() and len(step) < 16 else None
-
-
 def find_probe_records(scene: Scene) -> Iterator[Event]:
-    lines = scene.containing(MARK)
-    records = list(_read_records(lines))
-    scene.claim(line for line in lines if " | " in line.text)
+    records, lines, version = read_records(scene.containing(MARK))
+    scene.claim(lines)
+    if version > VERSION:
+        _note(scene, "A newer probe wrote these records, so some of their details may be missed: upgrade firstfault.")
     spikes = _lasting_spikes(records, scene)
-    if faults := [record for record in records if record.is_fault]:
+    if faults := [record for record in records if record.level == "fault"]:
         # A rank that only received the value is never the one where it was born.
         first = min(faults, key=lambda record: (record.kind == "received", record.step or 0, record.kind in _FOUND_BAD))
         event = _event(first, faults, Weight.PROOF)
@@ -71,27 +56,10 @@ def find_probe_records(scene: Scene) -> Iterator[Event]:
         yield _event(spikes[0], spikes, Weight.ERROR)
 
 
-def _read_records(lines: Iterable[Line]) -> Iterator[_Record]:
-    open_records: dict[tuple[str, int | None], _Record] = {}
-    for line in lines:
-        if not (found := _LINE.search(line.text)):
-            continue
-        rank = int(found["rank"]) if found["rank"] else None
-        name, text, writer = found["name"], found["text"].strip(), (line.source, rank)
-        if name in ("fault", "warning"):
-            kind, _, summary = text.partition(": ")
-            open_records[writer] = _Record(kind, summary, line, rank, is_fault=name == "fault")
-            yield open_records[writer]
-        elif name in ("note", "headroom"):
-            open_records.pop(writer, None)
-        elif writer in open_records:
-            open_records[writer].fields.setdefault(name, (text, line))
-
-
-def _lasting_spikes(records: list[_Record], scene: Scene) -> list[_Record]:
+def _lasting_spikes(records: list[Record], scene: Scene) -> list[Record]:
     """The spikes that the run never came back from, earliest first. The others are only noted."""
-    lasting: dict[int | None, _Record] = {}
-    passed: dict[int | None, _Record] = {}
+    lasting: dict[int | None, Record] = {}
+    passed: dict[int | None, Record] = {}
     for record in records:
         if record.kind == "spike":
             lasting[record.rank] = record
@@ -99,17 +67,20 @@ def _lasting_spikes(records: list[_Record], scene: Scene) -> list[_Record]:
             passed.setdefault(spike.step, spike)
     for spike in list(passed.values())[:MAX_NOTED_SPIKES]:
         labels = f" Labels in that batch: {spike.get('labels')}." if spike.get("labels") else ""
-        note = f"The probe saw a spike at step {spike.step}, which passed: {spike.summary}.{labels}"
-        if note not in scene.job.notes:  # A job that is being followed is diagnosed again and again.
-            scene.job.notes.append(note)
+        _note(scene, f"The probe saw a spike at step {spike.step}, which passed: {spike.summary}.{labels}")
     return sorted(lasting.values(), key=lambda record: record.step or 0)
 
 
-def _event(record: _Record, peers: list[_Record], weight: Weight) -> Event:
+def _note(scene: Scene, note: str) -> None:
+    if note not in scene.job.notes:  # A job that is being followed is diagnosed again and again.
+        scene.job.notes.append(note)
+
+
+def _event(record: Record, peers: list[Record], weight: Weight) -> Event:
     event = Event("finding", record.line, f"probe-{record.kind}", weight, _facts(record), step=record.step)
-    event.evidence = [record.fields[name][1] for name in _EVIDENCE if name in record.fields]
-    event.library_location = _library_location(record)
-    event.location = _location(record.get("at"), record.get("code")) or event.library_location
+    event.evidence = [field.line for name in _EVIDENCE for field in record.named(name)]
+    event.library_location = _location(record, "library", "library code")
+    event.location = _location(record, "at", "code") or event.library_location
     if event.location:
         event.facts |= {"file": event.location.path, "line": str(event.location.line)}
     if (library := event.library_location) and library.package not in (None, "torch", "einops"):
@@ -118,14 +89,14 @@ def _event(record: _Record, peers: list[_Record], weight: Weight) -> Event:
     if len(alike) > 1:
         event.facts["rank_count"] = str(len(alike))
     # Ranks that all spike together share their weights, and none of them started it.
-    if record.kind != "received" and (record.is_fault or len(alike) == 1):
+    if record.kind != "received" and (record.level == "fault" or len(alike) == 1):
         event.rank, event.host = record.rank, record.get("host") or None
         event.singles_out = True
     return event
 
 
-def _facts(record: _Record) -> dict[str, str]:
-    facts = {name.replace(" ", "_"): record.get(name) for name in _FACTS}
+def _facts(record: Record) -> dict[str, str]:
+    facts = {name.replace(" ", "_"): "; ".join(field.text for field in record.named(name)) for name in _FACTS}
     facts |= {"summary": record.summary, "dtype": record.get("precision"), "command": _command(record.get("command"))}
     if path := _MODULE_PATH.fullmatch(record.get("module")):
         # The same layer of the other blocks is about as close to the limit.
@@ -143,17 +114,16 @@ def _command(text: str) -> str:
         return ""
 
 
-def _location(frame: str, code: str) -> Location | None:
+def _location(record: Record, name: str, code_name: str) -> Location | None:
+    for field in record.named(name)[:1]:
+        parts, code = field.value or _parts_of_frame(field), record.get(code_name) or None
+        with contextlib.suppress(ValidationError):
+            return Location.model_validate({key: parts.get(key) for key in _FRAME_PARTS} | {"code": code})
+    return None
+
+
+def _parts_of_frame(field: Field) -> dict[str, Any]:
+    release, _, frame = field.text.partition(", ") if field.name == "library" else ("", "", field.text)
+    package, _, version = release.partition(" ")
     found = _FRAME.fullmatch(frame)
-    if not found:
-        return None
-    return Location(path=found["path"], line=int(found["line"]), function=found["function"], code=code or None)
-
-
-def _library_location(record: _Record) -> Location | None:
-    release, _, frame = record.get("library").partition(", ")
-    location = _location(frame, record.get("library code"))
-    if location:
-        package, _, version = release.partition(" ")
-        location.package, location.version = package, version or None
-    return location
+    return {**found.groupdict(), "package": package or None, "version": version or None} if found else {}
