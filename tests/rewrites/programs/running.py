@@ -1,0 +1,102 @@
+"""Runs a project's scripts in this process, and notes what they do."""
+
+import contextlib
+import importlib
+import io
+import linecache
+import logging
+import os
+import runpy
+import sys
+import warnings
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from rewrites.programs.cuda import simulated_cuda
+
+
+class Outcome(NamedTuple):
+    error: str | None
+    saved: dict[str, str]  # the dtype of each tensor that the script wrote, by file and key
+
+
+def outcome_of(run, folder, scratch):
+    """The script works in `scratch`, and what it saves there is removed."""
+    error = None
+    device = simulated_cuda(folder) if run.on_cuda else contextlib.nullcontext()
+    with _isolated(folder, scratch), mock.patch("sys.argv", [run.script, *run.arguments]):
+        try:
+            with device:
+                runpy.run_path(str(folder / run.script), run_name="__main__")
+        except Exception as raised:
+            error = _described(raised)
+        saved = {}
+        for path in [*scratch.glob("*.*"), *scratch.glob("*/*.safetensors")]:
+            saved |= _dtypes(_loaded(path), str(path.relative_to(scratch)))
+            path.unlink()
+    return Outcome(error, saved)
+
+
+def results_of(module, folder, scratch):
+    """For fp32 and float64: the output, gradients and state of the module's `Model`, or the error that it raises."""
+    results = {}
+    with _isolated(folder, scratch):
+        for dtype in (torch.float32, torch.float64):
+            torch.default_generator.manual_seed(0)
+            try:
+                model = importlib.import_module(module).Model().to(dtype).eval()
+                x = torch.randn(2, 5, 12, dtype=dtype, requires_grad=True)
+                out = model(x, torch.arange(5) < torch.tensor([[5], [3]]))
+                (out * torch.linspace(1, 2, 120).view(2, 5, 12)).sum().backward()
+            except Exception as raised:
+                results[dtype] = _described(raised)
+            else:
+                leaves = [("x", x), *model.named_parameters()]
+                gradients = {f"{name}.grad": each.grad for name, each in leaves if each.grad is not None}
+                results[dtype] = {"output": out.detach(), **gradients, **model.state_dict()}
+    return results
+
+
+@contextlib.contextmanager
+def _isolated(folder, scratch):
+    previous = os.getcwd()
+    with (
+        mock.patch("sys.path", [str(folder), *sys.path]),
+        mock.patch("sys.dont_write_bytecode", True),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        os.chdir(scratch)
+        logging.disable()
+        torch.default_generator.manual_seed(0)
+        try:
+            yield
+        finally:
+            os.chdir(previous)
+            logging.disable(logging.NOTSET)
+            torch.set_default_dtype(torch.float32)
+            for name in ("main", "model", "nets", "nets.model"):
+                sys.modules.pop(name, None)
+            linecache.clearcache()
+
+
+def _described(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _loaded(path):
+    if path.suffix == ".npy":
+        return np.load(path)
+    return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else torch.load(path)
+
+
+def _dtypes(value, name):
+    if isinstance(value, dict):
+        return {key: dtype for part in value for key, dtype in _dtypes(value[part], f"{name}:{part}").items()}
+    return {name: str(value.dtype).removeprefix("torch.")} if hasattr(value, "dtype") else {}
