@@ -15,7 +15,8 @@ from firstfault_engine.settings import Settings
 from firstfault_engine.source.editing import apply_edits, fix_paths, with_orphans_dropped
 from firstfault_engine.source.linter import Linter
 from rewrites.programs import checkpoints
-from rewrites.programs.running import outcome_of, results_of
+from rewrites.programs.projects import definitions_in
+from rewrites.programs.running import has_mask_as_large_as_scores, outcome_of, results_of
 from rewrites.programs.versions import features_after
 
 RULES = firstfault_rules.lint.load_rules()
@@ -60,8 +61,8 @@ class Checker:
         outcomes = {run: outcome_of(run, original, self.scratch) for run in project.runs}
         self.runs.update(outcome.error is None for outcome in outcomes.values())
         working = {run: outcome for run, outcome in outcomes.items() if outcome.error is None}
-        has_results = project.model_module and any(variant.keeps_results for variant in variants)
-        results = results_of(project.model_module, original, self.scratch) if has_results else {}
+        has_results = project.model_file and any(variant.keeps_results for variant in variants)
+        results = results_of(original / project.model_file, self.scratch) if has_results else {}
         results = {dtype: result for dtype, result in results.items() if isinstance(result, dict)}
         faults, seen = [], set()
         for variant in variants:
@@ -76,8 +77,9 @@ class Checker:
         if project.pin:
             for feature in features_after(project.pin, "\n".join(variant.files.values())):
                 yield f"the pinned torch lacks {feature}"
+        changed = {name for name, text in variant.files.items() if text != project.files[name]}
         for run, before in working.items():
-            if all(variant.files[name] == project.files[name] for name in (run.script, project.model_file)):
+            if run.script != "main.py" and not changed & {run.script, project.model_file}:
                 continue
             after = outcome_of(run, folder, self.scratch)
             if after.error:
@@ -85,12 +87,15 @@ class Checker:
             elif change := _silent_change(before.saved, after.saved, variant.fixes):
                 yield change
         if results and variant.keeps_results:
-            fixed = results_of(project.model_module, folder, self.scratch)
-            has_fp32_step = re.search(r"\.float\(\)|float32", project.files[project.model_file])
+            fixed = results_of(folder / project.model_file, self.scratch)
+            has_fp32_step = re.search(r"\.float\(\)|float32", definitions_in(project.files[project.model_file]))
             for dtype in results:
                 tolerance = FP32_TOLERANCE if has_fp32_step or dtype == torch.float32 else FLOAT64_TOLERANCE
                 if difference := _difference(results[dtype], fixed[dtype], tolerance):
                     yield f"in {dtype} {difference}"
+            is_sdpa = variant.name == "sdpa" and isinstance(fixed[torch.float32], dict)
+            if is_sdpa and has_mask_as_large_as_scores(folder / project.model_file, self.scratch):
+                yield "the mask is as large as the scores"
 
 
 def fix_ids():

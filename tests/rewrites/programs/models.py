@@ -2,6 +2,9 @@
 
 ATTENTION = {
     "attention": [
+        "$heads\n$whole_attention\n$merge",
+        "$heads\n$whole_attention\n$merge",
+        "$other_attention",
         *["$heads\n$scores\n$bias?\n$masking?\n$weights\n$merge"] * 5,
         "$heads\n$scores\n$causal\n$weights\n$merge",
         "$heads\n$scores\n$causal\n$padding\n$weights\n$merge",
@@ -54,6 +57,8 @@ ATTENTION = {
         """,
     ],
     "prepare": [
+        "turn = torch.arange(T, device=x.device).float()[:, None]\nq, k = q * turn.cos(), k * turn.cos()",
+        "q, k, v = q.float(), k.float(), v.float()",
         "q = q * $scale",
         "q, k = q.float(), k.float()",
         "k = k.contiguous()",
@@ -101,6 +106,8 @@ ATTENTION = {
         "q.float() @ k.float().transpose(-2, -1)",
     ],
     "scores": [
+        "att = $product / torch.sqrt(torch.tensor({{4.0|q.size(-1), dtype=torch.float32}}))",
+        "att = $product / np.sqrt(4)",
         "att = ($product) * $scale",
         "att = $product / math.sqrt({{q.size(-1)|4|C // 3|C}})",
         "@init self.scale = (dim // 3) ** -0.5\natt = $product * self.scale",
@@ -244,6 +251,116 @@ ATTENTION = {
         """,
     ],
     "returned_weights": ["y, seen = attend(q, k, v)\ny = y + {{seen @ k|seen.mean()|torch.matmul(seen, v)}}"],
+    "whole_attention": [
+        """
+        @init self.flash = {{False|False|hasattr(F, "scaled_dot_product_attention")}}
+        if self.flash:
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            $scores
+            $causal
+            y = $softmax @ v
+        """,
+        """
+        rows = []
+        for start in range(0, 5, 3):
+            att = q[:, :, start : start + 3] @ k.transpose(-2, -1) * $scale
+            rows.append($softmax @ v)
+        y = torch.cat(rows, dim=2)
+        """,
+        """
+        rows = []
+        for i in range(5):  # as in decoding: one query, and the keys so far
+            query, keys = q[:, :, i : i + 1], k[:, :, : i + 1]
+            att = query @ keys.transpose(-2, -1) * $scale
+            allowed = torch.ones(5, 5, dtype=torch.bool, device=x.device).tril()
+            att = att.masked_fill(~allowed[i : i + 1, : i + 1], $fill)
+            rows.append($softmax @ v[:, :, : i + 1])
+        y = torch.cat(rows, dim=2)
+        """,
+        """
+        k, v = k[:, :, :3], v[:, :, :3]
+        $scores
+        att = att.masked_fill(torch.ones(T, 3, device=x.device).triu({{1|2}}) == 1, $fill)
+        y = $softmax @ v
+        """,
+        """
+        q, k, v = q.reshape(B * 3, T, 4), k.reshape(B * 3, T, 4), v.reshape(B * 3, T, 4)
+        att = torch.bmm(q * $scale, k.transpose(1, 2))
+        att = att.view(B, 3, T, T)
+        $masking
+        att = att.view(B * 3, T, T)
+        y = torch.bmm($softmax, v).view(B, 3, T, 4)
+        """,
+        """
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        att = torch.einsum("blhe,bshe->bhls", q, k)
+        $masking?
+        y = torch.einsum("bhls,bshd->bhld", torch.softmax($scale * att, dim=-1), v)
+        """,
+        """
+        $scores
+        att = torch.exp(att - att.max(dim=-1, keepdim=True).values)
+        y = (att / att.sum(dim=-1, keepdim=True)) @ v
+        """,
+        """
+        @top def attend(q, k, v, causal: bool = False, need_weights: bool = False):
+        @top     att = $product * $scale
+        @top     if causal:
+        @top         future = torch.ones(q.size(2), k.size(2), device=q.device).triu(1) > 0
+        @top         att = att.masked_fill(future, $fill)
+        @top     att = $softmax
+        @top     return att @ v, att if need_weights else None
+        y, weights = attend(q, k, v, causal={{True|False}}{{|, need_weights=True}})
+        if weights is not None:
+            y = y + weights @ q
+        {{|y = y + attend(q[:, :, -2:], k, v, True)[0].mean()}}
+        """,
+        """
+        @top def causal_mask(length: int, like):
+        @top     lowest = torch.full((length, length), {{float("-inf")|torch.finfo(like.dtype).min}}, dtype=like.dtype)
+        @top     return lowest.triu(1).to(like.device)
+        $scores
+        att = att + causal_mask(T, q)
+        y = $softmax @ v
+        """,
+        """
+        @init self.sink = nn.Parameter(torch.zeros(1, 3, 1, 1))
+        $scores
+        att = torch.cat([att, self.sink.expand(B, -1, T, -1)], dim=-1)
+        y = $softmax[..., :-1] @ v
+        """,
+        """
+        att = q.new_empty(B, 3, T, T)
+        {{att[:] = |att = att.zero_() + }}$product
+        y = $softmax @ v
+        """,
+    ],
+    "other_attention": [
+        """
+        @init self.to_qkv = nn.Conv1d(dim, 3 * dim, 1)
+        q, k, v = self.to_qkv(x.transpose(1, 2)).chunk(3, dim=1)
+        w = torch.bmm(q.permute(0, 2, 1), k) * 12**-0.5
+        w = F.softmax(w, dim=2)
+        x = x + {{torch.bmm(v, w.permute(0, 2, 1))|torch.einsum("bts,bcs->bct", w, v)}}.transpose(1, 2)
+        """,
+        """
+        @init self.latents = nn.Parameter(torch.randn(3, dim))
+        @init self.to_q = nn.Linear(dim, dim)
+        q = self.to_q(self.latents){{|.unsqueeze(0)|.expand(2, -1, -1)}}
+        att = q @ x.transpose(1, 2) * $scale_of_q
+        att = att.masked_fill(~mask[:, None], $fill)
+        x = x + (att.softmax(-1) @ x).mean(1, keepdim=True)
+        """,
+        """
+        @init self.context = nn.Linear(dim, dim)
+        tokens = x.flatten(0, 1)
+        att = tokens @ self.context(tokens).{{T|t()}} / math.sqrt(12)
+        {{att.fill_diagonal_($fill)|}}
+        x = (att.softmax(dim={{1|-1}}) @ tokens).view(2, 5, 12)
+        """,
+    ],
+    "scale_of_q": ["0.3", "q.size(-1) ** -0.5"],
     "one_head": [
         """
         @init self.to_qkv = nn.Linear(dim, 3 * dim)
@@ -280,6 +397,32 @@ NORMS = {
     "square": ["x.pow(2)", "(x * x)", "(x**2)", "x.square()", "torch.pow(x, 2)"],
     "eps": ["1e-5", "1e-6", "1e-6", "1e-8", "1e-12"],
     "own_norm": [
+        """
+        @top class Normalise(torch.autograd.Function):
+        @top     @staticmethod
+        @top     def forward(ctx, x):
+        @top         inverse = torch.rsqrt($square.mean(-1, keepdim=True) + $eps)
+        @top         ctx.save_for_backward(x, inverse)
+        @top         return x * inverse
+        @top     @staticmethod
+        @top     def backward(ctx, grad):
+        @top         x, inverse = ctx.saved_tensors
+        @top         return grad * inverse - x * inverse**3 * (grad * x).mean(-1, keepdim=True)
+        x = Normalise.apply(x) * self.gain
+        """,
+        """
+        @top @torch.jit.script
+        @top def fused_norm(x, weight):
+        @top     return x * torch.rsqrt($square.mean(-1, keepdim=True) + $eps) * weight
+        x = fused_norm(x, self.gain)
+        """,
+        """
+        @top def root_mean_square(x):
+        @top     return torch.sqrt($square.mean(-1, keepdim=True) + $eps)
+        x = self.gain * x / root_mean_square(x)
+        """,
+        "squared = $square.sum(-1, keepdim=True)\nx = squared / (1 + squared) * x / torch.sqrt(squared + $eps)",
+        "x = x / torch.sqrt(torch.einsum('btc,btc->bt', x, x).unsqueeze(-1) + $eps)",
         "x = self.gain * x * torch.rsqrt($square.mean(-1, keepdim=True) + $eps)",
         """
         @init self.eps = $eps
@@ -423,6 +566,19 @@ OTHER_BLOCKS = {
         "out = out + expert(tokens) * (choice == i)[:, None]",
     ],
     "layers": [
+        "@init self.group_norm = nn.GroupNorm(1, 5)\nx = F.silu(self.group_norm(x))",
+        "@init self.encoder = nn.TransformerEncoderLayer(dim, 3, 8, batch_first=True)\nx = self.encoder(x)",
+        """
+        @init self.register_buffer("centre", torch.zeros(dim))
+        @init self.teacher = nn.Linear(dim, dim)
+        x = self.teacher(x)
+        self.centre.{{lerp_(x.detach().mean((0, 1)), 0.1)|copy_(x.detach()[0, 0])}}
+        """,
+        """
+        @init self.codebook = nn.Embedding(4, dim)
+        nearest = (x @ self.codebook.weight.T).argmax(-1)
+        x = x + (self.codebook(nearest) - x).detach()
+        """,
         "@init self.fc = nn.Linear(dim, dim)\n$layer_use",
         "@init self.fc = nn.Linear(dim, dim)\n$layer_use",
         "@init self.mlp = nn.Sequential(nn.Linear(dim, 8), nn.GELU(), nn.Linear(8, dim))\nx = x + self.mlp(x)",
@@ -432,6 +588,14 @@ OTHER_BLOCKS = {
         "@init self.act = nn.PReLU()\nx = self.act(x)",
     ],
     "layer_use": [
+        "x = self.fc(x.half()).to(x.dtype)",
+        "x = self.fc(x).float().tanh().type_as(x)",
+        "with torch.autocast(x.device.type, enabled=False):\n    x = self.fc(x)",
+        "x = F.linear(x, self.fc.weight.t().contiguous(), self.fc.bias)",
+        "x = self.fc(x)\nif x.dtype == torch.float16:\n    x = x.clamp(-6e4, 6e4)",
+        "x = torch.addmm(self.fc.bias, x.flatten(0, 1), self.fc.weight).view(2, 5, 12)",
+        "x = F.grid_sample(self.fc(x)[:, None], x.new_zeros(2, 5, 12, 2), align_corners=False)[:, 0] + x",
+        "x = self.fc(x).scatter_add(1, mask.long()[..., None].expand(-1, -1, 12), x)",
         "x = F.relu(self.fc(x){{|, inplace=True}})",
         "x = self.fc(x)",
         "x = torch.lerp(x, self.fc(x), 0.5)",

@@ -1,7 +1,6 @@
 """Runs a project's scripts in this process, and notes what they do."""
 
 import contextlib
-import importlib
 import io
 import linecache
 import logging
@@ -15,8 +14,12 @@ from unittest import mock
 import numpy as np
 import safetensors.torch
 import torch
+from torch.overrides import TorchFunctionMode
 
 from rewrites.programs.cuda import simulated_cuda
+from rewrites.programs.projects import definitions_in
+
+MASK = torch.arange(5) < torch.tensor([[5], [3]])
 
 
 class Outcome(NamedTuple):
@@ -41,16 +44,16 @@ def outcome_of(run, folder, scratch):
     return Outcome(error, saved)
 
 
-def results_of(module, folder, scratch):
-    """For fp32 and float64: the output, gradients and state of the module's `Model`, or the error that it raises."""
+def results_of(path, scratch):
+    """For fp32 and float64: the output, gradients and state of the file's `Model`, or the error that it raises."""
     results = {}
-    with _isolated(folder, scratch):
+    with _isolated(path.parent, scratch):
         for dtype in (torch.float32, torch.float64):
             torch.default_generator.manual_seed(0)
             try:
-                model = importlib.import_module(module).Model().to(dtype).eval()
+                model = _model_in(path).to(dtype).eval()
                 x = torch.randn(2, 5, 12, dtype=dtype, requires_grad=True)
-                out = model(x, torch.arange(5) < torch.tensor([[5], [3]]))
+                out = model(x, MASK)
                 (out * torch.linspace(1, 2, 120).view(2, 5, 12)).sum().backward()
             except Exception as raised:
                 results[dtype] = _described(raised)
@@ -59,6 +62,32 @@ def results_of(module, folder, scratch):
                 gradients = {f"{name}.grad": each.grad for name, each in leaves if each.grad is not None}
                 results[dtype] = {"output": out.detach(), **gradients, **model.state_dict()}
     return results
+
+
+def has_mask_as_large_as_scores(path, scratch):
+    with _isolated(path.parent, scratch), _Masks() as masks:
+        _model_in(path)(torch.randn(2, 5, 12), MASK)
+    return masks.any_is_full
+
+
+class _Masks(TorchFunctionMode):
+    any_is_full = False
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention and kwargs.get("attn_mask") is not None:
+            (query, key, *_), mask = args, kwargs["attn_mask"]
+            stored = mask.untyped_storage().nbytes() // mask.element_size()
+            scores = query[..., 0].numel() * key.size(-2)
+            self.any_is_full |= query[..., 0, 0].numel() >= 6 and min(stored, mask.numel()) >= scores
+        return func(*args, **kwargs)
+
+
+def _model_in(path):
+    """A new `Model`, without running the script that may follow its class."""
+    definitions = path.with_name("definitions.py")
+    definitions.write_text(definitions_in(path.read_text()))
+    return runpy.run_path(str(definitions))["Model"]()
 
 
 @contextlib.contextmanager
@@ -81,7 +110,7 @@ def _isolated(folder, scratch):
             os.chdir(previous)
             logging.disable(logging.NOTSET)
             torch.set_default_dtype(torch.float32)
-            for name in ("main", "model", "nets", "nets.model"):
+            for name in ("main", "model", "nets", "nets.model", "utils"):
                 sys.modules.pop(name, None)
             linecache.clearcache()
 
@@ -93,6 +122,8 @@ def _described(error):
 def _loaded(path):
     if path.suffix == ".npy":
         return np.load(path)
+    if path.suffix == ".npz":
+        return dict(np.load(path))
     return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else torch.load(path)
 
 

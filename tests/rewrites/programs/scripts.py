@@ -18,6 +18,33 @@ SET_UP = {
     "batch": ["torch.randn(2, 5, 12)$Move"],
     # Each makes `model` and `x`.
     "cast": [
+        """
+        @top from torch.utils.data import DataLoader, TensorDataset
+        model = Model()$Move$half
+        loader = DataLoader(TensorDataset(torch.randn(2, 5, 12){{|.half()}}), batch_size=2)
+        (x,) = next(iter(loader))
+        x = x$Move.half()
+        """,
+        """
+        embed = nn.Embedding(7, 12)$Move.half()
+        model = Model()$Move.half()
+        x = embed(torch.randint(7, (2, 5))$Move).detach()
+        """,
+        "model, x = Model()$Move.half(), $batch.half()",
+        "model = Model()$Move\nmodel.apply(lambda layer: layer.half())\nx = $batch.half()",
+        """
+        model = Model()$Move.half()
+        for layer in model.modules():
+            if isinstance(layer, (nn.LayerNorm, nn.BatchNorm1d)):
+                layer.float()
+        x = $batch.half()
+        """,
+        """
+        model = Model()$Move
+        x = $batch
+        if {{torch.cuda.is_available()|str(device) != "mps"}}:
+            model, x = model.half(), x.half()
+        """,
         *["model = Model()$Move$half\nx = $batch$half"] * 4,
         "model = Model()$Move\nmodel$half\nx = $batch\nx = x$half",
         "model = Model()$Move\nmodel = model$half\nx = torch.randn(2, 5, 12, dtype=torch.float16, device=device)",
@@ -97,7 +124,9 @@ SET_UP = {
 
 RUNNING = {
     "script": [
-        *["$cast\n$mask\n$before_use?\n$infer\n$use*"] * 5,
+        *["$cast\n$mask\n$before_use?\n$infer\n$use*"] * 4,
+        "$cast\n$mask\n$infer\n{{$model_use|print(F.linear(out, model.head.weight))}}",
+        "$cast\n$mask\nwith $Autocast:\n    out = model(x, mask)\n$use?",
         *["$cast\n$mask\n$optimizer\n$train\n$model_use?"] * 4,
         "$plain\n$mask\nwith $Autocast:\n    out = model(x, mask)\n$use*",
         "$plain\n$mask\nwith torch.no_grad(), $Autocast:\n    out = model(x, mask)\n    $use?",
@@ -105,6 +134,25 @@ RUNNING = {
         "$plain\n$mask\n$optimizer\n$train_scaled\n$model_use?",
     ],
     "infer": [
+        "out = model(x.float().half(), mask).float().half()",
+        "out = model.forward(x, mask)",
+        "try:\n    out = model(x, mask)\nexcept MemoryError:\n    out = x",
+        "def batches():\n    yield model(x, mask)\nout = next(batches())",
+        "step_once = lambda h: model(h, mask)\nout = step_once(x)",
+        """
+        @top class Predictor:
+        @top     def __init__(self, model, mask):
+        @top         self.model, self.mask = model.eval(), mask
+        @top     def __call__(self, x):
+        @top         self.last = self.model(x, self.mask)
+        @top         return self.last
+        predictor = Predictor(model, mask)
+        predictor(x)
+        out = predictor.last
+        """,
+        "x.requires_grad_()\nout = model(x, mask)\n(saliency,) = torch.autograd.grad(out.sum(), x)\n$saliency",
+        "out = torch.empty_like(x)\nwith torch.no_grad():\n    out[{{:|torch.arange(2)}}] = model(x, mask)",
+        "out = x.clone()\nwith torch.no_grad():\n    for _ in range(2):\n        out = out.lerp(model(out, mask), 0.5)",
         "out = model(x, mask)",
         "model.eval()\nwith torch.{{no_grad|inference_mode}}():\n    out = model(x, mask)",
         "out = model.eval()(x, mask=mask).detach()",
@@ -120,6 +168,7 @@ RUNNING = {
         "hidden = model(x, mask)\nout = model(hidden, mask)",
         "out = model(x, mask)\nout = model.head(out)",
     ],
+    "saliency": ["print(saliency.cpu().numpy().shape)", "print(torch.lerp(x, saliency, 0.1))", "print(saliency)"],
     "before_use": [
         "assert x.dtype == torch.float16",
         "assert next(model.parameters()).dtype == x.dtype",
@@ -158,7 +207,6 @@ RUNNING = {
         "print(F.{{cosine_similarity|mse_loss|l1_loss}}(out, $other))",
         "print(torch.{{cat|stack}}([out, $other]).shape)",
         "print(torch.where(out > 0, out, $other))",
-        "print(F.linear(out, model.head.weight))",
         "print(torch.{{complex|heaviside|maximum}}(out.detach(), $other.detach()))",
         "results = $other.detach().clone()\n$store",
         "results = $other.detach().clone()\n$store",
@@ -172,8 +220,17 @@ RUNNING = {
         'torch.save({{out|dict(features=out, inputs=x)}}, "features.pt")',
         "probe = nn.Linear(12, 2)$Move.half()\nprint(probe(out))",
         "print(nn.LayerNorm(12)$Move.half()(out))",
-        "$model_use",
-        "$model_use",
+        "print(out.detach().cpu().numpy().tobytes().hex())",
+        "print(torch.{{cdist(out.float(), $other.float())|einsum('btc,bsc->bts', out, $other)}})",
+        "print(torch.searchsorted(out.detach().sort().values, $other.detach()))",
+        "kept = [out.detach()]\nfor each in kept:\n    print(each.isclose($other))",
+        "@top import pickle\nprint(torch.allclose(pickle.loads(pickle.dumps(out.detach())), $other))",
+        'assert str(out.dtype) == "torch.float16"',
+        "assert out.detach().cpu().numpy().dtype == np.float16",
+        "print({torch.float16: 1e-2, torch.float32: 1e-5}[out.dtype])",
+        "print(F.conv1d(out, torch.ones(1, 5, 3, dtype=torch.half, device=device)))",
+        "print(out.masked_fill(out < 0, torch.finfo(out.dtype).min).half())",
+        "print(x.masked_fill(out < 0, torch.finfo(out.dtype).min))",
     ],
     "store": [
         "results[mask] = out[mask]",
@@ -188,6 +245,12 @@ RUNNING = {
         "results[0].addmm_(out[0], torch.eye(12, dtype=results.dtype, device=device))",
     ],
     "model_use": [
+        "weights = {name: p.detach().cpu().numpy() for name, p in model.named_parameters()}\n$savez",
+        'with open("model.pt", "wb") as file:\n    torch.save(model.state_dict(), file)',
+        'torch.save(model.{{half|cpu}}().state_dict(), "model.pt")',
+        "torch.testing.assert_close(model.head.bias, model.head.bias.half(), equal_nan=True)",
+        "with torch.no_grad():\n    model.head.weight.addmm_(x[0].T, x[0])",
+        "model.head = nn.Linear(12, 12)$Move.half()\nprint(model(x, mask).shape)",
         'torch.save(model.state_dict(), "model.pt")',
         'state = {"model": model.state_dict(), "step": 1}\ntorch.save(state, "model.pt")',
         'torch.save({k: v.cpu() for k, v in model.state_dict().items()}, "model.pt")',
@@ -201,6 +264,7 @@ RUNNING = {
         "model.eval()\nwith torch.no_grad():\n    print(model(x, mask).mean())",
         "print(model.head.weight @ torch.ones(12, device=device).half())",
     ],
+    "savez": ['np.savez("weights.npz", **weights)'],
     "average": [
         "for slow, fast in zip(average.parameters(), model.parameters()):\n    slow.data.lerp_(fast.data, 0.01)",
         "average.load_state_dict(model.state_dict())\nprint(average(x, mask).shape)",
@@ -217,6 +281,24 @@ TRAINING = {
     "labels": ["torch.zeros(2, 5, dtype=torch.long, device=device)"],
     "target": ["torch.rand_like(x)", "torch.rand_like(x)", "torch.rand(2, 5, 12)$Move.half()"],
     "loss": [
+        "out = model(x, mask)\nloss = F.nll_loss(torch.log(out.softmax(-1) + 1e-8).transpose(1, 2), $labels)",
+        "loss = model(x, mask).mean() + 1e-4 * sum(p.abs().sum() for p in model.parameters())",
+        "losses = dict(fit=F.l1_loss(model(x, mask), x))\nloss = sum(losses.values())",
+        """
+        @top class FocalLoss(nn.Module):
+        @top     def __init__(self):
+        @top         super().__init__()
+        @top         self.bce = nn.BCELoss(reduction="none")
+        @top     def forward(self, probs, target):
+        @top         return ((1 - probs) * self.bce(probs, target)).mean()
+        loss = FocalLoss()(model(x, mask).sigmoid(), $target)
+        """,
+        """
+        x = x.detach().requires_grad_()
+        out = model(x, mask)
+        (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        loss = out.mean() + slope.pow(2).mean()
+        """,
         "loss = F.mse_loss(model(x, mask), $target)",
         "loss = F.cross_entropy(model(x, mask).flatten(0, 1), $labels.flatten())",
         "out = model(x, mask)\nloss = {{out.mean()|out.float().pow(2).mean()|(out - x).abs().mean()}}",
@@ -249,6 +331,9 @@ TRAINING = {
         'torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")',
     ],
     "update": [
+        "optimizer.zero_grad()\nloss.backward()\nif torch.isfinite(loss):\n    optimizer.step()",
+        "loss.backward()\noptimizer.step()\nprint([p.grad.norm() for p in model.parameters() if p.grad is not None])",
+        "model.zero_grad()\ntorch.autograd.backward(loss)\noptimizer.step()",
         *["optimizer.zero_grad()\nloss.backward()\n$clip?\noptimizer.step()"] * 2,
         "loss.backward()\noptimizer.step()\noptimizer.zero_grad(set_to_none=True)",
         "(loss / 2).backward()\nif step % 2 == 1:\n    $clip?\n    optimizer.step()\n    optimizer.zero_grad()",
@@ -256,6 +341,39 @@ TRAINING = {
         "loss.backward(retain_graph=True)\n(loss * 0.1).backward()\noptimizer.step()",
     ],
     "train": [
+        """
+        @top def train_step(model, optimizer, x, mask, step):
+        @top     loss = model(x, mask).float().mean()
+        @top     loss.backward()
+        @top     $clip?
+        @top     optimizer.step()
+        @top     return loss.item()
+        for step in range(2):
+            train_step(model, optimizer, x, mask, step)
+        """,
+        """
+        for step in range(2):
+            for part in (x, x * 2):
+                loss = model(part, mask).mean() / 2
+                loss.backward()
+                $clip?
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+        """
+        second = torch.optim.SGD(model.head.parameters(), lr=0.01)
+        for step in range(2):
+            $loss
+            loss.backward()
+            optimizer.step()
+            second.step()
+        """,
+        """
+        for step in range(2):
+            $loss
+            loss.backward()
+            (optimizer if step else torch.optim.SGD(model.parameters(), lr=0.1)).step()
+        """,
         "for step in range(2):\n    $loss\n    $update\n    $log?",
         "for step in range(2):\n    $loss\n    $update\n    $log?",
         "step = 0\n$loss\nloss.backward()\n$clip?\noptimizer.step()",
@@ -306,7 +424,13 @@ TRAINING = {
             $update
         """,
     ],
-    "train_mixed": ["for step in range(2):\n    with $Autocast:\n        $loss\n    $update\n    $log?"],
+    "train_mixed": [
+        *["for step in range(2):\n    with $Autocast:\n        $loss\n    $update\n    $log?"] * 3,
+        "for step in range(2):\n    with $Autocast:\n        out = model(x, mask)\n    $late_loss\n    $update",
+        "for step in range(2):\n    with $Autocast:\n        $loss\n        $update",
+        "@$Autocast\ndef forward_pass():\n    $loss\n    return loss\nstep = 1\nloss = forward_pass()\nloss.backward()",
+    ],
+    "late_loss": ["loss = F.binary_cross_entropy(out.float().sigmoid(), $target.float())", "loss = out.mean()"],
     "train_scaled": [
         """
         scaler = $Scaler
@@ -329,6 +453,13 @@ TRAINING = {
 # What other files of the project do with the model, on the CPU.
 ELSEWHERE = {
     "elsewhere": [
+        "torch.jit.script(nn.ModuleList([Model()]))[0](x, mask)",
+        "torch.jit.trace(Model().eval(), (x, mask), check_trace=False).double()(x.double(), mask)",
+        "model = Model().eval()\ntorch.func.vmap(lambda x: model(x, mask))(torch.stack([x, x]))",
+        "model = Model().eval()\ntorch.func.jvp(lambda x: model(x, mask), (x,), (x,))",
+        "Model().half()(x.half(), mask)",
+        "Model()(x, mask.{{long|float}}())",
+        "Model()(x, None)",
         "torch.jit.script(Model())(x, mask)",
         "scripted = torch.jit.script(Model().eval())\nscripted(x, mask)",
         "from torch.jit import script\nmodel = Model()\nscript(model)(x, mask)",

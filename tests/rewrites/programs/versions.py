@@ -23,4 +23,5 @@ FEATURES = [
 
 def features_after(version, text):
     """What the text uses that this version of torch does not have."""
+    text = re.sub(r"\bth\.", "torch.", text)
     return [name for added, name, pattern in FEATURES if added > version and re.search(pattern, text)]
