@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from firstfault_probe.compiling import CAN_STAY_COMPILED, is_compiling, run_eagerly
+from firstfault_probe.deepspeed import follow_deepspeed
 from firstfault_probe.full.headroom import Headroom
 from firstfault_probe.full.watcher import FullWatcher
 from firstfault_probe.light.watcher import LightWatcher
@@ -78,6 +79,7 @@ class Session:
             wrap(scaler, "scale", self._scale_loss),
             wrap(scaler, "update", self._update_scale),
             Megatron(self).follow(),
+            follow_deepspeed(self),
         ):
             self._undo.callback(undo)
         if not CAN_STAY_COMPILED:
@@ -97,6 +99,7 @@ class Session:
             self._learn_scale(loss)
             self._watcher.loss_ready(loss)
         run.has_gradients = True
+        run.steps.pass_began()
         run.backward_depth += 1
         try:
             backward()
@@ -113,6 +116,10 @@ class Session:
         else:
             self.run.recovered()
 
+    def step_skipped(self, new_scale: float | None) -> None:
+        self._watcher.gradients_ready()
+        self._skip_step(new_scale)
+
     def _decline_to_compile(self, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Even an idle Dynamo of those versions strips the optimizers of the hooks that count steps.
         self.run.note("torch.compile is switched off: before torch 2.3, no probe can leave a model compiled")
@@ -124,6 +131,7 @@ class Session:
         run = self.run
         if not run.layers.running and not run.backward_depth:
             run.has_gradients = run.in_optimizer = False
+            run.steps.pass_began()
             run.layers.enter(module)
             # Global hooks are not given keyword arguments, and a batch usually arrives as those.
             self._watcher.model_called(module, inputs, sys._getframe(1).f_locals.get("kwargs", {}))
@@ -155,11 +163,10 @@ class Session:
         if scale is None:
             return
         if steps.is_lower(scale):
-            self._watcher.gradients_ready()  # of the step before, which turns out to have been skipped
-            self._skip_step(scale)
+            self.step_skipped(scale)  # the one before, as now turns out
         steps.scale = scale
 
-    def _skip_step(self, new_scale: float) -> None:
+    def _skip_step(self, new_scale: float | None) -> None:
         self.run.steps.scale = new_scale
         self.run.steps.skip()
         self.run.step_skipped()
@@ -172,7 +179,7 @@ class Session:
     def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         if is_compiling() or _is_skipping(optimizer):
             return
-        self.run.steps.has_optimizer = True
+        self.run.steps.optimizer_called(optimizer)
         rate = optimizer.param_groups[0].get("lr")
         self.run.learning_rate = rate if isinstance(rate, float) else None
         self._watcher.gradients_ready()
@@ -180,7 +187,8 @@ class Session:
         self.run.in_optimizer = self._is_stepping = True
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if is_compiling() or _is_skipping(optimizer):
+        # An optimizer that calls another, or its base class, has ended with that one.
+        if is_compiling() or not self._is_stepping:
             return
         self.run.in_optimizer = self._is_stepping = False
         self.run.has_gradients = self.run.steps.has_grad_scaler  # Its other optimizers may be yet to step.

@@ -18,7 +18,10 @@ NODES_NEAR_LOSS = 12
 
 
 class Steps:
-    """Steps count from 1. One is an optimizer step, taken or skipped; without an optimizer, a call of the model."""
+    """Steps count from 1. One is an optimizer step, taken or skipped; without an optimizer, a call of the model.
+
+    An update may be made in several calls, each with other parameters, as ZeRO makes it. Those are one step.
+    """
 
     def __init__(self) -> None:
         self.has_optimizer = False
@@ -28,19 +31,34 @@ class Steps:
         self._skipped = 0
         self._taken = _Tally()
         self._model_calls = _Tally()
+        self._updated: dict[int, set[tuple[int, ...]]] = {}  # each optimizer's shares, since the last pass
+        self._is_finishing = False  # an optimizer is making a later part of a step that has been counted
 
     @property
     def current(self) -> int:
         if self.has_optimizer:
-            return self._taken.highest + self._skipped + 1
+            return self._taken.highest + self._skipped + (0 if self._is_finishing else 1)
         return self._model_calls.highest + 1
 
     def model_returned(self, model: nn.Module) -> None:
         self._model_calls.count(model)
 
-    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+    def pass_began(self) -> None:
+        """A forward or backward pass: the next update is of new gradients."""
+        self._updated.clear()
+        self._is_finishing = False
+
+    def optimizer_called(self, optimizer: Optimizer) -> None:
         self.has_optimizer = True
-        self._taken.count(optimizer)
+        if _share_of(optimizer) in self._updated.get(id(optimizer), ()):
+            self.pass_began()  # The gradients came from elsewhere, as from torch.func.
+        self._is_finishing = bool(self._updated)
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._updated:
+            self._taken.count(optimizer)
+        self._updated.setdefault(id(optimizer), set()).add(_share_of(optimizer))
+        self._is_finishing = False
 
     def scaler_seen(self, scale: float) -> None:
         self.has_grad_scaler = True
@@ -65,6 +83,11 @@ class _Tally:
     def count(self, owner: Any) -> None:
         self._counts[owner] = self._counts.get(owner, 0) + 1
         self.highest = max(self.highest, self._counts[owner])
+
+
+def _share_of(optimizer: Optimizer) -> tuple[int, ...]:
+    """Tells apart the sets of parameters that one optimizer is given in turn."""
+    return tuple(id(first) for group in optimizer.param_groups for first in group["params"][:1])
 
 
 def loss_scale_in(loss: Tensor, already_scaled: bool) -> float | None:
