@@ -222,7 +222,7 @@ def test_it_reads_as_if_written_so(tmp_path):
         "    # saves memory",
         "    # in place",
         "    with torch.no_grad():",
-        "        with torch.autocast(x.device.type, dtype=torch.float16, enabled=half):",
+        "        with torch.autocast(x.device.type, dtype=torch.float16, enabled=bool(half)):",
         "            return model(x)",
         "",
     ]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from firstfault_engine.source.editing import apply_edits
+from firstfault_rules.lint._casts.sdpa_models import MODELS
 from lint.project import lint, rule_named, run
 
 HEAD = "import torch\nfrom transformers import AutoModel, Trainer, TrainingArguments, pipeline\n"
@@ -34,6 +35,30 @@ def test_eager_attention_gives_way_to_sdpa_unless_its_weights_are_used(tmp_path)
     assert apply_edits(source, finding.fixes[0].edits) == source.replace("eager", "sdpa")
     [finding] = lint(tmp_path, {"train.py": source + "model(output_attentions=True)"})
     assert [fix.id for fix in finding.fixes] == ["bf16"]
+
+
+@pytest.mark.parametrize(
+    ("loading", "has_sdpa"),
+    [
+        ("AutoModel.from_pretrained('meta-llama/Llama-3.1-8B'", True),
+        ("LlamaForCausalLM.from_pretrained('runs/last'", True),
+        ("AutoModel.from_pretrained('microsoft/deberta-v3-base'", False),
+        ("AutoModel.from_pretrained('runs/bert-base-ours'", False),
+        ("AutoModel.from_pretrained(name", False),
+        ("BertGenerationEncoder.from_pretrained('bert-base-uncased'", False),
+        ("AutoModel.from_pretrained('microsoft/phi-2', trust_remote_code=True", False),
+    ],
+)
+def test_sdpa_is_selected_only_for_a_model_that_is_known_to_have_it(tmp_path, loading, has_sdpa):
+    head = f"import torch\nfrom transformers import {loading.partition('.')[0]}\n"
+    [finding] = lint(tmp_path, {"train.py": f"{head}{loading}, attn_implementation='eager', dtype=torch.half)"})
+    assert (finding.fixes[0].id == "attn-implementation") == (has_sdpa and torch.__version__ >= (2, 2))
+
+
+def test_the_listed_models_have_sdpa():
+    import transformers
+
+    assert [name for name in MODELS if not getattr(transformers, f"{name}Model")._supports_sdpa] == []
 
 
 def test_the_harm_and_both_cures(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from firstfault_engine.source.module import Span
 DTypeName = Literal["fp16", "unknown", "bf16", "fp32", "fp64", "other"]
 RISK: dict[DTypeName, int] = {"other": 0, "fp64": 1, "fp32": 2, "bf16": 3, "unknown": 4, "fp16": 5}
 WIDE = ("fp32", "fp64")
+NARROW = ("fp16", "bf16")
 ROUNDS_TO_ZERO = 2.0**-25  # half of fp16's smallest step
 
 # "dtype" names fp16; "tensor" and "module" apply it; a "setting" leaves that, and the loss scale, to a framework.
@@ -79,4 +80,5 @@ class Reach(NamedTuple):
     sources: frozenset[Origin]
     sites: frozenset[Site]
     backward_calls: frozenset[Place]
-    needs_fp16: bool  # an fp16 value leaves torch, for a place that may have no bf16
+    is_trained: bool  # a loss is backpropagated, or an optimizer or a Trainer is given the parameters
+    refusals: frozenset[Site]  # the ways to operators that autocast refuses

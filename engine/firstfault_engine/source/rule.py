@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from firstfault_engine.source.features import Feature
-from firstfault_engine.source.findings import Finding, Fix, Offer, Related, Severity, WithheldFix
+from firstfault_engine.source.findings import Finding, Fix, Offer, Related, Severity, TextEdit, WithheldFix
+from firstfault_engine.source.flow.auditing import Auditor
 from firstfault_engine.source.flow.entries import definitions_at
 from firstfault_engine.source.flow.facts import Facts
 from firstfault_engine.source.module import FunctionNode, Located, Module
@@ -52,6 +53,10 @@ class Context:
         path = next(filter(None, map(self._workspace.features.first_user, features)), None)
         return path and path.name
 
+    def is_written_elsewhere(self, owner: ast.ClassDef, attribute: str) -> bool:
+        """Whether code outside the class may change this attribute of it. Ask only for a fix: it reads every file."""
+        return self._workspace.attribute_writes.is_written(owner.name, attribute)
+
     def precision(self, node: ast.expr) -> Precision:
         """Of an expression's value. The target of `x += y` stands for the result."""
         return self._facts.precision(node)
@@ -76,6 +81,15 @@ class Context:
         definitions = definitions_at(module, entry.line)
         return (module, definitions[-1]) if definitions and isinstance(definitions[-1], FunctionNode) else None
 
+    def callers(self, function: FunctionNode) -> list[Place]:
+        """The calls, in any file, by which the project's runs enter a function of this one."""
+        return self._facts.callers(function)
+
+    @property
+    def files_on_runs(self) -> list[Path]:
+        """This file, and the others that the runs through it read."""
+        return sorted({self.module.path, *(path for trace in self._facts.traces for path in trace.read)})
+
     def is_rank(self, node: ast.expr) -> bool:
         """Whether a value comes from `get_rank`, the launcher's environment or `spawn`."""
         return self._facts.is_rank(node)
@@ -98,6 +112,10 @@ class Context:
 
     def reach(self, origin: Origin) -> Reach | None:
         return self._facts.reach(origin)
+
+    def auditor(self, edits: list[TextEdit]) -> Auditor:
+        """Finds the uses of tensors that these edits would break, by the dtypes that they change."""
+        return self._facts.auditor(edits, self.torch_version)
 
     def module_at(self, path: Path) -> Module | None:
         """Another file, as it is now. None if it does not parse."""
@@ -134,7 +152,7 @@ class Context:
         start, end = module.position(module.start(node)), module.position(module.end(node))
         if any((found.line, found.column, found.cell) == start for found in self.findings):
             return
-        offers = list(fixes) if self.wants_fixes else []
+        offers = list(map(self._unless_excluded, fixes)) if self.wants_fixes else []
         finding = Finding(
             rule=self._rule.name,
             severity=severity or ("hint" if precision and precision.dtype == "unknown" else "warning"),
@@ -150,6 +168,14 @@ class Context:
             cell=start.cell,
         )
         self.findings.append(finding)
+
+    def _unless_excluded(self, offer: Offer) -> Offer:
+        """An excluded file is changed only where the user has named excluded code."""
+        others = {Path(edit.path) for edit in offer.edits} - {self.module.path} if isinstance(offer, Fix) else set()
+        excluded = sorted(filter(self._workspace.is_excluded, others))
+        if offer and excluded and not self._workspace.is_excluded(self.module.path):
+            return WithheldFix(title=offer.title, reason=f"it would change {excluded[0].name}, which is excluded")
+        return offer
 
     def _trail(self, precision: Precision) -> Iterator[Related]:
         if precision.origin is None:

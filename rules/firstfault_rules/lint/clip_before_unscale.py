@@ -7,7 +7,7 @@ from firstfault_engine.source.module import Module, last_name, span_of
 from firstfault_engine.source.precision import Place
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
-from firstfault_rules.lint._rewriting.withheld import Withheld, unless_withheld
+from firstfault_rules.lint._rewriting.withheld import Withheld, offered_as
 from firstfault_rules.lint._tracing.tracer import Tracer
 from firstfault_rules.lint._training import CLIPS, calls_in, runs_once_before
 
@@ -67,13 +67,13 @@ def _is_switched_off(context: Context) -> bool:
     return len(flags) == 1 and context.constants(flags[0]) == (False,) and context.precision(flags[0]).dtype == "other"
 
 
-@unless_withheld
+@offered_as("Unscale the gradients before clipping them")
 def _unscale_fix(context: Context, clip: ast.Call, steps: list[ast.Call]) -> Fix:
     module = context.module
     scope = module.function_of(clip) or module.tree
     clips = [other for other in calls_in(module, scope, *CLIPS) if _leads_to(module, other, steps[0])]
     if len(steps) > 1 or clips[0] is not clip or not runs_once_before(module, clip, steps[0]):
-        raise Withheld("unscale_ may be called only once for each step")
+        raise Withheld("`unscale_` may be called only once for each step, and here it could run more often")
     rewrite = Rewrite(Tracer(context), clip)
     late = [call for call in calls_in(module, scope, "unscale_") if _leads_to(module, clip, call)]
     if late or len(clips) > 1:
@@ -81,7 +81,7 @@ def _unscale_fix(context: Context, clip: ast.Call, steps: list[ast.Call]) -> Fix
             module.parent(module.statement_of(call)) is not module.parent(module.statement_of(clip))
             for call in late + clips
         ):
-            raise Withheld("they run under different conditions")
+            raise Withheld("the calls that clip and unscale run under different conditions")
         for call in late:
             rewrite.restate(module.statement_of(call))
     rewrite.prepend(module.statement_of(clip), f"{_receiver(steps[0])}.unscale_({rewrite.text(steps[0].args[0])})")

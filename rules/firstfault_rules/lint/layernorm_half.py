@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from firstfault_engine.source.findings import Fix, Severity
+from firstfault_engine.source.findings import Offer, Severity
 from firstfault_engine.source.precision import LayerUse, Place, Precision
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._casts import autocast_fix, bf16_fix
@@ -60,7 +60,7 @@ def _node(context: Context, use: LayerUse) -> ast.expr | None:
     return context.module.expression_at(place.span) if place.path == context.module.path else None
 
 
-def _fixes(context: Context, precision: Precision, autocast_cures: bool) -> Iterator[Fix | None]:
+def _fixes(context: Context, precision: Precision, autocast_cures: bool) -> Iterator[Offer]:
     if autocast_cures and not precision.product:  # autocast would still run that layer in fp16
         yield autocast_fix(context, precision)
     yield bf16_fix(context, precision)
@@ -79,7 +79,10 @@ Upcasting just before the norm does not help: the value is already lost.
 
 The fix keeps the model and its inputs in fp32 and runs under `torch.autocast`, so that the norm gets its input \
 unharmed. Where a linear layer feeds the norm or takes the cast input, autocast would run that layer in fp16 too, \
-and only bf16 is offered.""",
+and only bf16 is offered.
+
+Both fixes change dtypes, so each use of the values is checked first. Where a buffer, a comparison or a saved file \
+needs the old dtype, the fix adds a cast. Where no cast will do, as with an assertion on the dtype, it is withheld.""",
     bad="""\
 import torch
 from torch import nn

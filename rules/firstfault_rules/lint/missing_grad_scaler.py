@@ -4,14 +4,15 @@ import ast
 import re
 from collections.abc import Iterator
 
-from firstfault_engine.source.findings import Fix
+from firstfault_engine.source.findings import Fix, Offer
 from firstfault_engine.source.module import argument
 from firstfault_engine.source.precision import Origin, Precision
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._casts import bf16_fix
 from firstfault_rules.lint._casts.changes import Changes, Spot
+from firstfault_rules.lint._casts.checking import checked
 from firstfault_rules.lint._casts.scaler import add_scaler
-from firstfault_rules.lint._rewriting.withheld import unless_withheld
+from firstfault_rules.lint._rewriting.withheld import offered_as
 
 _MESSAGE = "This loss comes from fp16 autocast and is not scaled, so small gradients round to zero without an error."
 _SCALES_THE_LOSS = re.compile(r"(?i)scaler|loss_scale|scale_loss|scaled_loss")
@@ -41,12 +42,12 @@ def _may_use_it(context: Context, call: ast.Call) -> bool:
     return not is_made_here or any(call.args for call in module.calls("scale"))
 
 
-def _fixes(context: Context, call: ast.Call, autocast: Origin, precision: Precision) -> Iterator[Fix | None]:
+def _fixes(context: Context, call: ast.Call, autocast: Origin, precision: Precision) -> Iterator[Offer]:
     yield _scaler_fix(context, call, autocast)
     yield bf16_fix(context, precision)
 
 
-@unless_withheld
+@offered_as("Scale the loss with a GradScaler")
 def _scaler_fix(context: Context, backward: ast.Call, autocast: Origin) -> Fix:
     changes = Changes(context)
     where, node = changes.spot(autocast.place)
@@ -57,7 +58,8 @@ def _scaler_fix(context: Context, backward: ast.Call, autocast: Origin) -> Fix:
             given = argument(node, 0, "device_type")
             devices = {str(given.value)} if isinstance(given, ast.Constant) else set()
     add_scaler(changes, Spot(context, backward), Spot(where, flag) if flag else None, next(iter(devices), None))
-    return Fix(id="grad-scaler", title="Scale the loss with a GradScaler", safety="unsafe", edits=changes.edits())
+    edits, _ = checked(context, changes.edits(), is_trained=True)
+    return Fix(id="grad-scaler", title="Scale the loss with a GradScaler", safety="unsafe", edits=edits)
 
 
 RULE = Rule(
@@ -73,8 +75,8 @@ divides the gradients by it again before the step.
 Not flagged: bf16; Trainer, accelerate, Lightning and DeepSpeed, which scale the loss themselves; the unscaled branch \
 of a loop that has a scaler; a loss that is scaled by hand.
 
-The fix makes a GradScaler beside the optimizer, and unscales before any clipping. `torch.amp.GradScaler` needs \
-torch 2.3.""",
+The fix makes a GradScaler beside the optimizer, and unscales before any clipping. Before torch 2.3 it \
+writes `torch.cuda.amp.GradScaler`. It is withheld where the parameters are in 16 bits, which a GradScaler refuses.""",
     bad="""\
 import torch
 from torch import nn

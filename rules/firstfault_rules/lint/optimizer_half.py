@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from firstfault_engine.source.findings import Fix
+from firstfault_engine.source.findings import Offer
 from firstfault_engine.source.precision import ROUNDS_TO_ZERO, Precision
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._casts import autocast_fix, bf16_fix, fp32_weights_fix
@@ -58,7 +58,7 @@ def _is_eps_zero(context: Context, eps: ast.expr | None) -> bool:
     return bool(values) and all(isinstance(value, float) and value <= ROUNDS_TO_ZERO for value in values)
 
 
-def _fixes(context: Context, precision: Precision, is_trainer: bool) -> Iterator[Fix | None]:
+def _fixes(context: Context, precision: Precision, is_trainer: bool) -> Iterator[Offer]:
     yield fp32_weights_fix(context, precision) if is_trainer else autocast_fix(context, precision)
     yield bf16_fix(context, precision)
 
@@ -78,7 +78,10 @@ its weight is rounded away. A GradScaler does not help: it refuses fp16 gradient
 Not flagged: DeepSpeed, FSDP and apex, which keep fp32 copies; peft's adapters; a model that is only partly halved.
 
 The fix keeps the parameters in fp32 and trains under `torch.autocast` with a GradScaler, which a Trainer \
-does itself with `fp16=True`. bf16 ends the NaN, but rounds away more of the small updates.""",
+does itself with `fp16=True`. bf16 ends the NaN, but rounds away more of the small updates.
+
+A loaded model gets `.float()` or `torch.float32`, since transformers 5 otherwise keeps the dtype of the checkpoint. \
+A `BCELoss`, which CUDA's autocast refuses, stays outside the block. A `state_dict` that was saved in fp16 still is.""",
     bad="""\
 import torch
 from torch import nn

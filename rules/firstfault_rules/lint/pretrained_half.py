@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from firstfault_engine.source.findings import Fix
+from firstfault_engine.source.findings import Fix, Offer
 from firstfault_engine.source.module import argument, last_name
 from firstfault_engine.source.precision import LayerUse, Precision
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._casts import bf16_fix
 from firstfault_rules.lint._casts.changes import Changes
 from firstfault_rules.lint._casts.removal import dtype_argument, remove_casts
+from firstfault_rules.lint._casts.sdpa_models import has_sdpa
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
-from firstfault_rules.lint._rewriting.withheld import Withheld, unless_withheld
+from firstfault_rules.lint._rewriting.withheld import Inapplicable, Withheld, need_torch, offered_as
 from firstfault_rules.lint._tracing.tracer import Tracer
 
 
@@ -41,7 +42,7 @@ def check(context: Context) -> None:
         if family := _family(context, use, call):
             _report_family(context, call, family, use, precision)
         elif (choice := argument(call, None, "attn_implementation")) and context.constants(choice) == ("eager",):
-            context.report(choice, _EAGER, precision, _eager_fixes(context, choice, precision))
+            context.report(choice, _EAGER, precision, _eager_fixes(context, use, call, choice, precision))
 
 
 def _precision(use: LayerUse) -> Precision | None:
@@ -53,9 +54,13 @@ def _precision(use: LayerUse) -> Precision | None:
 def _family(context: Context, use: LayerUse, call: ast.Call) -> Family | None:
     if "from_pretrained" not in use.name and "pipeline" not in use.name:  # fresh weights are small
         return None
-    checkpoint = argument(call, 1 if last_name(call) == "pipeline" else 0, "pretrained_model_name_or_path", "model")
-    names = [use.name, *(map(str, context.constants(checkpoint)) if checkpoint else ())]
+    names = [use.name, *map(str, _checkpoints(context, call))]
     return next((family for family in _FAMILIES if any(re.search(family.pattern, name) for name in names)), None)
+
+
+def _checkpoints(context: Context, call: ast.Call) -> tuple[object, ...]:
+    checkpoint = argument(call, 1 if last_name(call) == "pipeline" else 0, "pretrained_model_name_or_path", "model")
+    return context.constants(checkpoint) if checkpoint else ()
 
 
 def _report_family(context: Context, call: ast.Call, family: Family, use: LayerUse, precision: Precision) -> None:
@@ -68,42 +73,49 @@ def _report_family(context: Context, call: ast.Call, family: Family, use: LayerU
     context.report(call, message, precision, fixes, severity="hint" if is_spared else None)
 
 
-def _family_fixes(context: Context, call: ast.Call, family: Family, precision: Precision) -> Iterator[Fix | None]:
+def _family_fixes(context: Context, call: ast.Call, family: Family, precision: Precision) -> Iterator[Offer]:
     yield bf16_fix(context, precision)
     if family.kept_in_fp32:
         yield _cast_on_loading_fix(context, call, family, precision)
 
 
-@unless_withheld
+@offered_as("Let from_pretrained cast to fp16")
 def _cast_on_loading_fix(context: Context, call: ast.Call, family: Family, precision: Precision) -> Fix:
     origin, changes = precision.origin, Changes(context)
     if origin is None or origin.kind != "module" or any(k.arg in ("dtype", "torch_dtype", None) for k in call.keywords):
-        raise Withheld("the model is not cast after loading")
+        raise Inapplicable("the model is not cast after loading")
     cast, module = changes.spot(origin.place), context.module
     is_beside = cast.module is module and module.parent(cast.statement) is module.parent(module.statement_of(call))
     if not is_beside or not isinstance(cast.node, ast.Call) or not (call.args or call.keywords):
-        raise Withheld("the cast may not always follow")
-    if isinstance(module.parent(cast.node), ast.IfExp) or dtype_argument(cast.node) is not None:
-        raise Withheld("the cast may not always be to fp16")
+        raise Withheld(f"the cast on {cast.where} may not always follow the loading")
+    if isinstance(module.parent(cast.node), ast.IfExp) or dtype_argument(cast) is not None:
+        raise Withheld(f"the cast on {cast.where} is no plain `.half()` that always runs")
     last = call.keywords[-1].value if call.keywords else call.args[-1]
     if module.text.count(")", module.end(last), module.end(call)) > 1:
-        raise Withheld("the last argument is in parentheses")
+        raise Withheld("the last argument of `from_pretrained` is in parentheses, so none can be added after it")
     rewrite = changes.rewrite(context, call)
     rewrite.replace(last, last, f", torch_dtype={rewrite.names.library('torch.float16')}")
-    remove_casts(changes, [cast], is_optional=True, still_read=set())
-    title = f"Let from_pretrained cast to fp16, which keeps `{family.kept_in_fp32}` in fp32"
+    remove_casts(changes, [cast], is_optional=True, still_read=set(), keeps_models=True)
+    title = f"Let from_pretrained cast to fp16, which keeps `{family.kept_in_fp32}` in fp32, also when saved"
     return Fix(id="keep-in-fp32", title=title, safety="unsafe", edits=changes.edits())
 
 
-def _eager_fixes(context: Context, choice: ast.expr, precision: Precision) -> Iterator[Fix | None]:
-    yield _sdpa_fix(context, choice)
+def _eager_fixes(
+    context: Context, use: LayerUse, call: ast.Call, choice: ast.expr, precision: Precision
+) -> Iterator[Offer]:
+    yield _sdpa_fix(context, use, call, choice)
     yield bf16_fix(context, precision)
 
 
-@unless_withheld
-def _sdpa_fix(context: Context, choice: ast.expr) -> Fix:
-    if not isinstance(choice, ast.Constant) or re.search("attentions|head_mask", context.module.text):
-        raise Withheld("the attention weights are used, and only eager attention gives them")
+@offered_as("Select the model's SDPA attention")
+def _sdpa_fix(context: Context, use: LayerUse, call: ast.Call, choice: ast.expr) -> Fix:
+    if not isinstance(choice, ast.Constant):
+        raise Withheld("the implementation is chosen elsewhere")
+    if re.search("attentions|head_mask", context.module.text):
+        raise Withheld("this file uses attention weights or a head mask, which only eager attention has")
+    if argument(call, None, "trust_remote_code") or not has_sdpa(use.name, _checkpoints(context, call)):
+        raise Withheld("this model is not known to have an SDPA implementation")
+    need_torch(context, (2, 2), "SDPA in transformers")  # it refuses 2.1.0
     rewrite = Rewrite(Tracer(context), choice)
     rewrite.replace(choice, context.module.source(choice).replace("eager", "sdpa"))
     return Fix(
@@ -121,7 +133,10 @@ model it flags `attn_implementation="eager"`, whose scores are computed in fp16.
 
 The hazard is in an installed package, so every fix is on the caller's side: bf16; SDPA attention; or, for T5, \
 letting `from_pretrained` do the cast, since it keeps the feed-forward output layer `wo` in fp32 and `.half()` does \
-not. A T5 that is loaded that way gets a hint.""",
+not. A T5 that is loaded that way gets a hint.
+
+SDPA is written only for a model that is known to have it in transformers 4.46 and later, by its class or by the name \
+under which its makers publish it. Other models, such as DeBERTa, raise when they are asked for it.""",
     bad="""\
 import torch
 from transformers import T5EncoderModel

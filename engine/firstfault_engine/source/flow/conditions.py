@@ -62,8 +62,18 @@ def branch(machine: Machine, test: Condition, then: Callable[[], Exit], otherwis
     if len(through) == 2 and through[0][1] != through[1][1] and not machine.running:
         through = [outcome for outcome in through if outcome[1] != machine.avoids_fp16_branches]
         machine.write(machine.flags, "<chose a future>", Const(True))
+        machine.has_left_out_a_branch |= machine.audit is not None
     machine.merge([changes for changes, _ in through])
     return None
+
+
+def suppose(machine: Machine, test: Condition) -> bool:
+    """Decides a condition that brings in 16 bits as this pass takes such branches, and keeps to that."""
+    if test.truth is not None:
+        return test.truth
+    machine.has_left_out_a_branch = True
+    _learn(machine, test.if_false if machine.avoids_fp16_branches else test.if_true)
+    return not machine.avoids_fp16_branches
 
 
 def _learn(machine: Machine, lessons: Iterable[Write]) -> Exit:
@@ -112,7 +122,7 @@ def comparison(machine: Machine, node: ast.Compare) -> Condition:
     if type(kind) in _ORDERINGS:
         return Condition(_ordered(_ORDERINGS[type(kind)], left, right))
     if isinstance(kind, ast.In | ast.NotIn):
-        test = Condition(_agreed(_contains(right, option) for option in options(left)))
+        test = Condition(_agreed(_contains(machine, right, option) for option in options(left)))
     else:
         test = equality(machine, left, right)
         if test.truth is None and right == NONE and type(left) is Either and isinstance(node.left, ast.Name):
@@ -123,7 +133,7 @@ def comparison(machine: Machine, node: ast.Compare) -> Condition:
 
 
 def equality(machine: Machine, left: Value, right: Value) -> Condition:
-    truth = _agreed(_equal(one, other) for one in options(left) for other in options(right))
+    truth = _agreed(_equal(machine, one, other) for one in options(left) for other in options(right))
     if truth is None and type(right) is Const:
         return _flag(machine, left, (right.value,))
     return Condition(truth)
@@ -168,8 +178,11 @@ def _truth(value: Value) -> bool | None:
     return None if type(value) in (Opaque, Tensor, Plain) else True
 
 
-def _equal(one: Value, other: Value) -> bool | None:
+def _equal(machine: Machine, one: Value, other: Value) -> bool | None:
     if type(one) is DType and type(other) is DType:
+        if machine.audit:
+            is_open = any(side.varies or side.dtype == "unknown" for side in (one, other))
+            return None if is_open or one.dtype == other.dtype == "other" else one.dtype == other.dtype
         # Only fp16 can hurt, so a dtype that may be fp16 is taken to be it: guards for that case then count.
         first, second = ("fp16" if side.dtype == "unknown" else side.dtype for side in (one, other))
         return (first == second) if "fp16" in (first, second) or first != second else None
@@ -182,14 +195,14 @@ def _equal(one: Value, other: Value) -> bool | None:
     return None
 
 
-def _contains(container: Value, item: Value) -> bool | None:
+def _contains(machine: Machine, container: Value, item: Value) -> bool | None:
     if type(container) is Const and type(item) is Const:
         return item.value in container.value if type(container.value) is type(item.value) is str else None
     if type(container) is Table and type(item) is Const:
         return None if item.value in container.entries or not container.exact else False
     if type(container) is not Items or not container.exact:
         return None
-    answers = {_equal(item, member) for member in container.items}
+    answers = {_equal(machine, item, member) for member in container.items}
     return True if True in answers else None if None in answers else False
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from firstfault_engine.source.flow.conditions import Condition, branch, comparison, condition, truth_of
 from firstfault_engine.source.flow.library.configuration import configured
+from firstfault_engine.source.flow.library.demands import note_unknown
 from firstfault_engine.source.flow.library.dtypes import HALF_WORDS, names_precision
 from firstfault_engine.source.flow.library.managers import Block
 from firstfault_engine.source.flow.library.modules import parameter_of
@@ -92,7 +93,7 @@ def _seen_as_tensor(value: Value) -> Tensor:
     if type(value) is Instance and value.is_module:
         return parameter_of(value)
     if type(value) is DType:
-        return Tensor(value.dtype, value.origin)
+        return Tensor(value.dtype, value.origin, varies=value.varies)
     if type(value) is Items and (item := as_tensor(value)):
         return item._replace(guessed=True)
     return as_tensor(value) or (UNKNOWN if any(type(option) is Opaque for option in options(value)) else INTEGERS)
@@ -240,7 +241,10 @@ def _subscript(machine: Machine, node: ast.Subscript) -> Value:
     if isinstance(node.slice, ast.Slice):
         bounds = (node.slice.lower, node.slice.upper, node.slice.step)
         return subscript(machine, container, Items([evaluate(machine, b) if b else NONE for b in bounds]), True)
-    return subscript(machine, container, evaluate(machine, node.slice), False)
+    key = evaluate(machine, node.slice)
+    if type(key) is DType:
+        note_unknown(machine, "a look-up by dtype", Call(node, [key]))
+    return subscript(machine, container, key, False)
 
 
 def _named(machine: Machine, node: ast.NamedExpr) -> Value:
@@ -252,6 +256,8 @@ def _named(machine: Machine, node: ast.NamedExpr) -> Value:
 def _formatted(machine: Machine, node: ast.JoinedStr) -> Value:
     """Only a text that may name a precision is worked out, such as `f"float{bits}"`."""
     holes = [part for part in node.values if isinstance(part, ast.FormattedValue)]
+    for hole in holes if machine.audit else ():
+        evaluate(machine, hole.value)
     if len(holes) != 1 or holes[0].format_spec:
         return NUMBER
     head, tail = (str(end.value) if type(end) is ast.Constant else "" for end in (node.values[0], node.values[-1]))

@@ -1,9 +1,11 @@
 """Answers questions about one file from the traces that pass through it, and follows the rest of it on demand."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from firstfault_engine.source.findings import TextEdit
+from firstfault_engine.source.flow.auditing import Auditor
 from firstfault_engine.source.flow.entries import callers_of, definitions_at
 from firstfault_engine.source.flow.index import Index
 from firstfault_engine.source.flow.interpreter import follow_locally
@@ -72,6 +74,10 @@ class Facts:
         place = Place(self._module.path, span_of(call))
         return next((trace.callees[place] for trace in self._traces_at(call) if place in trace.callees), None)
 
+    def callers(self, function: FunctionNode) -> list[Place]:
+        entry = Entry(self._module.path, function.lineno)
+        return sorted({place for trace in self.traces for place, callee in trace.callees.items() if callee == entry})
+
     def uses(self, made_by: list[ast.Call]) -> list[LayerUse]:
         """In the order in which they happen. Those of other files are there too, if on the same run."""
         traces = dict.fromkeys(self.traces)
@@ -99,8 +105,12 @@ class Facts:
             frozenset(sources),
             frozenset(site for trace in traces for site in trace.sites),
             frozenset(call for trace in traces for call in trace.backward_calls),
-            any(trace.needs_fp16 for trace in traces),
+            any(trace.backward_calls or any(map(_trains, trace.uses)) for trace in traces),
+            frozenset(site for trace in traces for site in trace.refusals),
         )
+
+    def auditor(self, edits: Sequence[TextEdit], torch_version: tuple[int, int] | None) -> Auditor:
+        return Auditor(self._workspace, self._index, edits, torch_version, self._pause)
 
     def _sightings(self, node: ast.expr) -> list[Sighting]:
         return [sighting for trace in self._traces_at(node) for sighting in self._seen_by(trace, node)]
@@ -136,6 +146,10 @@ def _risk(sighting: Sighting) -> tuple[int, bool, bool]:
     """A real cast explains more than an assumed one, and a direct one more than a distant one."""
     tensor = sighting.tensor
     return RISK[tensor.dtype], not (tensor.origin and tensor.origin.kind == "assumed"), bool(tensor.casts)
+
+
+def _trains(use: LayerUse) -> bool:
+    return use.name.startswith("torch.optim.") or use.name == "transformers.Trainer"
 
 
 def _overlap(one: Origin, other: Origin) -> bool:

@@ -106,8 +106,12 @@ class Index:
 
     def traces_through(self, path: Path) -> list[Trace]:
         """The traces that read a file. One that starts at a function with a real caller says nothing more."""
+        return list(self.entries_through(path).values())
+
+    def entries_through(self, path: Path) -> dict[Entry, Trace]:
+        """The same, by their entry points."""
         entries = sorted(self._readers.get(path, ()))
-        return [self._traces[entry] for entry in entries if entry in self._traces and not self._callers[entry]]
+        return {entry: self._traces[entry] for entry in entries if entry in self._traces and not self._callers[entry]}
 
     def _is_known_file(self, path: Path) -> bool:
         return path in self._workspace.files and path.is_file()

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Sequence
 
 from firstfault_engine.source.flow import attributes, calls, expressions, statements
+from firstfault_engine.source.flow.ledger import Audit
 from firstfault_engine.source.flow.library import optimizers
 from firstfault_engine.source.flow.library.casts import descendants
 from firstfault_engine.source.flow.machine import Call, Machine, OutOfSteps
@@ -67,6 +68,23 @@ def follow(
         _run(machine, definitions)
         if not (machine.has_left_out_a_branch and trace.is_complete and (is_script or trace.sources)):
             break
+
+
+def follow_for_audit(
+    workspace: Workspace, module: Module, definitions: Definitions, audit: Audit, pause: Pause
+) -> bool:
+    """Follows an entry point with the branches that bring in 16 bits, and without. Says whether it got to the end."""
+    trace = Trace()
+    for avoids_fp16_branches in (False, True):
+        machine = Interpreter(workspace, Scope(module), trace)
+        audit.arrays.clear()
+        machine.audit, machine.avoids_fp16_branches = audit, avoids_fp16_branches
+        machine.patience, machine.pause = _PATIENCE_WITH_SCRIPTS, pause
+        _run(machine, definitions)
+        if not (machine.has_left_out_a_branch and trace.is_complete):
+            break
+    audit.states.clear()
+    return trace.is_complete
 
 
 def follow_locally(

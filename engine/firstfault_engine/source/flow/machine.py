@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from firstfault_engine.source.flow.ledger import Audit
 from firstfault_engine.source.flow.pausing import Pause, never_pause
 from firstfault_engine.source.flow.trace import Sighting, Situation, Trace
 from firstfault_engine.source.flow.values import (
@@ -27,7 +28,7 @@ from firstfault_engine.source.flow.values import (
     join,
 )
 from firstfault_engine.source.module import Located, Module, Span, span_of
-from firstfault_engine.source.precision import Origin, OriginKind, Place, Site
+from firstfault_engine.source.precision import DTypeName, Origin, OriginKind, Place, Site
 from firstfault_engine.source.workspace import Workspace
 
 MAX_STEPS = 200_000  # expressions evaluated from one entry point; a large model takes about 20,000
@@ -126,6 +127,7 @@ class Machine(ABC):
         self.supposed_weights: DType | None = None  # what the unseen user of a class casts it to
         self.is_local = False  # it looks at one definition alone, with no caller in view
         self.is_draft = False  # it is in a hurry: it reads no new file, and if it is local it goes less deep
+        self.audit: Audit | None = None  # set if it notes what each use demands of its dtypes
         self.records_gradients = True
         self.has_left_the_cpu = False
         self.decorators: dict[ast.AST, list[Value]] = {}
@@ -259,6 +261,10 @@ class Machine(ABC):
     def origin(self, kind: OriginKind, node: ast.expr | None, message: str, chosen: Origin | None = None) -> Origin:
         self.fp16_mentions += 1
         return Origin(kind, self.place(node), message, chosen, self.frame.situation.calls)
+
+    def mention(self, dtype: DTypeName) -> None:
+        """An audit takes bf16 as lint takes fp16: the branches that bring it in belong together."""
+        self.fp16_mentions += dtype == "bf16" and self.audit is not None
 
     def new_instance(self, node: Located | None, library: str, is_module: bool, kind: Class | None = None) -> Instance:
         instance = Instance(len(self.instances), self.place(node), kind, library, is_module)

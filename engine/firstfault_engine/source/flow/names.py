@@ -94,7 +94,8 @@ def _globals_of(machine: Machine, path: Path) -> Scope | None:
             if machine.is_draft:
                 return None
             machine.pause()
-        module = machine.workspace.last_good_module(path)
+        edited = machine.audit.edited.get(path) if machine.audit else None
+        module = edited or machine.workspace.last_good_module(path)
         if module is None:
             return None
         scope = machine.globals[path] = Scope(module)

@@ -55,7 +55,7 @@ def bind(machine: Machine, function: Function, call: Call) -> Store:
             value = evaluate_in(machine, function.scope, default) if default else None
             if value is None or call.is_open:
                 value = _guess(machine, function, parameter, value)
-        elif type(value) is Opaque and _computes_in_fp16(function):
+        elif type(value) is Opaque and _computes_in_fp16(function) and not machine.audit:
             value = join(value, guess) if type(guess := _guess(machine, function, parameter, None)) is Tensor else value
         names[parameter.arg] = value
     if signature.vararg:

@@ -8,6 +8,7 @@ from firstfault_engine.source.flow.conditions import Condition, branch, conditio
 from firstfault_engine.source.flow.expressions import record
 from firstfault_engine.source.flow.library.casts import assign_data
 from firstfault_engine.source.flow.library.configuration import ENVIRONMENT, set_environment_variable
+from firstfault_engine.source.flow.library.demands import Argument, note_check, note_operator, note_unknown
 from firstfault_engine.source.flow.library.managers import Block
 from firstfault_engine.source.flow.library.operators import binary
 from firstfault_engine.source.flow.machine import NO_GRADIENTS, Call, Exit, Machine
@@ -22,9 +23,11 @@ from firstfault_engine.source.flow.values import (
     Instance,
     Items,
     Opaque,
+    Plain,
     Table,
     Tensor,
     Value,
+    as_tensor,
     elements,
     join_all,
     options,
@@ -56,8 +59,27 @@ def assign(machine: Machine, target: ast.expr, value: Value) -> None:
                 machine.write(owner.attributes, target.attr, value)
             elif type(owner) is Tensor and target.attr == "data":
                 assign_data(machine, owner, value, target)
+            elif type(owner) is Tensor and target.attr == "grad":
+                note_operator(machine, "index_put", [Argument(owner), Argument(value)], target, is_in_place=True)
     elif isinstance(target, ast.Subscript):
-        _assign_item(machine, machine.evaluate(target.value), machine.evaluate(target.slice), value)
+        container, key = machine.evaluate(target.value), machine.evaluate(target.slice)
+        if machine.audit:
+            _note_stored(machine, target, container, key, value)
+        _assign_item(machine, container, key, value)
+
+
+def _note_stored(machine: Machine, target: ast.Subscript, container: Value, key: Value, value: Value) -> None:
+    """Numbers and slices copy into a tensor, which converts. Any other index wants the tensor's own dtype."""
+    parts = key.items if type(key) is Items and isinstance(target.slice, ast.Tuple) else [key]
+    if all(type(option) in (Const, Plain) for part in parts for option in options(part)):
+        return
+    if any(type(option) is Tensor for option in options(container)) or (type(container) is Opaque and as_tensor(key)):
+        parent = machine.frame.scope.module.parent(target)
+        written = parent.value if isinstance(parent, ast.Assign) and parent.targets == [target] else None
+        given = [Argument(container, target.value), Argument(value, written)]
+        note_operator(machine, "index_put", given, target, is_in_place=True)
+    elif type(container) is Opaque:
+        note_unknown(machine, last_name(target.value), Call(target, [value]))
 
 
 def _unpacked(value: Value, targets: Sequence[ast.expr]) -> list[Value]:
@@ -109,7 +131,7 @@ def _augmented_assignment(machine: Machine, node: ast.AugAssign) -> None:
     old = machine.evaluate(node.target)
     new = binary(machine, node.op, old, machine.evaluate(node.value), node.target)
     if type(old) is Tensor and type(new) is Tensor and old.dtype != "other":
-        new = new._replace(dtype=old.dtype, origin=old.origin)  # in place, so nothing is promoted
+        new = new._replace(dtype=old.dtype, origin=old.origin, varies=old.varies)  # in place, so nothing is promoted
     if not isinstance(node.target, ast.Subscript):
         assign(machine, node.target, new)
 
@@ -121,7 +143,16 @@ def _return(machine: Machine, node: ast.Return) -> Exit:
 
 def _if(machine: Machine, node: ast.If) -> Exit:
     test = condition(machine, node.test)
+    for arm, truth in ((node.body, True), (node.orelse, False)) if machine.audit else ():
+        if arm and _stops(arm[-1]):
+            note_check(machine, node.test, may_fail=test.truth in (truth, None), must_fail=False)
     return branch(machine, test, lambda: execute(machine, node.body), lambda: execute(machine, node.orelse))
+
+
+def _stops(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Raise) or (
+        isinstance(statement, ast.Expr) and last_name(statement.value) == "exit"
+    )
 
 
 def _match(machine: Machine, node: ast.Match) -> Exit:
@@ -141,25 +172,37 @@ def _cases(machine: Machine, subject: Value, cases: Sequence[ast.match_case]) ->
 
 def _for(machine: Machine, node: ast.For | ast.AsyncFor) -> Exit:
     known = elements(machine.evaluate(node.iter))
-    before = _halves(machine)
+    before = _dtypes(machine)
     for _ in range(2):
         for item in list(known.items):
             assign(machine, node.target, item)
             if (ending := _iterate(machine, node.body)) and known.exact:
                 return ending
-        # A second round is needed only if the first made fp16 of something that the loop started with.
-        if known.exact or not any(is_half and before.get(name) is False for name, is_half in _halves(machine).items()):
+        if known.exact or not _needs_another_round(machine, before):
             break
     return execute(machine, node.orelse)
 
 
-def _halves(machine: Machine) -> dict[str, bool]:
-    return {name: value.dtype == "fp16" for name, value in machine.frame.scope.names.items() if type(value) is Tensor}
+def _dtypes(machine: Machine) -> dict[str, str | None]:
+    """Of the variables that hold a tensor. An audit also counts those that may come to hold one."""
+    names = machine.frame.scope.names
+    if machine.audit:
+        return {name: tensor.dtype if (tensor := as_tensor(value)) else None for name, value in names.items()}
+    return {name: value.dtype for name, value in names.items() if type(value) is Tensor}
+
+
+def _needs_another_round(machine: Machine, before: dict[str, str | None]) -> bool:
+    """Whether a round made fp16 of something that the loop started with; in an audit, any other dtype."""
+    changed = [dtype for name, dtype in _dtypes(machine).items() if before.get(name, dtype) != dtype]
+    return bool(changed) if machine.audit else "fp16" in changed
 
 
 def _while(machine: Machine, node: ast.While) -> None:
     if condition(machine, node.test).truth is not False:
+        before = _dtypes(machine) if machine.audit else {}
         _iterate(machine, node.body)
+        if before and _needs_another_round(machine, before):
+            _iterate(machine, node.body)
 
 
 def _iterate(machine: Machine, body: Sequence[ast.stmt]) -> Exit:
@@ -192,7 +235,10 @@ def _delete(machine: Machine, node: ast.Delete) -> None:
 
 
 def _assert(machine: Machine, node: ast.Assert) -> None:
-    """Only a comparison with a text is followed, as where a precision is refused."""
+    """Outside an audit, only a comparison with a text is followed, as where a precision is refused."""
+    if machine.audit:
+        truth = condition(machine, node.test).truth
+        note_check(machine, node.test, may_fail=truth is not True, must_fail=truth is False)
     match node.test:
         case ast.Compare(comparators=[ast.Constant(value=str())]):
             for lesson in condition(machine, node.test).if_true:

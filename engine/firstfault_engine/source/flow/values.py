@@ -32,12 +32,14 @@ class Tensor(NamedTuple):
     guessed: bool = False  # it may as well be a container of tensors, or None
     stored: bool = False  # a parameter or buffer, which a cast of its module converts
     owner: int | None = None  # for a parameter that a module handed out: that module, in `Machine.instances`
+    varies: bool = False  # it can have a less risky floating dtype as well
 
 
 class DType(NamedTuple):
     dtype: DTypeName
     origin: Origin | None = None
     literal: bool = False  # the source names this dtype and no other
+    varies: bool = False
 
 
 class Const(NamedTuple):
@@ -249,16 +251,22 @@ def _merge(one: Value, other: Value, is_nested: bool) -> Value | None:
             bounded=one.bounded and other.bounded,
             learned=one.learned and other.learned,
             guessed=one.guessed or other.guessed,
+            varies=_varies(one, other),
         )
     if type(one) is DType and type(other) is DType:
         worst_dtype = max(one, other, key=lambda dtype: RISK[dtype.dtype])
-        return worst_dtype._replace(literal=one.literal and other.literal and one.dtype == other.dtype)
+        is_literal = one.literal and other.literal and one.dtype == other.dtype
+        return worst_dtype._replace(literal=is_literal, varies=_varies(one, other))
     if type(one) is Items and type(other) is Items and len(one.items) == len(other.items) <= _MAX_MERGED_ITEMS:
         pairs = zip(one.items, other.items, strict=True)
         if not is_nested:
             switches = tuple(dict.fromkeys(one.switches + other.switches))
             return Items([join(a, b, is_nested=True) for a, b in pairs], one.exact and other.exact, switches)
     return Opaque() if type(one) is Opaque else None
+
+
+def _varies(one: Tensor | DType, other: Tensor | DType) -> bool:
+    return one.varies or other.varies or (one.dtype != other.dtype and "other" not in (one.dtype, other.dtype))
 
 
 def as_tensor(value: Value | None) -> Tensor | None:

@@ -4,23 +4,30 @@ import ast
 from collections.abc import Sequence
 
 from firstfault_engine.source.findings import Fix
-from firstfault_engine.source.module import last_name
-from firstfault_engine.source.precision import Precision
+from firstfault_engine.source.flow.machine import NO_GRADIENTS
+from firstfault_engine.source.module import FunctionNode, Module, last_name
+from firstfault_engine.source.precision import Precision, Reach
 from firstfault_engine.source.rule import Context
-from firstfault_rules.lint._casts.changes import Changes, Spot
+from firstfault_rules.lint._casts.changes import Changes, Spot, where
+from firstfault_rules.lint._casts.checking import checked
 from firstfault_rules.lint._casts.removal import remove_casts
 from firstfault_rules.lint._casts.scaler import add_scaler, is_scaled
-from firstfault_rules.lint._casts.switches import Switch, as_passed, holds_at, switch_of
-from firstfault_rules.lint._rewriting.withheld import Withheld, need, unless_withheld
+from firstfault_rules.lint._casts.switches import Switch, as_passed, holds_at, is_bool, switch_of
+from firstfault_rules.lint._rewriting.withheld import Withheld, need, need_torch, offered_as
+
+_SOMETIMES = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp)  # may not evaluate a part just once
 
 
-@unless_withheld
+@offered_as("Run under torch.autocast")
 def autocast_fix(context: Context, precision: Precision) -> Fix:
     changes = Changes(context)
     reach = changes.reach_of(precision)
-    if not reach.sites or () in reach.sites or any(source.kind not in ("tensor", "module") for source in reach.sources):
-        raise Withheld("fp16 does not come from casts alone, or their use is out of view")
-    sites = [[changes.spot(place) for place in site] for site in sorted(reach.sites)]
+    need_torch(context, (1, 10), "torch.autocast")
+    if other := min((s.place for s in reach.sources if s.kind not in ("tensor", "module")), default=None):
+        raise Withheld(f"fp16 also comes from {where(context, other)}, which is no plain cast")
+    if not reach.sites or () in reach.sites:
+        raise Withheld("the call that runs the model is out of view")
+    sites, refusing = _sites(changes, reach)
     # A cast to the dtype of something else follows it by itself.
     sources = sorted((s for s in reach.sources if not s.chosen or s.chosen.kind == "dtype"), key=lambda s: s.place)
     switches: list[Switch] = []
@@ -37,13 +44,48 @@ def autocast_fix(context: Context, precision: Precision) -> Fix:
     for statement, (spot, switch) in blocks.items():
         rewrite = changes.rewrite(spot.context, statement)
         headers[statement] = headers.get(rewrite.lines.previous(statement)) or _header(changes, spot, switch, casts)
-        rewrite.enclose(statement, headers[statement])
+        if statement in refusing:
+            _compute_ahead(changes, [site[-1] for site in sites if site[-1].statement is statement], headers[statement])
+        else:
+            rewrite.enclose(statement, headers[statement])
     unscaled = [call for call in backward_calls if not is_scaled(call)]
     for backward in unscaled:
         flag = next((Spot(s.spot.context, s.flag) for _, s in blocks.values() if s.flag), None)
         add_scaler(changes, backward, flag, device="cuda" if _is_on_cuda(casts) else None)
     title = f"Keep fp32 weights and inputs, and run under torch.autocast{' with a GradScaler' if unscaled else ''}"
-    return Fix(id="autocast", title=title, safety="unsafe", edits=changes.edits())
+    edits, remark = checked(context, changes.edits(), reach.is_trained)
+    return Fix(id="autocast", title=title + remark, safety="unsafe", edits=edits)
+
+
+def _sites(changes: Changes, reach: Reach) -> tuple[list[list[Spot]], set[ast.stmt]]:
+    """Those that autocast can run, and the statements of the others, such as a BCELoss."""
+    sites, refusing = [], set()
+    for places in sorted(reach.sites):
+        site = [changes.spot(place) for place in places]
+        refused = next((way for way in sorted(reach.refusals) if way[: len(places)] == places), None)
+        if refused is None:
+            sites.append(site)
+            continue
+        context, node = site[-1]
+        is_model = isinstance(node, ast.Call) and context.precision(node.func).dtype == "fp16" and refused != places
+        if is_model or len(reach.sites) == 1:
+            raise Withheld(f"CUDA's autocast refuses the binary cross entropy on {where(context, refused[-1])}")
+        refusing.add(site[-1].statement)
+    return need(sites or None, "CUDA's autocast refuses binary cross entropy"), refusing
+
+
+def _compute_ahead(changes: Changes, spots: Sequence[Spot], header: str) -> None:
+    """Moves the calls that need autocast into a block of their own, ahead of the rest of their statement."""
+    nodes = {spot.node: spot for spot in spots}
+    if not nodes:
+        raise Withheld("a helper that needs autocast shares its statement with a binary cross entropy")
+    for node, spot in nodes.items():
+        around = list(spot.module.ancestors(node))
+        if any(isinstance(outer, _SOMETIMES) for outer in around):
+            raise Withheld(f"the model and a binary cross entropy cannot be taken apart on {spot.where}")
+        if nodes.keys().isdisjoint(around):
+            rewrite = changes.rewrite(spot.context, node)
+            rewrite.move(node, rewrite.names.fresh("output", "prediction"), header)
 
 
 def _blocks(
@@ -60,7 +102,8 @@ def _blocks(
             for spot in reversed(site if may_widen else site[-1:])
             if (fitting := [switch for switch in needed if holds_at(switch, spot, spot.statement)])
         )
-        _, spot, fitting = need(next(candidates, None), "the condition of the casts is not in reach")
+        reason = f"the condition under which the casts happen cannot be repeated on {site[-1].where}"
+        _, spot, fitting = need(next(candidates, None), reason)
         if len({ast.unparse(switch.flag) for switch in fitting if switch.flag and switch.spot.scope is spot.scope}) > 1:
             raise Withheld("the casts happen under different conditions")
         chosen.append((site[: site.index(spot)], spot, fitting[0]))
@@ -79,25 +122,39 @@ def _check_enclosable(spot: Spot) -> None:
         isinstance(node, ast.Yield | ast.Await) or last_name(node) == "backward" for node in ast.walk(spot.statement)
     )
     if is_lazy or leaves or hasattr(spot.statement, "body"):
-        raise Withheld("a block around the statement would hold too little or too much")
+        raise Withheld(f"the statement on {spot.where} cannot be put in a `with` block of its own")
     cell = spot.module.position(spot.module.start(spot.node)).cell
     if cell and isinstance(spot.statement, ast.Expr) and spot.module.parent(spot.statement) is spot.module.tree:
-        raise Withheld("the notebook would no longer show the value")
+        raise Withheld(f"the notebook would no longer show the value of {spot.where}")
+    may_be_compiled = isinstance(spot.scope, FunctionNode) and _may_be_compiled(spot.module, spot.scope)
+    if may_be_compiled and (user := spot.context.project_uses("script", "fx", "meta")):
+        raise Withheld(f"autocast on {spot.where} may break TorchScript, torch.fx or the meta device in {user}")
+
+
+def _may_be_compiled(module: Module, function: FunctionNode) -> bool:
+    """A method of a module, or a function that is decorated or handed to something."""
+    mentions = sum(node.id == function.name for node in module.nodes(ast.Name))
+    is_handed_on = mentions > len(module.calls(function.name))
+    is_decorated = any(last_name(decorator) not in NO_GRADIENTS for decorator in function.decorator_list)
+    owner = module.class_of(function)
+    return is_handed_on or is_decorated or bool(owner and owner.bases)
 
 
 def _header(changes: Changes, spot: Spot, switch: Switch, casts: Sequence[Spot]) -> str:
     rewrite = changes.rewrite(spot.context, spot.node)
     library = rewrite.names.library
     if switch.dtype and switch.spot.context.precision(switch.dtype).dtype == "other":
-        raise Withheld("autocast takes a dtype, not a type of tensor or a name")
+        raise Withheld(
+            f"the cast on {switch.spot.where} is given a type of tensor or a name, and autocast needs a dtype"
+        )
     dtype = rewrite.text(switch.dtype) if switch.dtype else library("torch.float16")
+    if not _is_on_cuda(casts) and spot.context.project_uses("mps"):
+        need_torch(spot.context, (2, 5), "autocast on MPS")
     arguments = ['"cuda"' if _is_on_cuda(casts) else _device(changes, spot), f"dtype={dtype}"]
     if switch.flag:
-        # Autocast takes nothing but a bool.
-        is_bool = isinstance(switch.flag, ast.Compare | ast.UnaryOp | ast.Name | ast.Attribute)
-        is_bool &= all(type(value) is bool for value in switch.spot.context.constants(switch.flag))
         flag = rewrite.text(switch.flag)
-        arguments.append(f"enabled={flag if is_bool else f'bool({flag})'}")
+        is_plain = is_bool(Spot(switch.spot.context, switch.flag))  # autocast takes nothing else
+        arguments.append(f"enabled={flag if is_plain else f'bool({flag})'}")
     elif not switch.is_fixed:
         arguments.append(f"enabled={dtype} != {library('torch.float32')}")
     return f"with {library('torch.autocast')}({', '.join(arguments)}):"
@@ -125,10 +182,13 @@ def _device(changes: Changes, spot: Spot) -> str:
         is_operand = isinstance(module.parent(cast or node), ast.Call | ast.BinOp) and isinstance(node.ctx, ast.Load)
         if is_operand and isinstance(cast, ast.expr) and (known := context.precision(cast)).cast and known.is_tensor:
             return f"{node.id}.device.type"
-    callee = spot.node.func if isinstance(spot.node, ast.Call) else None
-    for model in (callee, getattr(callee, "value", None)):
-        if isinstance(model, ast.Name | ast.Attribute) and context.precision(model).learned:
+    callees = [node.func for node in (spot.node, *nodes) if isinstance(node, ast.Call)]
+    for model in (part for callee in callees for part in (callee, getattr(callee, "value", None))):
+        if not isinstance(model, ast.Name | ast.Attribute) or any(isinstance(n, ast.Call) for n in ast.walk(model)):
+            continue
+        if (known := context.precision(model)).learned and known.dtype == "fp16":  # a loss has no parameters
             rewrite = changes.rewrite(context, model)
-            if not any(isinstance(node, ast.Call) for node in ast.walk(model)):
-                return f"{rewrite.names.builtin('next')}({rewrite.text(model)}.parameters()).device.type"
-    raise Withheld("the device is not in reach")
+            if last_name(model) in ("weight", "bias") or known.is_tensor:
+                return f"{rewrite.text(model)}.device.type"
+            return f"{rewrite.names.builtin('next')}({rewrite.text(model)}.parameters()).device.type"
+    raise Withheld(f"nothing on {spot.where} shows which device autocast is needed for")

@@ -8,23 +8,24 @@ from firstfault_engine.source.module import last_name
 from firstfault_engine.source.precision import Origin, Precision
 from firstfault_engine.source.rule import Context
 from firstfault_rules.lint._casts.changes import Changes, Spot
-from firstfault_rules.lint._rewriting.withheld import Withheld, unless_withheld
+from firstfault_rules.lint._casts.checking import checked
+from firstfault_rules.lint._rewriting.withheld import Withheld, need_torch, offered_as
 
 _WORDS = {"fp16": "bf16", "float16": "bfloat16", "torch.float16": "torch.bfloat16", "16": "bf16-mixed"}
 _WORDS |= {"16-mixed": "bf16-mixed", "16-true": "bf16-true"}
 _MENTIONS_BF16 = re.compile("bfloat16|bf16")
 
 
-@unless_withheld
+@offered_as("Use bf16")
 def bf16_fix(context: Context, precision: Precision) -> Fix:
     changes = Changes(context)
     reach = changes.reach_of(precision)
-    if reach.needs_fp16:
-        raise Withheld("a result goes to numpy, which has no bf16")
+    need_torch(context, (1, 10), "bf16 in norms and autocast")
     for place in sorted({_choice(source).place for source in reach.sources}):
         _switch(changes, changes.spot(place))
-    title = "Use bf16 instead of fp16 (the range of fp32, fewer digits; needs an Ampere GPU or newer)"
-    return Fix(id="bf16", title=title, safety="unsafe", edits=changes.edits())
+    edits, remark = checked(context, changes.edits(), reach.is_trained)
+    title = f"Use bf16 instead of fp16 (the range of fp32, fewer digits; needs an Ampere GPU or newer){remark}"
+    return Fix(id="bf16", title=title, safety="unsafe", edits=edits)
 
 
 def _choice(origin: Origin) -> Origin:
@@ -34,7 +35,7 @@ def _choice(origin: Origin) -> Origin:
 def _switch(changes: Changes, spot: Spot) -> None:
     node, module = spot.node, spot.module
     if _is_one_of_several(spot):
-        raise Withheld("the code already chooses between fp16 and bf16")
+        raise Withheld(f"fp16 is one of several choices on {spot.where}: choose bf16 there")
     rewrite = changes.rewrite(spot.context, node)
     parent = module.parent(node)
     if isinstance(node, ast.Attribute) and node.attr in ("float16", "half"):
@@ -51,7 +52,7 @@ def _switch(changes: Changes, spot: Spot) -> None:
     elif isinstance(parent, ast.keyword) and parent.arg and parent.arg.startswith("fp16"):
         _rename_keyword(changes, spot, parent)
     else:
-        raise Withheld("fp16 is not named here in so many words")
+        raise Withheld(f"{spot.where} brings in fp16 without naming it")
 
 
 def _is_one_of_several(spot: Spot) -> bool:
@@ -71,7 +72,7 @@ def _is_one_of_several(spot: Spot) -> bool:
 def _add_dtype(changes: Changes, spot: Spot, call: ast.Call) -> None:
     rewrite = changes.rewrite(spot.context, call)
     if any(keyword.arg in ("dtype", None) for keyword in call.keywords) or len(call.args) > 1:
-        raise Withheld("the dtype is passed in")
+        raise Withheld(f"the autocast on {spot.where} may be passed a dtype")
     dtype = f"dtype={rewrite.names.library('torch.bfloat16')}"
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     if not given:
@@ -88,7 +89,7 @@ def _rename_keyword(changes: Changes, spot: Spot, keyword: ast.keyword) -> None:
     if last_name(call) == "Accelerator" or any(
         (other.arg or "").startswith("fp16") for other in call.keywords if other is not keyword
     ):
-        raise Withheld("it has no bf16 twin, or not alone")
+        raise Withheld(f"`{keyword.arg}` on {spot.where} cannot simply be renamed to bf16")
     start = module.offset(keyword.lineno, keyword.col_offset)
     before, after = module.text[module.start(call) : start], module.text[start + len("fp16") : module.end(call)]
     changes.rewrite(spot.context, call).replace(call, f"{before}bf16{after}")

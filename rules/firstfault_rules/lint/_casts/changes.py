@@ -4,11 +4,11 @@ import ast
 from typing import NamedTuple
 
 from firstfault_engine.source.findings import TextEdit
-from firstfault_engine.source.module import Module, last_name
+from firstfault_engine.source.module import Module, last_name, span_of
 from firstfault_engine.source.precision import Place, Precision, Reach
 from firstfault_engine.source.rule import Context
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
-from firstfault_rules.lint._rewriting.withheld import Withheld, need
+from firstfault_rules.lint._rewriting.withheld import Inapplicable, Withheld, need
 from firstfault_rules.lint._tracing.tracer import Tracer
 
 
@@ -27,8 +27,18 @@ class Spot(NamedTuple):
         return self.module.statement_of(self.node)
 
     @property
+    def where(self) -> str:
+        return where(self.context, Place(self.module.path, span_of(self.node)))
+
+    @property
     def scope(self) -> ast.AST:
         return self.module.function_of(self.node) or self.module.tree
+
+
+def where(context: Context, place: Place) -> str:
+    """A place in a user's words: "line 7 of train.py"."""
+    step = context.related(place, "")
+    return f"line {step.line} of {f'cell {step.cell} of ' if step.cell else ''}{place.path.name}"
 
 
 class Changes:
@@ -41,9 +51,10 @@ class Changes:
         if place.path not in self._contexts:
             is_source = place.path.suffix in (".py", ".ipynb")
             other = self._context.at(place.path) if is_source else None
-            self._contexts[place.path] = need(other, "fp16 is set in a file that cannot be edited")
+            self._contexts[place.path] = need(other, f"fp16 is set in {place.path.name}, which is no Python code")
         context = self._contexts[place.path]
-        return Spot(context, need(context.module.expression_at(place.span), "the place is not an expression"))
+        node = context.module.expression_at(place.span)
+        return Spot(context, need(node, f"it is not clear what brings in fp16 on {where(context, place)}"))
 
     def rewrite(self, context: Context, node: ast.AST) -> Rewrite:
         """The one rewrite of the function, or the top level, that a node is in."""
@@ -56,15 +67,17 @@ class Changes:
         """What has to change together, if all of that is in view."""
         origin = precision.origin
         if origin is None or precision.is_assumed:
-            raise Withheld("no cast is in view")
-        reach = need(self._context.reach(origin), "the project was not followed to its end")
+            raise Inapplicable("no cast is in view")
+        reach = need(self._context.reach(origin), "not all the code that shares this fp16 could be followed")
         places = {source.place for source in reach.sources}
         for context in {self.spot(place).context for place in places}:
             for cast in context.module.calls("half", "to", "type"):
                 other = context.precision(cast).origin if _names_fp16(cast) else None
                 elsewhere = context.reach(other) if other and other.place not in places else None
                 if elsewhere and not elsewhere.sites:
-                    raise Withheld("another cast feeds code out of view, which may be the same model")
+                    raise Withheld(
+                        f"the cast on {Spot(context, cast).where} may feed the same model, through code out of view"
+                    )
         return reach
 
     def edits(self) -> list[TextEdit]:

@@ -4,11 +4,12 @@ from firstfault_engine.source.findings import Fix
 from firstfault_engine.source.precision import Precision
 from firstfault_engine.source.rule import Context
 from firstfault_rules.lint._casts.changes import Changes
+from firstfault_rules.lint._casts.checking import checked
 from firstfault_rules.lint._casts.removal import remove_casts
-from firstfault_rules.lint._rewriting.withheld import need, unless_withheld
+from firstfault_rules.lint._rewriting.withheld import need, offered_as
 
 
-@unless_withheld
+@offered_as("Keep the weights in fp32")
 def fp32_weights_fix(context: Context, precision: Precision) -> Fix:
     changes = Changes(context)
     sources = changes.reach_of(precision).sources
@@ -16,5 +17,6 @@ def fp32_weights_fix(context: Context, precision: Precision) -> Fix:
     need(all(cast.kind == "module" for cast in casts), "inputs are cast too, and would no longer fit the weights")
     spots = [changes.spot(place) for place in sorted({cast.place for cast in casts})]
     remove_casts(changes, spots, is_optional=False, still_read=set())
+    edits, remark = checked(context, changes.edits(), is_trained=True)
     hint = "" if len(casts) < len(sources) else " (fp16=True in the arguments then mixes the precisions)"
-    return Fix(id="fp32-weights", title=f"Keep the weights in fp32{hint}", safety="unsafe", edits=changes.edits())
+    return Fix(id="fp32-weights", title=f"Keep the weights in fp32{hint}{remark}", safety="unsafe", edits=edits)

@@ -12,11 +12,16 @@ from firstfault_rules.lint._rewriting.withheld import Withheld
 _MODEL_NAME = re.compile(r"(?i)model|net\b|module")
 
 
-def remove_casts(changes: Changes, casts: Sequence[Spot], is_optional: bool, still_read: set[str]) -> None:
-    """`is_optional` says that the code also runs without them, so that the values are fp32 as they come."""
+def remove_casts(
+    changes: Changes, casts: Sequence[Spot], is_optional: bool, still_read: set[str], keeps_models: bool = False
+) -> None:
+    """Leaves the values in fp32, or with `keeps_models` a model in the dtype that it was loaded in.
+
+    `is_optional` says that the code also runs without the casts, so that the inputs are fp32 as they come.
+    """
     dropped: dict[ast.stmt, Spot] = {}
     for cast in casts:
-        _unwrap(changes.rewrite(cast.context, cast.node), cast, is_optional)
+        _unwrap(changes.rewrite(cast.context, cast.node), cast, is_optional, keeps_models)
     for cast in casts:
         rewrite = changes.rewrite(cast.context, cast.node)
         if hasattr(cast.statement, "body"):
@@ -39,24 +44,26 @@ def remove_casts(changes: Changes, casts: Sequence[Spot], is_optional: bool, sti
         ):
             rewrite.restate(parent, *(line for kept in parent.orelse for line in rewrite.statement_lines(kept)))
         else:
-            raise Withheld("a block would be left empty")
+            raise Withheld(f"without the cast on {cast.where}, its block would be empty")
 
 
-def dtype_argument(call: ast.Call) -> ast.expr | None:
+def dtype_argument(cast: Spot) -> ast.expr | None:
     """What names the dtype in a cast or a constructor. None for `.half()`."""
+    call = cast.node
+    if not isinstance(call, ast.Call):
+        raise Withheld(f"what brings in fp16 on {cast.where} is no plain cast")
     named = next((keyword.value for keyword in call.keywords if keyword.arg in ("dtype", "torch_dtype")), None)
     if named is None and last_name(call) in ("to", "type") and call.args:
         return call.args[min(len(call.args), 2) - 1]
     if named is None and (last_name(call) != "half" or call.args):
-        raise Withheld("this is not a plain cast")
+        raise Withheld(f"what brings in fp16 on {cast.where} is no plain cast")
     return named
 
 
-def _unwrap(rewrite: Rewrite, cast: Spot, is_optional: bool) -> None:
+def _unwrap(rewrite: Rewrite, cast: Spot, is_optional: bool, keeps_models: bool) -> None:
     call, module = cast.node, cast.module
-    if not isinstance(call, ast.Call):
-        raise Withheld("this is not a plain cast")
-    dtype = dtype_argument(call)
+    dtype = dtype_argument(cast)
+    assert isinstance(call, ast.Call)
     if dtype is not None and (last_name(call) not in ("to", "type") or not isinstance(call.func, ast.Attribute)):
         if last_name(call).startswith("from_") or last_name(call) in (
             "tensor",
@@ -72,7 +79,11 @@ def _unwrap(rewrite: Rewrite, cast: Spot, is_optional: bool) -> None:
     assert isinstance(call.func, ast.Attribute)
     receiver = call.func.value
     before = cast.context.precision(receiver)
-    is_wide = is_optional or before.dtype == "fp32" or before.learned or _MODEL_NAME.search(module.source(receiver))
+    if before.learned or _MODEL_NAME.search(module.source(receiver)):
+        # A loaded model has the dtype of its checkpoint. If it is fp16 here, another of the casts made it so.
+        is_wide = keeps_models or before.dtype in ("fp32", "fp16")
+    else:
+        is_wide = is_optional or before.dtype == "fp32"
     if dtype is not None and len(call.args) + len(call.keywords) > 1:
         if is_wide:
             rewrite.replace(call, *_without(cast, call, dtype))
@@ -122,7 +133,7 @@ def _without(cast: Spot, call: ast.Call, argument: ast.expr) -> tuple[Piece, ...
         module.text[end : module.end(call)],
     )
     if gap.count("(") != gap.count(")") or any(word in before + after for word in ("half", "float16")):
-        raise Withheld("the arguments cannot be taken apart")
+        raise Withheld(f"the dtype on {cast.where} cannot be taken out from among the other arguments")
     return (call.func, before + after) if len(parts) > 1 else (call.func, "()")
 
 
@@ -146,10 +157,10 @@ def _copied(value: ast.expr) -> str:
 
 def _dead_dtype_variable(cast: Spot, casts: Sequence[Spot], still_read: set[str]) -> ast.stmt | None:
     """The assignment of a local variable that only the casts read."""
-    name = dtype_argument(cast.node) if isinstance(cast.node, ast.Call) else None
+    name = dtype_argument(cast) if isinstance(cast.node, ast.Call) else None
     if not isinstance(name, ast.Name) or name.id in still_read or cast.scope is cast.module.tree:
         return None
-    read_by_casts = {dtype_argument(other.node) for other in casts if isinstance(other.node, ast.Call)}
+    read_by_casts = {dtype_argument(other) for other in casts if isinstance(other.node, ast.Call)}
     rest = [n for n in ast.walk(cast.scope) if isinstance(n, ast.Name) and n.id == name.id and n not in read_by_casts]
     parent = cast.module.parent(rest[0]) if len(rest) == 1 else None
     return parent if isinstance(parent, ast.Assign) and parent.targets == rest else None

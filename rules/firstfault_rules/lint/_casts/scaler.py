@@ -5,8 +5,11 @@ import ast
 from firstfault_engine.source.module import last_name
 from firstfault_rules.lint._casts.changes import Changes, Spot
 from firstfault_rules.lint._casts.switches import means_the_same
-from firstfault_rules.lint._rewriting.withheld import Withheld, need
+from firstfault_rules.lint._rewriting.rewrite import as_primary
+from firstfault_rules.lint._rewriting.withheld import Withheld, need, need_torch
 from firstfault_rules.lint._training import CLIPS, calls_in, optimizer_steps, runs_once_before
+
+_ANY_DEVICE = (2, 3)  # the torch from which there is a GradScaler for other devices than CUDA
 
 
 def is_scaled(backward: Spot) -> bool:
@@ -18,22 +21,26 @@ def add_scaler(changes: Changes, backward: Spot, flag: Spot | None, device: str 
     context, module, call = backward.context, backward.module, backward.node
     steps = optimizer_steps(context, backward.scope)
     if len(steps) != 1 or len(calls_in(module, backward.scope, "backward")) != 1:
-        raise Withheld("there is not exactly one backward pass and one step")
+        raise Withheld(
+            f"the code around {backward.where} does not have exactly one backward pass and one optimizer step"
+        )
     step = steps[0]
     if not (
         isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and isinstance(step.func, ast.Attribute)
     ):
-        raise Withheld("they are not plain method calls")
+        raise Withheld(f"the backward pass on {backward.where} or its step is no plain method call")
     reads_gradients = any(
         node.attr == "grad" and call.lineno <= node.lineno <= step.lineno for node in module.nodes(ast.Attribute)
     )
-    if reads_gradients or step.args or step.lineno < call.lineno or not isinstance(module.parent(step), ast.Expr):
-        raise Withheld("something else would see the scaled gradients")
+    if reads_gradients:
+        raise Withheld(f"`.grad` is read after {backward.where}, and would hold scaled gradients")
+    if step.args or step.keywords or step.lineno < call.lineno or not isinstance(module.parent(step), ast.Expr):
+        raise Withheld(f"the step on {Spot(context, step).where} is no plain `step()` after the backward pass")
     clips = [clip for clip in calls_in(module, backward.scope, *CLIPS) if call.lineno < clip.lineno < step.lineno]
     for other in module.nodes(ast.Call):
         is_between = call.lineno < other.lineno < step.lineno and other not in clips
         if is_between and (context.definition(other) or "grad" in last_name(other).lower()):
-            raise Withheld("a helper may read the scaled gradients")
+            raise Withheld(f"the call on {Spot(context, other).where} may read the gradients while they are scaled")
 
     optimizer = module.source(step.func.value)
     scaler = _make_scaler(changes, backward, step.func.value, flag, device)
@@ -41,7 +48,7 @@ def add_scaler(changes: Changes, backward: Spot, flag: Spot | None, device: str 
     rewrite.replace(call.func, f"{scaler}.scale(", call.func.value, ").backward")
     if clips:
         if len(clips) > 1 or not runs_once_before(module, clips[0], step):
-            raise Withheld("the gradients are clipped more often than the optimizer steps")
+            raise Withheld("the gradients may be clipped more than once for each step, and can be unscaled only once")
         rewrite.prepend(module.statement_of(clips[0]), f"{scaler}.unscale_({optimizer})")
     rewrite.restate(module.statement_of(step), f"{scaler}.step({optimizer})", f"{scaler}.update()")
 
@@ -64,25 +71,32 @@ def _make_scaler(changes: Changes, backward: Spot, optimizer: ast.expr, flag: Sp
         )
     ]
     if is_parameter or len(assignments) != 1:
-        raise Withheld("the optimizer is made out of view")
+        raise Withheld(f"the scaler has to be made where `{name}` is, which is not one place in view")
     made = Spot(context, assignments[0].value)
     rewrite = changes.rewrite(context, made.node)
     taken = {last_name(node) for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute))}
-    scaler = need(next((free for free in ("scaler", "grad_scaler") if free not in taken), None), "the names are taken")
+    scaler = need(
+        next((free for free in ("scaler", "grad_scaler") if free not in taken), None),
+        "the names `scaler` and `grad_scaler` are taken",
+    )
     scaler = f"self.{scaler}" if is_attribute else scaler
     models = [
         call.func.value
         for call in ast.walk(made.node)
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "parameters"
     ]
-    arguments = (
-        [f'"{device}"'] if device else [f"next({rewrite.text(model)}.parameters()).device.type" for model in models[:1]]
-    )
-    if flag and means_the_same(
-        flag, made, made.statement
-    ):  # left on in fp32 it does no harm: its scale is a power of 2
-        arguments.append(f"enabled={rewrite.text(flag.node)}")
-    rewrite.follow(
-        made.statement, f"{scaler} = {rewrite.names.library('torch.amp.GradScaler')}({', '.join(arguments)})"
-    )
+    parameter = f"next({rewrite.text(models[0])}.parameters())" if models and not device else None
+    # Left on in fp32 it does no harm: its scale is a power of 2.
+    conditions = [rewrite.text(flag.node)] if flag and means_the_same(flag, made, made.statement) else []
+    if device not in (None, "cuda"):
+        need_torch(context, _ANY_DEVICE, f"a GradScaler on {device}")
+    if (context.torch_version or _ANY_DEVICE) >= _ANY_DEVICE:
+        kind = "torch.amp.GradScaler"
+        arguments = [f'"{device}"'] if device else [f"{parameter}.device.type"] if parameter else []
+    else:
+        need_torch(context, (1, 6), "a GradScaler")
+        kind, arguments = "torch.cuda.amp.GradScaler", []
+        conditions = [*map(as_primary, conditions), f"{parameter}.is_cuda"] if parameter else conditions
+    arguments += [f"enabled={' and '.join(conditions)}"] if conditions else []
+    rewrite.follow(made.statement, f"{scaler} = {rewrite.names.library(kind)}({', '.join(arguments)})")
     return scaler

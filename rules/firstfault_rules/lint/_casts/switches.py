@@ -29,10 +29,10 @@ def switch_of(cast: Spot, callers: Sequence[Spot], sites: Sequence[Sequence[Spot
     guards = [(spot, arm) for spot in (*callers, cast) for arm in _arms(spot) if arm not in shared]
     site_scopes = {spot.scope for site in sites for spot in site}
     if any(spot.scope not in site_scopes and _may_return_before(spot) for spot in (*callers, cast)):
-        raise Withheld("an early return decides whether the cast happens")
+        raise Withheld(f"an early return decides whether the cast on {cast.where} happens")
     if len(guards) > 1 or any(not is_body or not isinstance(test, ast.expr) for _, (test, is_body) in guards):
-        raise Withheld("more than a flag decides whether the cast happens")
-    dtype = dtype_argument(cast.node) if isinstance(cast.node, ast.Call) else None
+        raise Withheld(f"more than one plain `if` decides whether the cast on {cast.where} happens")
+    dtype = dtype_argument(cast) if isinstance(cast.node, ast.Call) else None
     is_literal = (
         dtype is None or isinstance(dtype, ast.Constant) or (cast.module.qualified(dtype) or "").startswith("torch.")
     )
@@ -40,11 +40,11 @@ def switch_of(cast: Spot, callers: Sequence[Spot], sites: Sequence[Sequence[Spot
     if guards:
         spot, (flag, _) = guards[0]
         if not is_fixed:
-            raise Withheld("both a flag and a variable decide the dtype")
+            raise Withheld(f"both a flag and a variable decide the dtype on {cast.where}")
         assert isinstance(flag, ast.expr)
         return Switch(spot, flag)
     if dtype is not None and not is_literal and any(cast.context.constants(dtype)):
-        raise Withheld("the dtype may be given as text")
+        raise Withheld(f"the dtype on {cast.where} may be a string, which autocast does not take")
     return Switch(cast, None, None if is_literal else dtype, is_fixed)
 
 
@@ -62,6 +62,28 @@ def as_passed(switch: Switch, callers: Sequence[Spot]) -> Switch | None:
     if passed is None:
         return None
     return Switch(callers[-1], passed) if switch.flag else Switch(callers[-1], None, passed, switch.is_fixed)
+
+
+def is_bool(flag: Spot) -> bool:
+    """Whether a condition is True or False, and not merely truthy: by its form, its values or its declaration."""
+    node, module, name = flag.node, flag.module, last_name(flag.node)
+    if isinstance(node, ast.Compare) or (isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)):
+        return True
+    if isinstance(node, ast.Call):
+        return name in ("is_available", "startswith")
+    if values := flag.context.constants(node):
+        return all(type(value) is bool for value in values)
+    if isinstance(node, ast.Name) and isinstance(flag.scope, FunctionNode):
+        signature = flag.scope.args
+        defaults = dict(zip(reversed(signature.args), reversed(signature.defaults), strict=False))
+        declared = (
+            last_name(each.annotation or each) == "bool" or type(getattr(defaults.get(each), "value", None)) is bool
+            for each in _bindings(flag.scope, name)
+            if isinstance(each, ast.arg)
+        )
+        return [*declared] == [True] and len(_bindings(flag.scope, name)) == 1
+    options = (ast.unparse(call).replace("-", "_") for call in module.calls("add_argument"))
+    return any(f"'__{name}'" in option and "'store_true'" in option for option in options)
 
 
 def holds_at(switch: Switch, place: Spot, before: ast.stmt) -> bool:

@@ -2,7 +2,7 @@
 
 import ast
 
-from firstfault_engine.source.flow.conditions import truth_of
+from firstfault_engine.source.flow.conditions import suppose, truth_of
 from firstfault_engine.source.flow.library.dtypes import as_dtype
 from firstfault_engine.source.flow.machine import Call, Machine
 from firstfault_engine.source.flow.values import (
@@ -19,6 +19,7 @@ from firstfault_engine.source.flow.values import (
     constants,
     options,
 )
+from firstfault_engine.source.operator_table import OPERATORS, Policy
 from firstfault_engine.source.precision import RISK, WIDE, OriginKind
 
 
@@ -26,28 +27,17 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# From torch's autocast_mode.h and autocast_mode.cpp. Products run in 16 bits on every device.
-PRODUCTS = names(
-    "matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot chain_matmul multi_dot vecdot linear prelu conv1d "
-    "conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention "
-    "multi_head_attention_forward"
-)
-_FP32_EVERYWHERE = frozenset({"cross_entropy", "kl_div", "binary_cross_entropy_with_logits", "cdist", "prod"})
-_FP32_ON_CUDA = names(
-    "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow square softplus layer_norm "
-    "rms_norm group_norm cosine_similarity dist pdist renorm logsumexp softmax log_softmax cumprod cumsum sum norm "
-    "vector_norm normalize"
-)
-
-
 _PAUSED = "<the autocast that was switched off by hand>"
 
 
-def runs_in_fp32(autocast: Autocast, operation: str) -> bool:
+def policy_of(autocast: Autocast | None, operation: str) -> Policy | None:
     """An autocast whose device is unknown is taken for CUDA's, where fp16 is used in practice."""
-    if operation in _FP32_EVERYWHERE or operation.endswith("_loss"):
-        return True
-    return autocast.device != "cpu" and operation in _FP32_ON_CUDA
+    operator = OPERATORS.get(operation)
+    if autocast is None or autocast.dtype is None:
+        return None
+    if operator is None:
+        return "fp32" if operation.endswith("_loss") else None
+    return operator.cpu if autocast.device == "cpu" else operator.cuda
 
 
 def is_autocast(name: str) -> bool:
@@ -64,6 +54,10 @@ def make_autocast(machine: Machine, name: str, call: Call) -> Value:
     kinds = {str(device).partition(":")[0] for device in devices}
     device = next(iter(kinds)) if len(kinds) == 1 else None
     is_on = True if enabled is None else truth_of(machine, enabled).truth
+    if machine.audit:
+        is_on = enabled is None or suppose(machine, truth_of(machine, enabled))
+        machine.audit.needed_device |= device is None and is_on
+        device = device or machine.audit.device
     if is_on is False:
         return Autocast(None, device=device)
     given = call.get(1, "dtype")
@@ -107,6 +101,7 @@ def _default_key(device: str | None) -> str:
 
 def switch_on(machine: Machine, dtype: DType, node: ast.expr | None, kind: OriginKind = "setting") -> Autocast:
     if dtype.dtype != "fp16":
+        machine.mention(dtype.dtype)
         return Autocast(None if dtype.dtype in WIDE else dtype.dtype)
     return Autocast("fp16", machine.origin(kind, node, "fp16 autocast is switched on here", dtype.origin))
 

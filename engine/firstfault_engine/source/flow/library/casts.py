@@ -51,7 +51,9 @@ def _is_dtype(value: Value) -> bool:
 def cast_tensor(machine: Machine, tensor: Tensor, dtype: DType, node: ast.expr | None) -> Tensor:
     if dtype.dtype == "other":
         return Tensor("other", bounded=True)
+    tensor = tensor._replace(varies=dtype.varies)
     if dtype.dtype != "fp16":
+        machine.mention(dtype.dtype)
         return tensor._replace(dtype=dtype.dtype, origin=None, stored=False, owner=None, guessed=False)
     follows_another = dtype.origin is not None and dtype.origin.kind != "dtype"
     if follows_another and (machine.running or tensor.origin or tensor.product):
@@ -70,6 +72,7 @@ def cast_tensor(machine: Machine, tensor: Tensor, dtype: DType, node: ast.expr |
         tensor.learned,
         bounded=tensor.bounded,
         scalar=tensor.scalar,
+        varies=dtype.varies,
     )
 
 
@@ -86,22 +89,24 @@ def cast_module(
     if dtype.dtype == "other":
         return
     is_half = dtype.dtype == "fp16"
-    weights = DType(dtype.dtype, cast_origin(machine, kind, dtype, node) if is_half else None)
-    if is_half:
+    weights = DType(dtype.dtype, cast_origin(machine, kind, dtype, node) if is_half else None, varies=dtype.varies)
+    machine.mention(dtype.dtype)
+    awaits_call = is_half or (dtype.dtype == "bf16" and machine.audit is not None)
+    if awaits_call:
         machine.halved.append(module)
-        if earlier := weights_of(module).origin:  # it would take over if this cast alone were removed
-            machine.trace.sources.add(earlier)
+    if is_half and (earlier := weights_of(module).origin):  # it would take over if this cast alone were removed
+        machine.trace.sources.add(earlier)
     machine.results_of_modules.clear()
     for part in descendants(module):
         machine.spend()
         machine.write(part.attributes, WEIGHTS, weights)
-        machine.write(part.attributes, HALVED, Const(is_half))
+        machine.write(part.attributes, HALVED, Const(awaits_call))
         if kind == "setting":
             machine.write(part.attributes, MASTER_WEIGHTS, Const(True))
         for name, value in list(part.attributes.items()):
             tensor = as_tensor(value) if type(value) is not Items or name == LAYERS else None
             if tensor and tensor.stored and tensor.dtype != "other":
-                converted = tensor._replace(dtype=weights.dtype, origin=weights.origin)
+                converted = tensor._replace(dtype=weights.dtype, origin=weights.origin, varies=weights.varies)
                 machine.write(part.attributes, name, Items([converted], exact=False) if name == LAYERS else converted)
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from firstfault_engine.source.flow.library import command_line, configuration, frameworks, managers, optimizers, python
 from firstfault_engine.source.flow.library.autocast import is_autocast, make_autocast, set_default, set_enabled
 from firstfault_engine.source.flow.library.casts import CAST_METHODS, cast_module, cast_tensor, requested_dtype
-from firstfault_engine.source.flow.library.dtypes import DTYPES, as_dtype
+from firstfault_engine.source.flow.library.demands import note_model, note_unknown, note_unscaling
+from firstfault_engine.source.flow.library.dtypes import DTYPES, as_dtype, promote_types
 from firstfault_engine.source.flow.library.modules import (
     as_parameter,
     call_module_method,
@@ -49,12 +50,13 @@ from firstfault_engine.source.flow.values import (
     options,
     weights_of,
 )
+from firstfault_engine.source.operator_table import SAVERS
 
 FOREIGN_PACKAGES = frozenset(
     {"numpy", "scipy", "jax", "flax", "tensorflow", "keras", "mlx", "paddle", "cupy", "triton"}
 )
 _TENSOR_NAMESPACES = frozenset(
-    {"torch", "torch.Tensor", "torch.nn.functional", "torch.linalg", "torch.special", "torch.nn.init", "einops"}
+    {"torch", "torch.Tensor", "torch.nn.functional", "torch.linalg", "torch.special", "torch.testing", "einops"}
 )
 _NOT_OPERATIONS = re.compile(r"^(?:is_|get_|set_|use_|[A-Z])|_(?:grad|mode|seed)$|^(?:load|from_numpy|pack|unpack)$")
 _MODEL_MAKER = re.compile(r"from_pretrained$|from_config$|^timm\.create_model|^torchvision\.models\.|\.pipeline$")
@@ -67,17 +69,25 @@ def call_function(machine: Machine, name: str, call: Call) -> Value:
     namespace, _, last = name.rpartition(".")
     machine.has_left_the_cpu |= _may_move(last, call)
     package = name.partition(".")[0]
+    if name == "torch.jit.trace":
+        return _trace(machine, call)
     if handler := python.FUNCTIONS.get(name) or _FUNCTIONS.get((package, last)):
         return handler(machine, call)
     if package in FOREIGN_PACKAGES or package == "math":
+        note_unknown(machine, "builtins.float" if package == "math" else name, call)
         return NUMBER if package == "math" else FOREIGN
     if is_autocast(name):
         return make_autocast(machine, name, call)
     if namespace == "torch.fft" or (namespace == "torch" and last in _COMPLEX_RESULTS):
+        note_unknown(machine, name, call)
         return Tensor("fp32")  # complex numbers have next to no kernels in 16 bits, and `.float()` would drop a part
     if last.endswith("Tensor") and last in DTYPES:
         return cast_tensor(machine, UNKNOWN, DType(DTYPES[last]), call.node)
-    if namespace in _TENSOR_NAMESPACES and (last == "Tensor" or not _NOT_OPERATIONS.search(last)):
+    if namespace == "torch.nn.init":
+        return as_tensor(call.get(0, "tensor")) or UNKNOWN
+    if namespace in _TENSOR_NAMESPACES and (
+        last in ("Tensor", "is_floating_point") or not _NOT_OPERATIONS.search(last)
+    ):
         return FOREIGN if call.get(0) == FOREIGN and package == "einops" else operate(machine, last, call)
     if namespace.startswith("torch.nn") and last in ("__init__", "forward", *CAST_METHODS) and call.args:
         return call_method(machine, Super(call.args[0], None), last, call._replace(args=call.args[1:]))
@@ -101,7 +111,7 @@ def call_function(machine: Machine, name: str, call: Call) -> Value:
         return machine.new_instance(call.node, name, False)
     if package == "torch" and ("scheduler" in name or namespace.startswith(("torch.cuda", "torch.nn.utils"))):
         return Opaque(last)
-    return call_unknown(machine, Opaque(last), call)
+    return call_unknown(machine, Opaque(last), call, name)
 
 
 def call_method(machine: Machine, receiver: Value, name: str, call: Call) -> Value:
@@ -125,12 +135,14 @@ def call_method(machine: Machine, receiver: Value, name: str, call: Call) -> Val
     if type(receiver) is Const:
         return python.call_text_method(receiver, name, call)
     if type(receiver) is Plain:
+        if name in SAVERS:
+            note_unknown(machine, name, call._replace(args=[receiver, *call.args]))
         is_path = name in ("with_name", "joinpath") and call.args
         return call.args[-1] if is_path else receiver
     return _call_on_unknown(machine, receiver, name, call)
 
 
-def call_unknown(machine: Machine, callee: Value, call: Call) -> Value:
+def call_unknown(machine: Machine, callee: Value, call: Call, library: str = "") -> Value:
     """Code out of view. A model that it is handed under autocast is taken to be run by it."""
     if callee == FOREIGN:
         return FOREIGN
@@ -142,6 +154,11 @@ def call_unknown(machine: Machine, callee: Value, call: Call) -> Value:
             if value.is_module and (machine.autocast or weights_of(value).dtype == "fp16") and not machine.running:
                 machine.call(value, Call(None, is_open=True))
     weights = callee.attributes.get(WEIGHTS) if type(callee) is Opaque else callee
+    if machine.audit and isinstance(weights, Tensor | DType) and weights.dtype != "unknown":  # a model that was cast
+        parameters = Tensor(weights.dtype, weights.origin, guessed=True, varies=weights.varies)
+        note_model(machine, parameters, call)
+        return unknown_result(machine, Call(call.node, [parameters]))
+    note_unknown(machine, library or name, call)
     if isinstance(weights, Tensor | DType) and weights.dtype == "fp16":
         result = Tensor("fp16", weights.origin, guessed=True)
         note_work(machine, [result, *filter(None, map(as_tensor, call.args))], call.node)
@@ -177,6 +194,8 @@ def _call_on_instance(machine: Machine, instance: Instance, name: str, call: Cal
     if optimizers.PARAMETERS in instance.attributes and name == "step":
         optimizers.step(machine, instance, call.node)
     elif instance.library.endswith("GradScaler"):
+        if machine.audit and type(first) is Instance:
+            note_unscaling(machine, optimizers.updated_by(machine, first), call.node)
         return first._replace(unscaled=None) if type(first) is Tensor else Opaque(name)
     elif instance.library == command_line.PARSER:
         return command_line.call_parser(machine, instance, name, call)
@@ -184,6 +203,7 @@ def _call_on_instance(machine: Machine, instance: Instance, name: str, call: Cal
         return managers.call_exit_stack(machine, instance, name, call)
     elif is_autocast(instance.library):
         return managers.call_autocast(machine, instance, name)
+    note_unknown(machine, f"{instance.library}.{name}".lstrip("."), call)
     return unknown_result(machine, call, name)
 
 
@@ -194,6 +214,7 @@ def _call_on_class(machine: Machine, kind: Class, name: str, call: Call) -> Valu
         model = machine.call(kind, Call(call.node, is_open=True))
         takes_dtype = name.endswith(("from_pretrained", "from_config"))
         return _loaded(machine, model, call) if type(model) is Instance and takes_dtype else model
+    note_unknown(machine, name, call)
     return unknown_result(machine, call, name)
 
 
@@ -216,7 +237,8 @@ def _call_on_unknown(machine: Machine, receiver: Value, name: str, call: Call) -
 
 def _loaded(machine: Machine, model: Instance, call: Call) -> Instance:
     dtype = as_dtype(machine, call.get(None, "torch_dtype", "dtype"), call.node)
-    if dtype or model.library.endswith(("from_pretrained", "pipeline")):
+    is_derived = model.kind is not None and model.library.startswith("transformers.")
+    if dtype or is_derived or model.library.endswith(("from_pretrained", "from_config", "pipeline")):
         cast_module(machine, model, dtype or ANY_DTYPE, call.node)  # transformers takes the checkpoint's by default
     return model
 
@@ -275,10 +297,18 @@ def _spawn(machine: Machine, call: Call) -> Value:
 
 def _save(machine: Machine, call: Call) -> Value:
     saved = call.get(0, "obj") or NONE
+    note_unknown(machine, "torch.save", call)
     for value in saved.entries.values() if type(saved) is Table else options(saved):
         if type(value) is Instance:
             mark_saved(machine, value)
     return NONE
+
+
+def _trace(machine: Machine, call: Call) -> Value:
+    model, given = python.first_argument(machine, call), call.get(1, "example_inputs")
+    if machine.audit and given:
+        machine.call(model, Call(call.node, given.items if type(given) is Items else [given]))
+    return model
 
 
 def _import_module(machine: Machine, call: Call) -> Value:
@@ -304,12 +334,10 @@ def _autocast_dtype(machine: Machine, call: Call) -> Value:
 _FUNCTIONS: dict[tuple[str, str], Callable[[Machine, Call], Value]] = {
     **frameworks.FUNCTIONS,
     **command_line.FUNCTIONS,
-    **{
-        ("torch", name): python.first_argument
-        for name in ("compile", "script", "trace", "weight_norm", "spectral_norm")
-    },
+    **{("torch", name): python.first_argument for name in ("compile", "script", "weight_norm", "spectral_norm")},
     ("torch", "DataParallel"): python.first_argument,
     ("torch", "get_rank"): lambda *_: RANK,
+    ("torch", "promote_types"): promote_types,
     **{("torch", name): python.first_argument for name in ("checkpoint_wrapper", "convert_sync_batchnorm", "vmap")},
     **{("torch", name): _set_default_dtype for name in ("set_default_dtype", "set_default_tensor_type")},
     **{("torch", name): _autocast_dtype for name in ("get_autocast_dtype", "get_autocast_gpu_dtype")},

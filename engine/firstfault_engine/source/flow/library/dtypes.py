@@ -5,7 +5,7 @@ import math
 
 from firstfault_engine.source.flow.library.command_line import ABSL_FLAGS, absl_flags
 from firstfault_engine.source.flow.library.configuration import configured
-from firstfault_engine.source.flow.machine import Machine
+from firstfault_engine.source.flow.machine import Call, Machine
 from firstfault_engine.source.flow.values import (
     ANY_DTYPE,
     NONE,
@@ -42,6 +42,7 @@ def library_value(machine: Machine, name: str, node: ast.expr | None) -> Value:
     package, _, last = name.rpartition(".")
     if package == "torch" and last in DTYPES and last.islower():
         origin = machine.origin("dtype", node, "fp16 is chosen here") if DTYPES[last] == "fp16" else None
+        machine.mention(DTYPES[last])
         return DType(DTYPES[last], origin, literal=True)
     if name == ABSL_FLAGS:
         return absl_flags(machine)
@@ -57,11 +58,20 @@ def as_dtype(machine: Machine, value: Value | None, node: ast.expr | None) -> DT
     return result if type(result) is DType else ANY_DTYPE
 
 
+def promote_types(machine: Machine, call: Call) -> Value:
+    """`torch.promote_types`. Beside fp32, even an unknown dtype gives one that is at least as wide."""
+    given = [as_dtype(machine, call.get(at, f"type{at + 1}"), call.node) or ANY_DTYPE for at in (0, 1)]
+    if {each.dtype for each in given} == {"fp16", "bf16"}:
+        return DType("fp32")
+    widest = min(given, key=lambda each: ("fp64", "fp32", "unknown", "fp16", "bf16", "other").index(each.dtype))
+    return widest._replace(literal=False)
+
+
 def _one_dtype(machine: Machine, value: Value, node: ast.expr | None) -> DType:
     if type(value) is DType:
         return value
     if type(value) is Tensor:
-        return DType(value.dtype, value.origin)
+        return DType(value.dtype, value.origin, varies=value.varies)
     name = value.name if type(value) is Library else value.value if type(value) is Const else ""
     dtype = DTYPES.get(str(name).rpartition(".")[2], "unknown")
     if dtype != "fp16":

@@ -13,6 +13,7 @@ from firstfault_engine.source.flow.library.configuration import (
     set_by_project,
     set_in_environment,
 )
+from firstfault_engine.source.flow.library.demands import note_unknown
 from firstfault_engine.source.flow.library.dtypes import as_dtype
 from firstfault_engine.source.flow.library.operators import subscript
 from firstfault_engine.source.flow.library.optimizers import hand_over, trained_weights
@@ -41,6 +42,7 @@ from firstfault_engine.source.flow.values import (
     join_all,
     options,
 )
+from firstfault_engine.source.operator_table import SAVERS
 from firstfault_engine.source.precision import RISK, Origin
 
 TRUE_PRECISION = "<true precision>"  # the DType that a framework casts the model to
@@ -87,6 +89,8 @@ def call_method(machine: Machine, framework: Instance, name: str, call: Call) ->
         return framework.attributes.get(AUTOCAST, NONE)
     if name == "launch" and call.args:
         return machine.call(call.args[0], call._replace(args=[framework, *call.args[1:]]))
+    if name in SAVERS:
+        note_unknown(machine, name, call._replace(args=[*_modules(framework.attributes.get(MODEL)), *call.args]))
     if name == "unwrap_model":
         return call.get(0, "model") or Opaque()
     if name in ("fit", "validate", "test", "predict", "train", "evaluate"):

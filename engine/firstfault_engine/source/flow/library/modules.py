@@ -13,6 +13,14 @@ from firstfault_engine.source.flow.library.casts import (
     named_children,
     requested_dtype,
 )
+from firstfault_engine.source.flow.library.demands import (
+    Argument,
+    arguments_of,
+    note_call,
+    note_model,
+    note_operator,
+    note_unknown,
+)
 from firstfault_engine.source.flow.library.dtypes import as_dtype
 from firstfault_engine.source.flow.library.tensors import compute, note_use, note_work, under_autocast, unknown_result
 from firstfault_engine.source.flow.machine import Call, Machine
@@ -42,6 +50,7 @@ from firstfault_engine.source.flow.values import (
     options,
     weights_of,
 )
+from firstfault_engine.source.operator_table import LAYER_FUNCTIONS, OPERATORS, SAVERS
 from firstfault_engine.source.precision import WIDE
 
 MAX_LOCAL_MODULE_DEPTH = 2  # with no caller in view, deeper submodules are taken to keep their input's dtype
@@ -79,6 +88,10 @@ def set_up_layer(machine: Machine, layer: Instance, call: Call) -> None:
         cast_module(machine, layer, dtype, call.node)
     if "eps" in call.keywords:
         layer.attributes["eps"] = call.keywords["eps"]
+    if kind.endswith("Loss") and type(weight := call.get(0, "weight")) is Tensor:
+        layer.attributes["weight"] = as_parameter(machine, weight, is_learned=False)
+    if False in constants(call.get(None, "elementwise_affine", "affine")) and "Batch" not in kind:
+        layer.attributes["weight"] = NONE
 
 
 def as_parameter(machine: Machine, value: Value | None, is_learned: bool) -> Value:
@@ -93,7 +106,7 @@ def as_parameter(machine: Machine, value: Value | None, is_learned: bool) -> Val
 
 def parameter_of(module: Instance) -> Tensor:
     weights = weights_of(module)
-    return Tensor(weights.dtype, weights.origin, learned=True, guessed=True, owner=module.number)
+    return Tensor(weights.dtype, weights.origin, learned=True, guessed=True, owner=module.number, varies=weights.varies)
 
 
 def module_attribute(instance: Instance, name: str) -> Value:
@@ -145,6 +158,7 @@ def run_module(machine: Machine, module: Instance, call: Call, code: object, bod
 def call_layer(machine: Machine, layer: Instance, call: Call) -> Value:
     """The forward pass of a module whose code is outside the project."""
     if not layer.is_module:
+        note_unknown(machine, layer.library, call)
         return unknown_result(machine, call, layer.library)
     if machine.running and machine.running[-1][0] is layer:  # through `super().forward`
         return _forward(machine, layer, call)
@@ -158,6 +172,8 @@ def _forward(machine: Machine, layer: Instance, call: Call) -> Value:
         for inner in list(elements(layer).items):
             value = machine.call(inner, Call(None, [value]))
         return value
+    if kind.startswith(("ReflectionPad", "ReplicationPad")) and type(value) is Tensor:
+        return under_autocast(machine, "reflection_pad", value)
     if _PASSES_THROUGH.search(kind):
         return value
     weights = parameter_of(layer)
@@ -167,26 +183,50 @@ def _forward(machine: Machine, layer: Instance, call: Call) -> Value:
         return _result_of_unknown_model(machine, layer, call)
     if "Embedding" in kind:
         note_work(machine, [weights], call.node)
-        return Tensor(weights.dtype, weights.origin, bounded=True)
+        return Tensor(weights.dtype, weights.origin, bounded=True, varies=weights.varies)
     if _PRODUCT_LAYER.search(kind):
+        operation = kind.lower() if kind in ("Bilinear", "LSTM") else "linear"
+        inputs = call.args[: 3 if "Attention" in kind else None] or [value]
+        note_operator(machine, operation, [*map(Argument, inputs), Argument(weights)], call.node)
         note_work(machine, [given, weights], call.node)
-        result = under_autocast(machine, "linear", _through_weights(given, weights))
-        return result._replace(guessed=True) if "Linear" not in kind and "Conv" not in kind else result
+        result = under_autocast(machine, operation, _through_weights(given, weights))
+        if "Linear" in kind or "Conv" in kind:
+            return result
+        return result._replace(guessed=True, varies=result.varies or (_is_mixed(machine) and "Attention" not in kind))
     operation = _as_function(kind)
+    if machine.audit:
+        _note_layer(machine, layer, operation, call._replace(args=call.args or [value]))
     if "Norm" in kind:
         if not given.bounded:
             note_use(machine, layer.library, layer.made_at, call.node, given, weights)
         note_work(machine, [given, weights], call.node)
         leader = weights if given.dtype == "unknown" else given
-        return under_autocast(machine, operation, Tensor(leader.dtype, leader.origin, unscaled=given.unscaled))
+        result = Tensor(leader.dtype, leader.origin, unscaled=given.unscaled, varies=leader.varies)
+        return under_autocast(machine, operation, result)
     return compute(machine, operation, call.args or [value], call.node)
+
+
+def _note_layer(machine: Machine, layer: Instance, operation: str, call: Call) -> None:
+    operator = OPERATORS.get(operation)
+    own = layer.attributes.get("weight")
+    if operator and operator.role in ("normalizes", "multiplies"):
+        note_operator(
+            machine, operation, [arguments_of(call, "")[0][0], Argument(own or parameter_of(layer))], call.node
+        )
+    else:
+        note_call(machine, operation, call._replace(keywords=call.keywords | ({"weight": own} if own else {})))
+
+
+def _is_mixed(machine: Machine) -> bool:
+    return machine.autocast is not None and machine.autocast.dtype is not None
 
 
 @cache
 def _as_function(layer: str) -> str:
     """A layer's name in `torch.nn.functional`: `layer_norm` for `LayerNorm`."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[A-Z1])(?=Norm|Loss)", "_", re.sub(r"[123]d$", "", layer))
-    return words.lower().replace("_entropy_loss", "_entropy")
+    with_axes = words.lower() + layer[-2:]
+    return LAYER_FUNCTIONS.get(layer) or (with_axes if with_axes in OPERATORS else words.lower())
 
 
 def _through_weights(given: Tensor, weights: Tensor) -> Tensor:
@@ -195,14 +235,15 @@ def _through_weights(given: Tensor, weights: Tensor) -> Tensor:
         leader = given  # the two must agree for the layer to run at all
     elif weights.dtype in WIDE and given.dtype == "fp16":
         leader = UNKNOWN  # they do not, so one of them is cast out of view
-    return Tensor(leader.dtype, leader.origin, unscaled=given.unscaled, product=True)
+    return Tensor(leader.dtype, leader.origin, unscaled=given.unscaled, product=True, varies=leader.varies)
 
 
 def _result_of_unknown_model(machine: Machine, model: Instance, call: Call) -> Value:
     weights, given = parameter_of(model), as_tensor(unknown_result(machine, call)) or UNKNOWN
     note_work(machine, [given, weights], call.node)
+    note_model(machine, weights, call)
     result = under_autocast(machine, "linear", _through_weights(given, weights))
-    return result._replace(guessed=True, product=False)
+    return result._replace(guessed=True, product=False, varies=result.varies or _is_mixed(machine))
 
 
 def call_module_method(machine: Machine, module: Instance, name: str, call: Call) -> Value:
@@ -228,9 +269,15 @@ def call_module_method(machine: Machine, module: Instance, name: str, call: Call
     elif name == "apply":
         _apply(machine, module, call.get(0, "fn"))
         return module
-    elif name in ("state_dict", "save_pretrained"):
+    elif name == "state_dict":
         mark_saved(machine, module)
-        return Table({Opaque(): parameter_of(module)._replace(owner=None)}, exact=False)
+        return _state_of(machine, module, call)
+    elif name in SAVERS:
+        mark_saved(machine, module)
+        note_unknown(machine, name, call._replace(args=[module, *call.args]))
+        return NONE
+    elif name.endswith("_hook"):  # it is handed the module's inputs, results or gradients
+        note_unknown(machine, name, Call(call.node, [module]))
     elif name == "load_state_dict" and constants(call.get(2, "assign")) == [True]:
         cast_module(machine, module, _dtype_of_state(call), call.node)
     elif LAYERS in module.attributes and name in ("append", "extend", "insert", "update", "items", "keys", "values"):
@@ -238,6 +285,7 @@ def call_module_method(machine: Machine, module: Instance, name: str, call: Call
     elif name in ("forward", "__call__"):
         return call_layer(machine, module, call)
     elif _RUN_THE_MODEL.search(name) and not machine.running:
+        note_model(machine, parameter_of(module), call)
         return machine.call(module, Call(call.node, is_open=True))
     elif type(value := module.attributes.get(name)) is not Opaque and value is not None:
         return machine.call(value, call)
@@ -245,7 +293,17 @@ def call_module_method(machine: Machine, module: Instance, name: str, call: Call
         return machine.call(module_attribute(module, name), call)
     elif call.args and machine.running:  # a submodule that a base class out of view has made
         return machine.call(Opaque(name), call)
+    else:
+        note_unknown(machine, name, call)
     return unknown_result(machine, call, name)
+
+
+def _state_of(machine: Machine, module: Instance, call: Call) -> Table:
+    parts = descendants(module) if machine.audit else [module]
+    state = Table({Opaque(): parameter_of(part)._replace(owner=None) for part in parts}, exact=False)
+    if machine.audit and call.node:
+        machine.audit.states[state] = machine.place(call.node)
+    return state
 
 
 def _dtype_of_state(load: Call) -> DType:

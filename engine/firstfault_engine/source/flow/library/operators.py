@@ -8,6 +8,7 @@ from typing import Any
 
 from firstfault_engine.source.configuration import DATA_SUFFIXES
 from firstfault_engine.source.flow.library.configuration import ENVIRONMENT, environment_variable, section_item
+from firstfault_engine.source.flow.library.demands import Argument, note_operator
 from firstfault_engine.source.flow.library.tensors import compute
 from firstfault_engine.source.flow.machine import Call, Machine
 from firstfault_engine.source.flow.values import (
@@ -73,6 +74,8 @@ def _on_tensors(machine: Machine, name: str, left: Value, right: Value, node: as
         return INTEGERS
     if name == "pow" and constants(right) in ([0.5], [-0.5]):
         name = "sqrt" if constants(right) == [0.5] else "rsqrt"
+    if name == "matmul":
+        note_operator(machine, name, [Argument(left), Argument(right)], node)
     result = compute(machine, name, (left, right), node)
     if name == "div" and result.dtype == "other":
         return Tensor("fp32")

@@ -3,8 +3,9 @@
 import ast
 from collections.abc import Iterable, Sequence
 
-from firstfault_engine.source.flow.library.autocast import PRODUCTS, names, runs_in_fp32
+from firstfault_engine.source.flow.library.autocast import names, policy_of
 from firstfault_engine.source.flow.library.casts import CAST_METHODS, cast_tensor, requested_dtype
+from firstfault_engine.source.flow.library.demands import note_call
 from firstfault_engine.source.flow.library.dtypes import as_dtype
 from firstfault_engine.source.flow.machine import Call, Frame, Machine
 from firstfault_engine.source.flow.trace import precision_of
@@ -27,7 +28,8 @@ from firstfault_engine.source.flow.values import (
     options,
     weights_of,
 )
-from firstfault_engine.source.precision import LayerUse, Place, Site
+from firstfault_engine.source.operator_table import OPERATORS
+from firstfault_engine.source.precision import WIDE, LayerUse, Place, Site
 
 VIEWS = names(
     "view reshape transpose permute contiguous flatten unflatten squeeze unsqueeze expand expand_as view_as reshape_as "
@@ -35,32 +37,27 @@ VIEWS = names(
     "moveaxis swapaxes swapdims flip roll clone detach cpu cuda pin_memory rearrange unfold requires_grad eval train "
     "dropout pad neg abs tril triu broadcast_to"
 )
-_KEEP_FIRST_DTYPE = names(
-    "masked_fill masked_scatter fill fill_diagonal scatter scatter_add index_fill index_put index_add index_copy copy "
-    "clamp clamp_min clamp_max clip softmax log_softmax layer_norm rms_norm group_norm batch_norm instance_norm "
-    "normalize interpolate"
+PRODUCTS = frozenset(name for name, operator in OPERATORS.items() if operator.role == "multiplies") | {"tensordot"}
+_KEEP_FIRST_DTYPE, _INTEGER_RESULTS, _PLAIN_RESULTS = (
+    frozenset(name for name, operator in OPERATORS.items() if operator.result == result)
+    for result in ("first", "integers", "plain")
 )
 _NORMS = names("layer_norm rms_norm group_norm batch_norm instance_norm")
 _BOUNDED = names("softmax log_softmax sigmoid tanh sin cos clamp clip clamp_max nan_to_num normalize sign hardtanh")
 _FACTORIES = names("zeros ones empty full rand randn eye linspace logspace normal Tensor empty_strided")
 _COPYING_FACTORIES = names("tensor as_tensor asarray arange scalar_tensor")
-_INTEGER_RESULTS = names(
-    "argmax argmin argsort nonzero eq ne lt le gt ge isnan isinf isfinite any all logical_not logical_and logical_or "
-    "randint randperm multinomial one_hot bucketize searchsorted bincount tril_indices triu_indices isin"
-)
-_PLAIN_RESULTS = names("size dim numel item tolist stride element_size nelement get_device is_contiguous")
 _OF_A_HALF = {"element_size": Const(2), "is_floating_point": Const(True)}  # code asks these before it upcasts
 _REDUCTIONS = names("sum mean max min amax amin norm vector_norm var std")
 OPERATIONS = (
     VIEWS | PRODUCTS | CAST_METHODS | _KEEP_FIRST_DTYPE | _BOUNDED | _INTEGER_RESULTS | _REDUCTIONS
     | names("size pow square sqrt rsqrt exp log mul div add sub backward numpy")
-)  # fmt: skip
+) - {"put"}  # fmt: skip
 
 
 def tensor_attribute(machine: Machine, tensor: Tensor, name: str) -> Value:
     if name == "dtype":
-        return DType(tensor.dtype, tensor.origin)
-    if name == "device" and not (machine.is_local or machine.has_left_the_cpu or tensor.guessed):
+        return DType(tensor.dtype, tensor.origin, varies=tensor.varies)
+    if name == "device" and not (machine.is_local or machine.has_left_the_cpu or tensor.guessed or machine.audit):
         return Const("cpu")
     if name in ("shape", "ndim", "device"):
         return NUMBER
@@ -77,6 +74,15 @@ def operate(machine: Machine, name: str, call: Call) -> Value:
     name = name.rstrip("_")
     first = call.get(0, "input", "tensor")
     subject = as_tensor(first) or UNKNOWN
+    if (
+        machine.audit
+        and (call.args or first)
+        and name not in CAST_METHODS
+        and (name in OPERATORS or name not in _FACTORIES)
+    ):
+        note_call(machine, name, call, is_in_place)
+    if name == "pad" and constants(call.get(2, "mode")) in (["reflect"], ["replicate"]):
+        return under_autocast(machine, "reflection_pad", subject)
     if name in VIEWS:
         return subject._replace(unscaled=None) if name == "detach" else subject
     if name in CAST_METHODS:
@@ -84,17 +90,20 @@ def operate(machine: Machine, name: str, call: Call) -> Value:
         return subject if dtype is None else cast_tensor(machine, subject, dtype, call.node)
     if name in _OF_A_HALF and subject.dtype == "fp16" and not subject.guessed:
         return _OF_A_HALF[name]
+    if name == "is_floating_point" and machine.audit and subject.dtype not in ("unknown", "other"):
+        return Const(True)
+    if name == "numpy":
+        return FOREIGN
     if name in _PLAIN_RESULTS:
         return NUMBER
     if name in _INTEGER_RESULTS:
         return INTEGERS
-    if name == "numpy":
-        machine.trace.needs_fp16 |= subject.dtype == "fp16"
-        return FOREIGN
     if name == "backward":
         if subject.dtype == "fp16" or subject.unscaled or subject.product:
             machine.trace.backward_calls.add(machine.place(call.node))
         return NONE
+    if name == "normal" and as_tensor(first):
+        return Tensor(subject.dtype, subject.origin, varies=subject.varies)
     if name in _FACTORIES or name in _COPYING_FACTORIES or name.endswith("_like") or name.startswith("new"):
         return _make(machine, name, call, subject)
     if name in ("topk", "sort"):
@@ -104,23 +113,30 @@ def operate(machine: Machine, name: str, call: Call) -> Value:
         given = given[1:2]
     elif name == "where":
         given = given[1:] or [INTEGERS]
-    result = compute(machine, name, given, call.node, subject if is_in_place or name in _KEEP_FIRST_DTYPE else None)
+    written = subject if is_in_place else as_tensor(call.get(None, "out"))
+    leader = written or (subject if name in _KEEP_FIRST_DTYPE else None)
+    result = compute(machine, name, given, call.node, leader, is_in_place=written is not None)
     if name in _REDUCTIONS and len(call.args) + len(call.keywords) == 1:
         result = result._replace(scalar=True)
     stated = as_dtype(machine, call.get(2 if name == "softmax" else None, "dtype"), call.node)
-    return (
-        result._replace(dtype=stated.dtype, origin=stated.origin) if stated and stated.dtype != result.dtype else result
-    )
+    if stated and stated.dtype != result.dtype:
+        result = result._replace(dtype=stated.dtype, origin=stated.origin)
+    return result._replace(varies=stated.varies) if stated else result
 
 
 def compute(
-    machine: Machine, name: str, given: Sequence[Value], node: ast.expr | None, leader: Tensor | None = None
+    machine: Machine,
+    name: str,
+    given: Sequence[Value],
+    node: ast.expr | None,
+    leader: Tensor | None = None,
+    is_in_place: bool = False,
 ) -> Tensor:
     """The result of an operation. It has the dtype of its `leader`, or else the widest among its operands."""
     operands = list(_tensors(given))
     result = promote(operands, given)
     if leader is not None:
-        result = result._replace(dtype=leader.dtype, origin=leader.origin)
+        result = result._replace(dtype=leader.dtype, origin=leader.origin, varies=leader.varies)
     for operand in operands:
         machine.trace.sources.update(operand.casts)
     is_layer = name in PRODUCTS or name in _NORMS or name == "embedding" or name.endswith(("_loss", "entropy"))
@@ -128,27 +144,35 @@ def compute(
         if name in _NORMS and operands and not (leader or operands[0]).bounded:
             note_use(machine, f"torch.nn.functional.{name}", None, node, leader or operands[0], operands[-1])
         note_work(machine, operands, node)
+        if name in OPERATORS and OPERATORS[name].cuda == "refused":
+            machine.trace.refusals.add(machine.site(node))
         result = result._replace(casts=frozenset(), product=name in PRODUCTS)
     elif name in _BOUNDED and not (name == "clamp" and len(given) < 3):
         result = result._replace(casts=frozenset(), bounded=True)
     if role := _role(name, operands, len(given)):
         result = result._replace(role=role)
-    return under_autocast(machine, name, result)
+    if policy_of(machine.autocast, name) == "widest" and leader and not is_in_place:
+        widest = promote(operands, given)
+        return result._replace(dtype=widest.dtype, origin=widest.origin, varies=widest.varies)
+    return result if is_in_place else under_autocast(machine, name, result)
 
 
 def under_autocast(machine: Machine, name: str, result: Tensor) -> Tensor:
     autocast = machine.autocast
-    if autocast is None or autocast.dtype is None or result.dtype == "fp64":
+    policy = policy_of(autocast, name)
+    if autocast is None or autocast.dtype is None or policy is None or result.dtype == "fp64":
         return result
-    if name in PRODUCTS:
+    if policy in ("lower", "lowered inside"):
+        result = result._replace(varies=not autocast.certain)
         if autocast.origin:
             machine.trace.sources.add(autocast.origin)
             unscaled = autocast.origin if autocast.origin.kind == "autocast" and machine.records_gradients else None
             return result._replace(dtype="fp16", origin=autocast.origin, unscaled=unscaled)
         return result if result.dtype == "fp16" and not autocast.certain else result._replace(dtype=autocast.dtype)
     is_own_doing = autocast.certain or result.origin is autocast.origin
-    if is_own_doing and result.dtype != "other" and runs_in_fp32(autocast, name):
-        return result._replace(dtype="fp32", origin=None)
+    if is_own_doing and result.dtype != "other" and policy != "widest":
+        varies = policy == "mostly fp32" and (result.varies or result.dtype != "fp32")
+        return result._replace(dtype="fp32", origin=None, varies=varies)
     return result
 
 
@@ -161,7 +185,17 @@ def promote(operands: Sequence[Tensor], given: Sequence[Value]) -> Tensor:
     if len(floats) == 1:
         only = floats[0]
         casts, product = (frozenset(), False) if only.learned else (only.casts, only.product)
-        return Tensor(only.dtype, only.origin, casts, only.unscaled, "", only.learned, product, scalar=only.scalar)
+        return Tensor(
+            only.dtype,
+            only.origin,
+            casts,
+            only.unscaled,
+            "",
+            only.learned,
+            product,
+            scalar=only.scalar,
+            varies=only.varies,
+        )
     wide = [tensor for tensor in floats if not tensor.scalar] or floats
     dtypes = {tensor.dtype for tensor in wide}
     leader = next(t for d in ("fp64", "fp32", "fp16", "bf16", "unknown") if d in dtypes for t in wide if t.dtype == d)
@@ -175,6 +209,8 @@ def promote(operands: Sequence[Tensor], given: Sequence[Value]) -> Tensor:
         learned=all(tensor.learned for tensor in floats),
         product=bool(activations) and all(tensor.product for tensor in activations),
         scalar=leader.scalar,
+        varies=all(tensor.varies for tensor in wide if tensor.dtype == leader.dtype)
+        or (leader.dtype not in WIDE and any(tensor.varies for tensor in wide)),
     )
 
 
@@ -214,7 +250,7 @@ def _make(machine: Machine, name: str, call: Call, model: Tensor) -> Tensor:
             return made._replace(casts=frozenset())  # zeros, ones and ranges hold no Inf
         return made
     if name.endswith("_like") or name.startswith("new") or (name in _COPYING_FACTORIES and type(data) is Tensor):
-        return Tensor(model.dtype, model.origin)
+        return Tensor(model.dtype, model.origin, varies=model.varies)
     default = machine.process[WEIGHTS]
     assert type(default) is DType
     if name in _COPYING_FACTORIES and not (default.dtype == "fp16" and name == "tensor" and data == NUMBER):
@@ -250,9 +286,11 @@ def unknown_result(machine: Machine, call: Call, name: str = "") -> Value:
         unscaled = autocast
     if "scale" in name.lower():
         unscaled = None
+    if machine.audit and first and machine.autocast and machine.autocast.dtype:
+        return Tensor(machine.autocast.dtype, guessed=True, varies=True)
     if first is None or (autocast and first.dtype == "fp32"):
         return UNKNOWN._replace(unscaled=unscaled) if unscaled else Opaque(name)
-    return Tensor(first.dtype, first.origin, unscaled=unscaled, guessed=True)
+    return Tensor(first.dtype, first.origin, unscaled=unscaled, guessed=True, varies=first.varies)
 
 
 def note_use(

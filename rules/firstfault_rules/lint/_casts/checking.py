@@ -1,0 +1,190 @@
+"""Checks a change of dtypes against every use that it reaches, and mends the uses that a cast can mend."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from firstfault_engine.source.editing.composing import composed
+from firstfault_engine.source.findings import TextEdit
+from firstfault_engine.source.flow.ledger import Conflict, Operand
+from firstfault_engine.source.module import Module, last_name
+from firstfault_engine.source.operator_table import OPERATORS
+from firstfault_engine.source.precision import WIDE, Place
+from firstfault_engine.source.rule import Context
+from firstfault_rules.lint._casts.changes import where
+from firstfault_rules.lint._rewriting.withheld import Withheld, need
+
+_MAX_ROUNDS = 4  # a cast can change what later uses are given
+_PRIMARIES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+_PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Slice, ast.Tuple, ast.UnaryOp, ast.USub, ast.Load)
+_AS_FP16 = "{name: value.half() if value.is_floating_point() else value for name, value in "
+
+
+class Checked(NamedTuple):
+    edits: list[TextEdit]
+    remark: str  # for the fix's title
+
+
+class _Written(NamedTuple):
+    module: Module
+    node: ast.expr
+
+
+def checked(context: Context, edits: list[TextEdit], is_trained: bool) -> Checked:
+    """The edits, with the casts that the program needs after them. Raises Withheld for a use that none mends.
+
+    A model that is trained may be saved in its new dtype, where the old one cannot be kept.
+    """
+    for _ in range(_MAX_ROUNDS):
+        auditor = context.auditor(edits)
+        conflicts = need(auditor.conflicts(), "the program is too large to check every use of the values")
+        casts: dict[Place, list[TextEdit]] = {}
+        remark = ""
+        for conflict in conflicts:
+            if mended := _Mending(context, auditor.edited, conflict).casts():
+                casts.setdefault(conflict.use.place, mended)
+            elif is_trained and conflict.use.objection == "saved":
+                remark = f"; {where(context, conflict.place)} then saves {_dtypes(_changed(conflict))}"
+            else:
+                raise Withheld(_reason(context, conflict))
+        if not casts:
+            return Checked(edits, remark)
+        edits = composed(edits, list({_key(cast): cast for each in casts.values() for cast in each}.values()))
+    raise Withheld(_reason(context, conflicts[0]))
+
+
+def _key(edit: TextEdit) -> object:
+    return edit.path, edit.cell, edit.start, edit.new_text
+
+
+class _Mending:
+    def __init__(self, context: Context, edited: dict[Path, Module], conflict: Conflict) -> None:
+        self._context = context
+        self._edited = edited
+        self._conflict = conflict
+        self._operands = conflict.use.operands
+
+    def casts(self) -> list[TextEdit]:
+        """Edits to the edited program. None, if no cast is known to be right."""
+        use = self._conflict.use
+        operator = OPERATORS.get(use.name.rstrip("_"))
+        if use.objection == "saved":
+            return self._as_they_were_saved()
+        # A product or a norm that is given a mix has been left out of the change, and a cast would only hide that.
+        if use.objection != "mixed" or operator is None or operator.role in ("multiplies", "normalizes"):
+            return []
+        if operator.role == "writes" or use.name.endswith("_"):
+            return self._like(self._operands[0])
+        if operator.role == "compares":
+            return self._as_they_were_compared()
+        leader = next((each for each in self._operands if each.dtype in WIDE and self._dtype_of(each)), None)
+        if leader and not leader.varies:
+            return self._like(leader)
+        seen = (each for earlier in (use, *self._conflict.earlier) for each in earlier.operands)
+        narrow = [each for each in self._operands if each.dtype != "fp32" or each.varies]
+        return [] if any(each.dtype == "fp64" for each in seen) else self._cast(narrow, ".float()")
+
+    def _like(self, leader: Operand) -> list[TextEdit]:
+        dtype = self._dtype_of(leader)
+        others = [each for each in self._operands if each is not leader and (each.varies or each[:2] != leader[:2])]
+        return self._cast(others, f".to({dtype})") if dtype else []
+
+    def _as_they_were_compared(self) -> list[TextEdit]:
+        """Rounded as before, or the answer would change. What has been bf16 has lost the digits for that."""
+        changed = _changed(self._conflict)
+        kept = next((each for each in self._operands if each not in changed), None)
+        if kept is None or any(each.dtype == "bf16" for each in changed):
+            return []
+        written = self._written(kept)
+        is_halved = written and isinstance(written.node, ast.Call) and last_name(written.node) == "half"
+        return self._cast(changed, ".half()") if is_halved else self._like(kept)
+
+    def _as_they_were_saved(self) -> list[TextEdit]:
+        changed, casts = _changed(self._conflict), []
+        for operand in changed:
+            index, written = self._operands.index(operand), self._written(operand)
+            earlier = {
+                use.dtypes[index] if len(use.dtypes) == len(self._operands) else () for use in self._conflict.earlier
+            }
+            if written is None or earlier != {("fp16", False)}:
+                return []
+            casts += _around(written, _AS_FP16, ".items()}") if operand.is_state else _call_on(written, ".half()")
+        return casts
+
+    def _cast(self, operands: Sequence[Operand], method: str) -> list[TextEdit]:
+        use, casts = self._conflict.use, []
+        takes_numbers = OPERATORS[use.name.rstrip("_")].role == "writes" or use.name.startswith("lerp")
+        for operand in operands:
+            written = self._written(operand)
+            if written is None or (
+                operand.dtype == "unknown" and takes_numbers and operand not in _changed(self._conflict)
+            ):
+                return []
+            casts += _call_on(written, method)
+        return casts
+
+    def _dtype_of(self, operand: Operand) -> str | None:
+        """An expression for the operand's dtype, if it can be read again at no cost."""
+        written = self._written(operand)
+        if written is None or not all(isinstance(node, _PLAIN) for node in ast.walk(written.node)):
+            return None
+        return f"{ast.unparse(written.node)}.dtype" if isinstance(written.node, _PRIMARIES) else None
+
+    def _written(self, operand: Operand) -> _Written | None:
+        if operand.place is None:
+            return None
+        module = self._edited.get(operand.place.path) or self._context.module_at(operand.place.path)
+        node = module.expression_at(operand.place.span) if module else None
+        if module is None or node is None or any(isinstance(outer, ast.JoinedStr) for outer in module.ancestors(node)):
+            return None
+        return _Written(module, node)
+
+
+def _call_on(written: _Written, method: str) -> list[TextEdit]:
+    return _around(written, "", method) if isinstance(written.node, _PRIMARIES) else _around(written, "(", f"){method}")
+
+
+def _around(written: _Written, before: str, after: str) -> list[TextEdit]:
+    module, node = written
+    texts = ((module.start(node), before), (module.end(node), after))
+    return [module.edit(offset, offset, text) for offset, text in texts if text]
+
+
+def _changed(conflict: Conflict) -> list[Operand]:
+    """The operands that the original did not always have in this dtype."""
+    operands = conflict.use.operands
+    earlier = [use.dtypes for use in conflict.earlier if len(use.dtypes) == len(operands)]
+    narrowest = min(earlier, key=lambda dtypes: -dtypes.count(("fp16", False)), default=None)
+    return [each for index, each in enumerate(operands) if narrowest is None or narrowest[index] != each[:2]]
+
+
+def _dtypes(operands: Sequence[Operand]) -> str:
+    def words() -> Iterator[str]:
+        for operand in operands:
+            if operand.dtype == "unknown":
+                yield "a dtype that the code does not show"
+            elif operand.varies:
+                yield "a dtype that depends on the run"
+            elif operand.dtype != "other":
+                yield operand.dtype
+
+    return " and ".join(dict.fromkeys(words())) or "another dtype"
+
+
+def _reason(context: Context, conflict: Conflict) -> str:
+    use, place = conflict.use, where(context, conflict.place)
+    name = f"`{use.name}`" if use.name.replace(".", "_").isidentifier() else use.name or "a call"
+    changed = _dtypes(_changed(conflict))
+    match use.objection:
+        case "mixed":
+            return f"{name} on {place} needs one dtype, and would get {_dtypes(use.operands)}"
+        case "refused":
+            return f"{name} on {place} would run under autocast, which fails for it on the CPU or on CUDA"
+        case "unsupported":
+            return f"{name} on {place} would get {changed}, which it does not take"
+        case "checked":
+            return f"{place} checks a dtype that would change"
+        case "saved":
+            return f"what {place} saves would change to {changed}"
+    return f"{name} on {place} would get {changed}, and is not known to take that"
