@@ -33,6 +33,7 @@ def report_on(log, folder):
 
 def test_from_a_nan_loss_to_a_job_that_trains(tmp_path):
     script = Path(shutil.copy(JOBS / "attention_job.py", tmp_path / "train.py"))
+    shutil.copy(JOBS / "gloo.py", tmp_path)
     (tmp_path / "pyproject.toml").write_text("")
     line = script.read_text().splitlines().index("        scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))") + 1
     training = shlex.join([*TORCHRUN, "train.py"])
@@ -95,6 +96,16 @@ def test_the_rank_where_the_value_was_born_is_named(wrapped_job, wrapper, mode):
 def test_under_loss_scaling_too(wrapped_job):
     cause = api.diagnose(sorted(wrapped_job[0].glob("scaler-*.log"))).cause
     assert (cause.id, cause.rank) == ("probe-division-by-zero", 1)
+
+
+def test_deepspeed_s_zero_trains_the_same_and_each_of_its_steps_counts_once(tmp_path):
+    done = shell(f"DS_ACCELERATOR=cpu {shlex.join([*TORCHRUN, str(JOBS / 'zero_job.py')])}", tmp_path)
+    assert done.returncode == 0, done.stdout
+    ranks = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    assert [len(runs) for runs in ranks] == [8, 8]
+    for name, run in [each for runs in ranks for each in runs.items()]:
+        assert (run.pop("skipped") > 1) == ("fp16" in name), name
+        assert run == {"same": True, "steps": 8, "records": 0, "first fault": ["bad-input", 6]}, name
 
 
 def test_a_stuck_job_gives_every_rank_s_stack_and_goes_on(firstfault, tmp_path):

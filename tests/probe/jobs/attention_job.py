@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.distributed as dist
+from gloo import shut_down
 from torch import nn
 
 
@@ -34,4 +35,5 @@ for step in range(1, 31):
     loss.backward()
     optimizer.step()
     print(f"[rank {dist.get_rank()}] step {step} loss={loss.item():.4f}\n", end="", flush=True)
-dist.destroy_process_group()
+del model, optimizer, loss
+shut_down()

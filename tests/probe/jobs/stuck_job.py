@@ -19,6 +19,7 @@ def main(rank, store, lock_path):
     if rank == 1:
         load_batch(lock_path)
     dist.barrier()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

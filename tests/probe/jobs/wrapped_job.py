@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import os
 import sys
 
 import torch
 import torch.distributed as dist
+from gloo import shut_down
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -24,7 +24,6 @@ class Block(nn.Module):
 
 
 def sharded(model):
-    mesh = init_device_mesh("cpu", (2,))
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     return model
@@ -63,6 +62,7 @@ def logged_as(name):
 
 
 dist.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (2,))
 found = {}
 for name, wrap in WRAPPERS.items():
     unprobed = train(wrap)
@@ -75,6 +75,5 @@ for name, wrap in WRAPPERS.items():
 with logged_as("scaler"), probe(keep_going=True):
     train(WRAPPERS["ddp"], zeros_at=2, scaler=torch.amp.GradScaler("cpu"), steps=9)
 sys.stdout.write(json.dumps(found) + "\n")
-sys.stdout.flush()
-dist.barrier()
-os._exit(0)  # a gloo thread that is still busy as the interpreter shuts down can abort the process
+vars(mesh).pop("_pg_registry", None)  # DTensor's caches keep the mesh for good
+shut_down()
