@@ -19,7 +19,8 @@ USES = {
         "import torch\nclass M:\n    fused: torch.jit.Final[bool]",
         "model.eval().to_torchscript()",
     ],
-    "trace": ["import torch\ntorch.jit.trace(m, x)", "from torch import onnx\nonnx.export(m, x, f)"],
+    "trace": ["import torch\ntorch.jit.trace(m, x)"],
+    "onnx": ["from torch import onnx\nonnx.export(m, x, f)"],
     "fx": [
         "from torch import fx",
         "import torch.fx\ntorch.fx.Tracer().trace(m)",

@@ -204,7 +204,7 @@ def graph_norm(x, batch):
         ("torch.distributed.all_reduce(total)", "torch.distributed.all_reduce(total)"),
         ("group.sum_over_ranks(total)", None),
         ("sum_over_ranks(total)", None),
-        ("group.running.copy_(total)", "group.running.copy_(total.to(x.dtype))"),
+        ("group.running.copy_(total)", "group.running.copy_(total.type_as(x))"),
     ],
 )
 def test_a_call_that_may_overwrite_the_statistic_gets_no_copy(tmp_path, call, rewritten):
@@ -218,7 +218,7 @@ def unit(x, group):
 """
     [finding] = findings_in(tmp_path, source, RULE, assume_fp16=True)
     fix = offered(finding, "fp32-variance")
-    assert (fix and apply_edits(source, fix.edits).splitlines()[4].strip()) == rewritten
+    assert (fix and apply_edits(source, fix.edits).splitlines()[5].strip()) == rewritten
 
 
 @pytest.mark.parametrize(("step", "count"), [("nanmean(-1, keepdim=True)", 1), ("clone()", 0)])

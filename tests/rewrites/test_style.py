@@ -124,7 +124,7 @@ def test_a_scripted_model_can_still_be_scripted(tmp_path):
     source = "import torch" + BODY.replace("def attend", "@torch.jit.script\ndef attend")
     after = fixed(tmp_path, source, RULE, "fp32-attention")
     assert "autocast" not in after
-    assert "q.float() @ k.mT.float()" in after
+    assert "q.to(acc_dtype) @ k.mT.to(acc_dtype)" in after
 
 
 def test_the_fallback_beside_sdpa_is_not_rewritten_to_sdpa(tmp_path):
@@ -171,7 +171,7 @@ def test_a_product_in_another_file_is_found_there_and_fixed_at_its_call(tmp_path
     source = "import torch\nfrom ops import similarity" + BODY.replace("q @ k.mT", "similarity(q, k)")
     [finding] = warnings_in(tmp_path, source, RULE)
     assert (finding.path, finding.line) == (str(tmp_path / "ops.py"), 2)
-    assert "similarity(q.float(), k.float())" in fixed(tmp_path, source, RULE, "fp32-attention")
+    assert "similarity(q.to(acc_dtype), k.to(acc_dtype))" in fixed(tmp_path, source, RULE, "fp32-attention")
 
 
 def test_layers_of_a_base_class_in_another_file_are_known(tmp_path):
@@ -183,7 +183,7 @@ def test_layers_of_a_base_class_in_another_file_are_known(tmp_path):
         "import torch\nfrom base import Base\n\n\nclass Child(Base):\n    def forward(self, x):\n"
         "        return self.pick(x @ x.mT) @ x\n\n\nChild()(torch.ones(2, 2).half())\n"
     )
-    assert "self.pick(scores).to(x.dtype) @ x" in fixed(tmp_path, source, RULE, "fp32-attention")
+    assert "self.pick(scores).type_as(x) @ x" in fixed(tmp_path, source, RULE, "fp32-attention")
 
 
 def test_attention_spread_over_notebook_cells(tmp_path):

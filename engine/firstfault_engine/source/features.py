@@ -37,13 +37,14 @@ _SIGNS: dict[Feature, _Signs] = {
         r"|\bjit\.script|to_torchscript$|\bjittable$|^scriptable=",
     ),
     "trace": _Signs(
-        ("jit", "torchscript", "onnx", "add_graph"),
-        r"^torch\.jit(\.\*)?$|\bjit\.(trace|is_tracing)|torchscript=?$|^torch\.onnx|\bto_onnx$|\badd_graph$",
+        ("jit", "torchscript"),
+        r"^torch\.jit(\.\*)?$|\bjit\.(trace|is_tracing)|torchscript=?$",
     ),
     "onnx": _Signs(("onnx",), r"^torch\.onnx|\bto_onnx$|^optimum\..*onnx"),
     "fx": _Signs(
         ("fx", "symbolic_trace", "feature_extraction"),
-        r"^(torch|transformers\.utils)\.fx\b|\bfx\.Tracer|symbolic_trace$|quantize_fx\b|\b(prepare|prepare_qat|fuse)_fx$"
+        r"^(torch|transformers\.utils)\.fx\b(?!.*symbolic_shapes)|\bfx\.Tracer|symbolic_trace$"
+        r"|quantize_fx\b|\b(prepare|prepare_qat|fuse)_fx$"
         r"|^torchvision\.models\.feature_extraction",
     ),
     "compile": _Signs(

@@ -4,18 +4,22 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from firstfault_engine.source.findings import Fix
+from firstfault_engine.source.findings import Fix, Offer
 from firstfault_engine.source.precision import ROUNDS_TO_ZERO
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._norms.statistics import divides, squares_under
+from firstfault_rules.lint._rewriting.limits import bound_in_fp16
+from firstfault_rules.lint._rewriting.portability import can_call_finfo
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
 from firstfault_rules.lint._rewriting.upcasting import split_off, tensor_of
-from firstfault_rules.lint._rewriting.withheld import need, unless_withheld
+from firstfault_rules.lint._rewriting.withheld import need, offered_as
 from firstfault_rules.lint._tracing.kinds import kind_of
 from firstfault_rules.lint._tracing.operations import CASTS, VIEWS, Operation, literal
 from firstfault_rules.lint._tracing.tracer import Tracer
 
+_FP16_TINY = "6.1e-5"
+_FP32_TINY = 2.0**-126  # a smaller eps would be raised in fp32 too
 _SIZES = frozenset({"norm", "vector_norm", "std", "sum", "amax"})
 _POSITIVE = frozenset({"softmax", "sigmoid", "exp", "softplus", "topk"})  # their sums are not zero in practice
 _EPS_ARGUMENT = {"clamp": (1, "min"), "clamp_min": (1, "min"), "add": (1, "other"), "normalize": (3, "eps")}
@@ -84,11 +88,11 @@ def _looks_small(node: ast.expr) -> bool:
     return isinstance(number := literal(node), float) and 0 < number <= ROUNDS_TO_ZERO
 
 
-def _fixes(tracer: Tracer, guard: Guard) -> Iterator[Fix | None]:
+def _fixes(tracer: Tracer, guard: Guard) -> Iterator[Offer]:
     yield _finfo_fix(tracer, guard)
 
 
-@unless_withheld
+@offered_as("Raise the eps")
 def _finfo_fix(tracer: Tracer, guard: Guard) -> Fix:
     rewrite = Rewrite(tracer, guard.eps)
     tensor = tensor_of(tracer, guard.tensor)
@@ -98,10 +102,14 @@ def _finfo_fix(tracer: Tracer, guard: Guard) -> Fix:
     needs_floats = guard.operation.name == "normalize" or tracer.name_of(tensor) in ("norm", "std")
     need(
         needs_floats or (precision.dtype == "fp16" and not precision.is_assumed),
-        "finfo raises for a tensor of integers",
+        "the tensor may hold integers, for which `torch.finfo` raises",
     )
-    limit = f"{rewrite.names.library('torch.finfo')}({split_off(rewrite, source, 'value')}.dtype).tiny"
-    rewrite.replace(guard.eps, f"{rewrite.names.builtin('max')}(", guard.eps, f", {limit})")
+    dtype = f"{split_off(rewrite, source, 'value')}.dtype"
+    if can_call_finfo(tracer, guard.eps) and min(tracer.numbers(guard.eps)) >= _FP32_TINY:
+        limit = f"{rewrite.names.library('torch.finfo')}({dtype}).tiny"
+        rewrite.replace(guard.eps, f"{rewrite.names.builtin('max')}(", guard.eps, f", {limit})")
+    else:
+        bound_in_fp16(rewrite, guard.eps, dtype, "max", _FP16_TINY)
     title = "Raise the eps to the smallest normal value of the tensor's dtype"
     guarded = guard.operation.node
     result = next((use.node for _, use in tracer.consumers(guarded) if use and use.name in ("div", "log")), guarded)

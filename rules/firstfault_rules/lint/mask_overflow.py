@@ -5,18 +5,20 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from firstfault_engine.source.findings import Fix, Severity
+from firstfault_engine.source.findings import Fix, Offer, Severity
 from firstfault_engine.source.module import last_name
 from firstfault_engine.source.rule import Context, Rule
-from firstfault_rules.lint._attention.masks import HIDING_FILL
+from firstfault_rules.lint._attention.levels import HIDING_FILL
+from firstfault_rules.lint._rewriting.limits import bound_in_fp16
+from firstfault_rules.lint._rewriting.portability import can_call_finfo, user_of
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
 from firstfault_rules.lint._rewriting.upcasting import split_off, tensor_of
-from firstfault_rules.lint._rewriting.withheld import need, unless_withheld
+from firstfault_rules.lint._rewriting.withheld import need, offered_as
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.bounds import FP16_MAX
 from firstfault_rules.lint._tracing.helpers import Helper, calls_of, stored_as
-from firstfault_rules.lint._tracing.kinds import defaults_of, is_named_mask, is_wide, kind_of, shows_tensor
+from firstfault_rules.lint._tracing.kinds import defaults_of, is_named_mask, is_wide, kind_of, sets_dtype, shows_tensor
 from firstfault_rules.lint._tracing.operations import ARITHMETIC, CASTS, PRODUCTS, VIEWS, Operation, literal
 from firstfault_rules.lint._tracing.tracer import Tracer
 
@@ -213,48 +215,85 @@ def _is_too_large(number: float) -> bool:
     return FP16_MAX < abs(number) < math.inf and (isinstance(number, float) or not 0 < number < _LARGEST_INDEX)
 
 
-def _fixes(tracer: Tracer, fill: Fill, number: float) -> Iterator[Fix | None]:
+def _fixes(tracer: Tracer, fill: Fill, number: float) -> Iterator[Offer]:
     yield _finfo_fix(tracer, fill, number)
 
 
-@unless_withheld
+@offered_as("Keep the value within the tensor's dtype")
 def _finfo_fix(tracer: Tracer, fill: Fill, number: float) -> Fix:
     """The dtype's own limit. Where the value could be seen, fp32 keeps the old one."""
     operation, value = fill.operation, fill.value
-    need(len({found > 0 for found in tracer.numbers(fill.stored or value)}) == 1, "the value has either sign")
-    need(not _may_be_integer_mask(tracer, fill), "finfo raises for a mask of integers")
-    need(not _is_looked_for(tracer, value), "a test for the old value would no longer find it")
+    need(
+        len({found > 0 for found in tracer.numbers(fill.stored or value)}) == 1, "the value may be positive or negative"
+    )
+    need(not _may_be_integer_mask(tracer, fill), "the mask may hold integers, for which `torch.finfo` raises")
+    need(
+        not _is_looked_for(tracer, value),
+        "the function compares something with the same value, and would no longer find it",
+    )
     rewrite = Rewrite(tracer, value)
     if "dtype" in operation.keywords:
+        need(not _may_be_none(tracer, operation.keywords["dtype"]), "the dtype may be None")
         dtype = rewrite.text(operation.keywords["dtype"])
     elif fill.tensor:
         dtype = f"{split_off(rewrite, _model_of(tracer, fill.tensor), 'scores')}.dtype"
     else:
+        file = user_of(tracer, value, "script")
+        need(file is None, f"TorchScript, which {file} uses, cannot read the default dtype")
         dtype = f"{rewrite.names.library('torch.get_default_dtype')}()"
     may_hold_integers = isinstance(number, int) and not _is_only_softmaxed(tracer, operation)
     if (operation.name in ("mul", "where") or may_hold_integers) and fill.tensor:
-        need(_is_always_floating(tracer, fill.tensor), "finfo raises for a tensor of integers")
+        need(_is_always_floating(tracer, fill.tensor), "the tensor may hold integers, for which `torch.finfo` raises")
     if operation.name == "setitem" and fill.tensor:
-        need(shows_tensor(tracer, fill.tensor) or _is_only_softmaxed(tracer, operation), "it may be a numpy array")
-    need(not (fill.tensor and _is_also_given_integers(tracer, fill.tensor)), "finfo raises for another caller's tensor")
-    end, bound = ("min", "max") if number < 0 else ("max", "min")
-    limit = f"{rewrite.names.library('torch.finfo')}({dtype}).{end}"
-    is_limit = "finfo" in ast.unparse(value)
-    is_plain = literal(value) is not None and not fill.is_wrapped
-    if fill.stored:  # a buffer is in checkpoints, so its own value stays
-        cast = "" if tracer.name_of(value) in CASTS else f".to({dtype})"
-        rewrite.append(value, f"{cast}.clamp({end}={limit})")
-    elif is_limit or (is_plain and number <= HIDING_FILL and _is_only_softmaxed(tracer, operation)):
-        rewrite.replace(value, limit)
-    else:
-        rewrite.replace(value, f"{rewrite.names.builtin(bound)}(", value, f", {limit})")
+        need(
+            shows_tensor(tracer, fill.tensor) or _is_only_softmaxed(tracer, operation),
+            "what is filled may be a numpy array",
+        )
+    need(
+        not (fill.tensor and _is_also_given_integers(tracer, fill.tensor)),
+        "another caller passes integers, for which `torch.finfo` raises",
+    )
+    how = _bound(rewrite, fill, number, dtype)
     return Fix(
         id="finfo-min",
-        title=f"Keep the value within the tensor's dtype, with finfo(dtype).{end}",
+        title=f"Keep the value within the tensor's dtype{how}",
         safety="safe",
         edits=rewrite.edits(),
         proof=cut_out(rewrite, [], operation.node, {tensor_of(tracer, fill.tensor): "bias"} if fill.tensor else {}),
     )
+
+
+def _bound(rewrite: Rewrite, fill: Fill, number: float, dtype: str) -> str:
+    """Writes the new value, and returns the end of the fix's title."""
+    tracer, value = rewrite.tracer, fill.value
+    end, bound = ("min", "max") if number < 0 else ("max", "min")
+    cast = "" if sets_dtype(tracer, tracer.operation(value)) else f".to({dtype})"
+    if fill.stored and user_of(tracer, value, "script", "fx"):
+        rewrite.append(value, f"{cast}.nan_to_num()")
+        return ""
+    is_limit = "finfo" in ast.unparse(value)
+    if not can_call_finfo(tracer, value) and not is_limit:
+        # TorchScript wants both arms of one type.
+        bound_in_fp16(rewrite, value, dtype, bound, repr(type(number)(math.copysign(FP16_MAX, number))))
+        return ""
+    limit = f"{rewrite.names.library('torch.finfo')}({dtype}).{end}"
+    is_plain = is_limit or (literal(value) is not None and not fill.is_wrapped and number <= HIDING_FILL)
+    if fill.stored:  # a buffer is in checkpoints, so its own value stays
+        rewrite.append(value, f"{cast}.clamp({end}={limit})")
+    # A trace freezes the limit of fp32, which bf16 cannot hold.
+    elif is_plain and _is_only_softmaxed(tracer, fill.operation) and not user_of(tracer, value, "trace"):
+        rewrite.replace(value, limit)
+    else:
+        rewrite.replace(value, f"{rewrite.names.builtin(bound)}(", value, f", {limit})")
+    return f", with finfo(dtype).{end}"
+
+
+def _may_be_none(tracer: Tracer, dtype: ast.expr) -> bool:
+    parameter = tracer.parameter(dtype)
+    signature = parameter and tracer.module.parent(parameter.site)
+    defaults = defaults_of(signature) if isinstance(signature, ast.arguments) else {}
+    given = [*tracer.origins(dtype), *(each for arg, each in defaults.items() if parameter and arg is parameter.site)]
+    return None in tracer.context.constants(dtype) or any(each and ast.unparse(each) == "None" for each in given)
 
 
 def _model_of(tracer: Tracer, tensor: ast.expr) -> ast.expr:

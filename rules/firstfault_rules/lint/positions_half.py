@@ -1,10 +1,12 @@
 """positions-half: rotary or sinusoidal angles computed in fp16."""
 
 import ast
+from collections.abc import Iterator
 
-from firstfault_engine.source.findings import Fix
+from firstfault_engine.source.findings import Offer
 from firstfault_engine.source.rule import Context, Rule
-from firstfault_rules.lint._rewriting.upcasting import autocast_off_fix, is_wide_already
+from firstfault_rules.lint._rewriting.autocast_off import autocast_off_fix
+from firstfault_rules.lint._rewriting.upcasting import is_wide_already
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.operations import CASTS, VIEWS, Operation, spread_out
 from firstfault_rules.lint._tracing.products import product_at
@@ -71,10 +73,10 @@ def _is_input(tracer: Tracer, operand: ast.expr) -> bool:
     return parameter.site in function.args.args[1:2] and "freq" not in parameter.name
 
 
-def _fixes(tracer: Tracer, angles: ast.expr, sides: list[ast.expr]) -> list[Fix | None]:
+def _fixes(tracer: Tracer, angles: ast.expr, sides: list[ast.expr]) -> Iterator[Offer]:
     """Only autocast can be undone here: frequencies that were stored in fp16 have lost their digits for good."""
-    is_autocast_alone = len(sides) == 2 and all(tracer.context.precision(side).dtype == "fp32" for side in sides)
-    return [autocast_off_fix(tracer, angles, *sides)] if is_autocast_alone else []
+    if len(sides) == 2 and all(tracer.context.precision(side).dtype == "fp32" for side in sides):
+        yield autocast_off_fix(tracer, angles, *sides)
 
 
 RULE = Rule(

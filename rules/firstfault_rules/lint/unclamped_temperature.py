@@ -6,7 +6,7 @@ from firstfault_engine.source.findings import Fix, Severity
 from firstfault_engine.source.module import Module
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
-from firstfault_rules.lint._rewriting.withheld import unless_withheld
+from firstfault_rules.lint._rewriting.withheld import offered_as
 from firstfault_rules.lint._tracing.helpers import modules_on_the_way
 from firstfault_rules.lint._tracing.kinds import kind_of
 from firstfault_rules.lint._tracing.operations import CASTS, VIEWS, literal
@@ -62,7 +62,7 @@ def _clamps(module: Module, name: str) -> bool:
     return any(f".{name}" in module.source(call) for call in module.calls(*_CLAMPS))
 
 
-@unless_withheld
+@offered_as("Clamp the scale")
 def _clamp_fix(tracer: Tracer, parameter: ast.expr) -> Fix:
     rewrite = Rewrite(tracer, parameter)
     rewrite.append(parameter, f".clamp(max={_LOG_OF_100})")

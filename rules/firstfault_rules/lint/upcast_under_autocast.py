@@ -3,9 +3,11 @@
 import ast
 from collections.abc import Iterator
 
+from firstfault_engine.source.findings import Offer
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._attention.sites import find_sites
-from firstfault_rules.lint._rewriting.upcasting import autocast_off_fix, is_wide_already
+from firstfault_rules.lint._rewriting.autocast_off import autocast_off_fix
+from firstfault_rules.lint._rewriting.upcasting import is_wide_already
 from firstfault_rules.lint._tracing.kinds import is_double
 from firstfault_rules.lint._tracing.products import find_products
 from firstfault_rules.lint._tracing.tracer import Tracer
@@ -20,7 +22,11 @@ def check(context: Context) -> None:
         is_lowered = precision.autocast and precision.dtype == "fp16"
         if is_lowered and all(site.product.node is not node for site in find_sites(tracer)):
             message = "Autocast casts both upcast operands back to fp16 here, so the product can still overflow."
-            context.report(node, message, precision, [autocast_off_fix(tracer, node, left, right)])
+            context.report(node, message, precision, _fixes(tracer, node, left, right))
+
+
+def _fixes(tracer: Tracer, product: ast.expr, left: ast.expr, right: ast.expr) -> Iterator[Offer]:
+    yield autocast_off_fix(tracer, product, left, right)
 
 
 def _lowered_operations(tracer: Tracer) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:

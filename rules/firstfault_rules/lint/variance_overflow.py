@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from firstfault_engine.source.findings import Fix, Severity
+from firstfault_engine.source.findings import Offer, Severity
 from firstfault_engine.source.module import span_of
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._casts import bf16_fix
@@ -76,7 +76,7 @@ def _is_unbounded(tracer: Tracer, square: Square) -> bool:
     return not operand.learned and not operand.unit
 
 
-def _fixes(tracer: Tracer, norm: Norm, squares: list[Square]) -> Iterator[Fix | None]:
+def _fixes(tracer: Tracer, norm: Norm, squares: list[Square]) -> Iterator[Offer]:
     yield fp32_variance_fix(tracer, norm, squares)
     yield bf16_fix(tracer.context, tracer.context.precision(squares[0].node))
 
@@ -112,7 +112,8 @@ import torch
 
 
 def rms_norm(x, eps=1e-6):
-    return (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    acc_dtype = torch.promote_types(x.dtype, torch.float32)
+    return (x * torch.rsqrt(x.to(acc_dtype).pow(2).mean(-1, keepdim=True) + eps)).type_as(x)
 
 
 result = rms_norm(torch.tensor([[300.0, 100.0, -200.0]]).half())

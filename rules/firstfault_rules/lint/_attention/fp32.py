@@ -8,29 +8,37 @@ from firstfault_rules.lint._attention.reach import Reach, Softmax, follow_scores
 from firstfault_rules.lint._attention.sites import Site, passed_operands
 from firstfault_rules.lint._norms.fp32 import upcast_square
 from firstfault_rules.lint._norms.statistics import squares_under
+from firstfault_rules.lint._rewriting.autocast_off import name_operands, without_autocast
+from firstfault_rules.lint._rewriting.portability import user_of
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
 from firstfault_rules.lint._rewriting.upcasting import (
     NarrowDtype,
+    at_least_fp32,
     drop_cast,
+    is_cast_at_once,
     is_path,
     is_wide_already,
-    may_be_scripted,
+    model_of_cast,
     runs_conditionally,
     tensor_of,
     upcast,
-    without_autocast,
+    widen_cast,
 )
-from firstfault_rules.lint._rewriting.withheld import Withheld, need, unless_withheld
+from firstfault_rules.lint._rewriting.withheld import Withheld, need, need_torch, offered_as
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.bounds import FP16_MAX
-from firstfault_rules.lint._tracing.helpers import Helper
-from firstfault_rules.lint._tracing.operations import CASTS, PRODUCTS, Operation, literal
+from firstfault_rules.lint._tracing.dtypes import Use, dependence_on_dtype, dtype_sources, uses_of
+from firstfault_rules.lint._tracing.helpers import Helper, all_callers
+from firstfault_rules.lint._tracing.kinds import sets_dtype
+from firstfault_rules.lint._tracing.operations import PRODUCTS, Operation, literal
 from firstfault_rules.lint._tracing.products import product_at
 from firstfault_rules.lint._tracing.tracer import Tracer
 
+_TITLE = "Compute the scores in fp32"
 
-@unless_withheld
+
+@offered_as(_TITLE)
 def fp32_fix(sites: Sequence[Site]) -> Fix:
     """One fix for all the products that meet in the same softmax."""
     tracer, helper = sites[0].tracer, sites[0].helper
@@ -38,76 +46,103 @@ def fp32_fix(sites: Sequence[Site]) -> Fix:
     reach = follow_scores(tracer, starts)
     if reach.obstacle:
         raise Withheld(reach.obstacle)
-    need(bool(reach.exposed), "the scores come back in a tuple")
+    need(bool(reach.exposed), "the scores come back from their function in a tuple")
+    is_returned = _check_other_uses([*reach.results, *reach.stores], reach.carriers)
     rewrite = Rewrite(tracer, starts[0])
-    _keep_wide(rewrite, reach)
+    _keep_wide(rewrite, reach, [side for site in sites for side in (site.product.left, site.product.right)])
     operands = [operand for site in sites for operand in _upcast_product(rewrite, site)]
     for mixer in reach.mixers:
         _mix_in_fp32(rewrite, mixer, reach, [*starts, *(other.node for other in reach.mixers if other is not mixer)])
-    narrow = [operand for operand in operands if not is_wide_already(tracer, operand)]
+    inputs = [operand for operand in operands if not is_wide_already(tracer, operand)]
+    inputs = [*filter(None, (model_of_cast(tracer, cast) for cast in reach.downcasts)), *inputs]
     values = [value for softmax in reach.exposed if (value := _value_of(tracer, softmax.call))]
-    if narrow or not operands:
-        _cast_back(rewrite, reach, NarrowDtype(rewrite, narrow, values))
+    if inputs or not operands:
+        _cast_back(rewrite, reach, NarrowDtype(rewrite, inputs, values), [*values, *inputs])
+    edits = need(rewrite.edits() or None, "the block around it already switches autocast off, but for another device")
     roles: dict[ast.expr, Role] = {tensor_of(tracer, value): "value" for value in values}
     roles |= {tensor_of(tracer, operand): "query" for operand in operands}
-    title = "Compute the scores in fp32"
     return Fix(
         id="fp32-attention",
-        title=f"{title} (they are returned in fp32)" if reach.returned else title,
-        safety="safe",
-        edits=rewrite.edits(),
+        title=f"{_TITLE} (they are returned in fp32)" if reach.results else _TITLE,
+        safety="unsafe" if is_returned else "safe",
+        edits=edits,
         proof=None if helper else cut_out(rewrite, reach.passed, reach.exposed[0].call, roles),
     )
+
+
+def _check_other_uses(uses: list[Use], scores: set[Node]) -> bool:
+    """Withholds the fix if fp32 may not do where the scores are returned or stored. True if that is out of sight."""
+    found = dependence_on_dtype(uses, only_under_autocast=False, settled=scores)
+    need(found.place is None, f"the scores would become fp32, and {found.place} may need them in 16 bits")
+    return found.is_returned
 
 
 def _upcast_product(rewrite: Rewrite, site: Site) -> list[ast.expr]:
     """Gives the operands, if they are in the function that has the softmax."""
     product, helper = site.product, site.helper
-    need("out" not in product.operation.keywords, "the product is written into a buffer")
+    need("out" not in product.operation.keywords, "the product is written into another tensor")
     if helper:
         inner = follow_scores(helper.tracer, [product.node])
-        need(not (inner.obstacle or inner.downcasts or inner.mixers), "the helper needs the scores in 16 bits")
+        is_free = not (inner.obstacle or inner.downcasts or inner.mixers)
+        need(is_free, "the function that computes the scores needs them in 16 bits")
+        _check_other_uses(inner.stores, inner.carriers)
         passed = passed_operands(helper, product)
         if passed and not product.addend and not product.weight and _only_computes(helper, product.node):
-            without_autocast(
-                rewrite, helper.call, dict(zip(passed, ("query", "key"), strict=False)), "scores", upcasts=True
-            )
+            name_operands(rewrite, helper.call, dict(zip(passed, ("query", "key"), strict=False)))
+            upcast(rewrite, passed)
+            without_autocast(rewrite, helper.call, passed, "scores")
             return passed
         # Changing what a helper returns is sound only where this is its one caller.
         is_own = helper.function.name.startswith("_") or rewrite.module.class_of(helper.function) is not None
-        need(site.node is product.node and helper.tracer is site.tracer and is_own, "the helper has other callers")
-    if product.weight:
-        upcast(rewrite, product.weight)
+        is_own = is_own and site.node is product.node and helper.tracer is site.tracer
+        is_own = is_own and len(all_callers(helper.tracer, product.node)) == 1
+        need(is_own, "the function that computes the scores may have other callers")
+    sides = [product.left, product.right]
+    name_operands(rewrite, product.node, {product.left: "query", product.right: "key"})
+    # An elementwise product promotes its other factor, which may be wider.
+    operands = sides[:1] if product.operation.name == "mul" else [*sides, *filter(None, [product.weight])]
+    buffer = None
     if product.addend:
-        need(product.operation.name != "linear", "the bias may be None")
+        need(product.operation.name != "linear", "the bias of `F.linear` may be None, which cannot be upcast")
         made = site.tracer.operation(product.addend)
-        if made and made.name in ("empty", "zeros") and "dtype" in made.keywords:
-            rewrite.replace(made.keywords["dtype"], rewrite.names.library("torch.float32"))
-        else:
-            upcast(rewrite, product.addend)
-    without_autocast(rewrite, product.node, {product.left: "query", product.right: "key"}, "scores", upcasts=True)
-    return [] if helper else [product.left, product.right]
+        buffer = made.keywords.get("dtype") if made and made.name in ("empty", "zeros") else None
+        operands += [] if buffer else [product.addend]
+    dtype = upcast(rewrite, operands)
+    if buffer:
+        rewrite.replace(buffer, dtype or rewrite.names.library("torch.float32"))
+    without_autocast(rewrite, product.node, sides, "scores")
+    return [] if helper else sides
 
 
 def _mix_in_fp32(rewrite: Rewrite, mixer: Operation, reach: Reach, others: list[Node]) -> None:
     """Talking heads. The layer itself is still called, so that its hooks and any adapter around it stay at work."""
     tracer, call = rewrite.tracer, mixer.node
     statement = rewrite.module.statement_of(call)
-    need(all(rewrite.module.statement_of(other) is not statement for other in others), "a statement has two products")
+    is_alone = all(rewrite.module.statement_of(other) is not statement for other in others)
+    need(is_alone, "the scores are computed and mixed in one statement")
     assert isinstance(call, ast.expr)
     if product := product_at(tracer, call):
-        need(product.addend is None, "the mixed scores are added to something")
+        need(product.addend is None, "the product that mixes the scores also adds to them")
         weight = product.right if product.left in reach.carriers else product.left
-        without_autocast(rewrite, call, {weight: "mixing"}, "mixed", upcasts=True)
+        name_operands(rewrite, call, {weight: "mixing"})
+        upcast(rewrite, [weight])
+        without_autocast(rewrite, call, [weight], "mixed")
         return
     assert isinstance(call, ast.Call)
-    need(is_path(call.func) and len(call.args) == 1, "the layer is not called plainly")
-    need(not runs_conditionally(tracer, call) and not may_be_scripted(tracer, call), "its weights cannot be swapped")
+    is_plain = is_path(call.func) and len(call.args) == 1 and not runs_conditionally(tracer, call)
+    need(is_plain, "the layer that mixes the scores is not called plainly, so it cannot be given fp32 weights")
+    need_torch(tracer.context, (2, 0), "running the layer that mixes the scores on fp32 weights")
+    file = user_of(tracer, call, "script", "trace", "onnx", "fx", "compile", "flat-parameters")
+    need(
+        file is None, f"giving fp32 weights to the layer that mixes the scores may break what {file} does with a model"
+    )
+    name_operands(rewrite, call, {call.args[0]: "scores"})
     layer, weights = rewrite.text(call.func), rewrite.names.fresh("fp32_weights")
-    rewrite.prepend(statement, f"{weights} = {{name: p.float() for name, p in {layer}.named_parameters()}}")
+    wide = f"p.to({at_least_fp32(rewrite, call, 'p.dtype')})"
+    rewrite.prepend(statement, f"{weights} = {{name: {wide} for name, p in {layer}.named_parameters()}}")
     function = rewrite.names.library("torch.func.functional_call")
     rewrite.replace(call, f"{function}({layer}, {weights}, ", call.args[0], ")")
-    without_autocast(rewrite, call, {call.args[0]: "scores"}, "mixed")
+    without_autocast(rewrite, call, call.args, "mixed")
 
 
 def _only_computes(helper: Helper, allowed: ast.expr | None = None) -> bool:
@@ -121,25 +156,28 @@ def _only_computes(helper: Helper, allowed: ast.expr | None = None) -> bool:
     return True
 
 
-def _keep_wide(rewrite: Rewrite, reach: Reach) -> None:
+def _keep_wide(rewrite: Rewrite, reach: Reach, operands: list[ast.expr]) -> None:
     """Takes out what would bring the scores back into the range of fp16 before the softmax."""
     tracer = rewrite.tracer
+    narrow = [dtype_sources(tracer, operand) for operand in operands if not is_wide_already(tracer, operand)]
     for cast in reach.downcasts:
-        is_to_another_tensors = cast.name == "type_as" or [tracer.name_of(arg) for arg in cast.args[1:]] == ["dtype"]
-        need(is_to_another_tensors and not cast.keywords, "the scores are cast to a fixed dtype")
-        assert isinstance(cast.node, ast.expr)
-        if reach.carriers.issuperset(tracer.origins(cast.args[0])):
+        model = need(model_of_cast(tracer, cast), "the scores are cast before the softmax, perhaps back to 16 bits")
+        if reach.carriers.issuperset(tracer.origins(cast.args[0])) and dtype_sources(tracer, model) in narrow:
             drop_cast(rewrite, cast)
-        else:  # it also widens the scores of another branch
-            rewrite.replace(cast.node, *rewrite.grouped(cast.args[0]), ".float()")
+        else:  # it may also widen them, or the scores of another branch
+            widen_cast(rewrite, cast)
     for step in filter(None, map(tracer.operation, reach.carriers)):
         terms = [term for term in step.args if isinstance(term, ast.BinOp)] if step.name == "add" else []
         for term in terms:  # `mask * -1e9` would be -inf in fp16
-            if isinstance(number := literal(term.right), float) and number < -FP16_MAX and term not in reach.carriers:
-                upcast(rewrite, term)
+            is_low = isinstance(number := literal(term.right), float) and number < -FP16_MAX
+            if is_low and term not in reach.carriers and tracer.context.precision(term).is_at_risk:
+                upcast(rewrite, [term], in_line=True)
         for other in (arg for arg in step.args if step.name in ("add", "sub") and arg not in reach.carriers):
             for square in squares_under(tracer, other):  # the other terms of a squared distance overflow as readily
-                need(other in rewrite.module.ancestors(square.node), "a term that overflows is computed elsewhere")
+                need(
+                    other in rewrite.module.ancestors(square.node),
+                    "a square that is added to the scores overflows too, and is computed elsewhere",
+                )
                 upcast_square(rewrite, square)
         # The lowest fp16 value no longer hides a key once the scores can be lower.
         value = step.argument(2, "value") if step.name == "masked_fill" else None
@@ -149,24 +187,47 @@ def _keep_wide(rewrite: Rewrite, reach: Reach) -> None:
                 rewrite.replace(limit.args[0], f"{step.subject.id}.dtype")
 
 
-def _cast_back(rewrite: Rewrite, reach: Reach, dtype: NarrowDtype) -> None:
-    """Gives what follows the softmax the dtype that it had."""
+def _cast_back(rewrite: Rewrite, reach: Reach, dtype: NarrowDtype, models: list[ast.expr]) -> None:
+    """Gives what follows the softmax the dtype that it had, which is that of the `models`."""
     tracer = rewrite.tracer
     for read in reach.dtype_reads:
         assert isinstance(read.node, ast.expr)
         if _only_feeds(tracer, read.node, reach.carriers):
             continue
+        _check_autocast_dtype(tracer, read.node, models)
         if read.name == "dtype":
             rewrite.replace(read.node, dtype.at(read.node))
         else:
-            rewrite.replace(read.node, *rewrite.grouped(read.args[0]), f".to({dtype.at(read.node)})")
+            rewrite.replace(read.node, *rewrite.grouped(read.args[0]), dtype.cast_at(read.node))
     for softmax in reach.narrow:
         if softmax.helper and not _returns_weights(softmax.helper):
             _cast_back_in_helper(rewrite, softmax, softmax.helper)
-        elif not all(
-            use and use.name in CASTS and value is use.subject for value, use in tracer.consumers(softmax.call)
-        ):
-            rewrite.append(softmax.call, f".to({dtype.at(softmax.call)})")
+        elif not is_cast_at_once(tracer, softmax.call) and (weights := _weights_to_cast(tracer, softmax.call, models)):
+            rewrite.append(weights, dtype.cast_at(weights))
+
+
+def _weights_to_cast(tracer: Tracer, softmax: ast.expr, models: list[ast.expr]) -> ast.expr | None:
+    """Mostly the softmax itself. Its result may have been fp32 all along, though."""
+    precision = tracer.context.precision(softmax)
+    if precision.dtype != "fp32":
+        _check_autocast_dtype(tracer, softmax, models)
+        return softmax
+    if not precision.autocast:
+        return None  # a term in fp32 has promoted the scores
+    # CUDA's autocast has made it so. The product with the values takes either dtype there, and needs theirs elsewhere.
+    found = dependence_on_dtype(uses_of(tracer, softmax), only_under_autocast=True)
+    if not found.place and not found.is_returned:
+        return softmax
+    applied = value_product(tracer, softmax)
+    return applied and applied[1]
+
+
+def _check_autocast_dtype(tracer: Tracer, node: ast.expr, models: list[ast.expr]) -> None:
+    """Under autocast the scores had 16 bits even if q and v have not, so a cast to their dtype may not restore it."""
+    model = tracer.context.precision(models[0] if models else node)
+    if model.autocast and not model.product and model.origin != model.autocast:
+        place = dependence_on_dtype(uses_of(tracer, node), only_under_autocast=True).place
+        need(place is None, f"under autocast the weights may become fp32, and {place} may need them in 16 bits")
 
 
 def _returns_weights(helper: Helper) -> bool:
@@ -176,15 +237,16 @@ def _returns_weights(helper: Helper) -> bool:
 
 def _cast_back_in_helper(rewrite: Rewrite, softmax: Softmax, helper: Helper) -> None:
     """The helper applies the weights itself. A cast to the values' dtype there changes nothing for other callers."""
-    need(helper.tracer is rewrite.tracer, "the helper is in another file")
+    need(helper.tracer is rewrite.tracer, "the function that has the softmax is in another file")
     tracer = helper.tracer
-    reach = follow_scores(tracer, need(softmax.parameter, "the helper has no softmax").uses)
-    need(all(_only_feeds(tracer, read.node, reach.carriers) for read in reach.dtype_reads), "it spreads their dtype")
+    reach = follow_scores(tracer, need(softmax.parameter, "the softmax is out of sight").uses)
+    is_contained = all(_only_feeds(tracer, read.node, reach.carriers) for read in reach.dtype_reads)
+    need(is_contained, "the function that has the softmax gives other tensors the dtype of the scores")
     for inner in dict.fromkeys([*reach.exposed, *reach.narrow]):
-        value = need(_value_of(tracer, inner.call), "the helper uses the weights in another way")
-        is_recast = any(use and use.name in CASTS for _, use in tracer.consumers(inner.call))
-        need(not is_recast and inner.helper is None, "the helper casts the weights itself")
-        rewrite.append(inner.call, f".to({NarrowDtype(rewrite, [], [value]).at(inner.call)})")
+        value = need(_value_of(tracer, inner.call), "the function that has the softmax has no values to cast back to")
+        is_recast = any(sets_dtype(tracer, use) for _, use in tracer.consumers(inner.call))
+        need(not is_recast and inner.helper is None, "the function that has the softmax casts or hands on the weights")
+        rewrite.append(inner.call, NarrowDtype(rewrite, [], [value]).cast_at(inner.call))
 
 
 def _value_of(tracer: Tracer, weights: ast.expr) -> ast.expr | None:

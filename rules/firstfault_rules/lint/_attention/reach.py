@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from firstfault_engine.source.module import last_name
 from firstfault_rules.lint._tracing.bindings import Binding, Node
+from firstfault_rules.lint._tracing.dtypes import Use, can_store_any_dtype
 from firstfault_rules.lint._tracing.helpers import MAX_HELPER_DEPTH, Helper, helper_of
 from firstfault_rules.lint._tracing.kinds import is_upcast
 from firstfault_rules.lint._tracing.operations import (
@@ -28,7 +29,9 @@ _PROMOTING = VIEWS | ARITHMETIC | CLAMPS | POOLS | {
     "unbind", "topk", "nan_to_num", "abs", "relu", "leaky_relu", "setitem", "fill_diagonal", "logsumexp",
 }  # fmt: skip
 _ONLY_SHAPE_OF_SECOND = frozenset({"view_as", "reshape_as", "expand_as"})
-_NO_FLOAT_RESULT = SHAPE_READS | {"argmax", "argsort", "isnan", "isinf", "isfinite", "builtins.print", "builtins.len"}
+_NO_FLOAT_RESULT = SHAPE_READS | {
+    "argmax", "argsort", "isnan", "isinf", "isfinite", "item", "tolist", "builtins.print", "builtins.len",
+}  # fmt: skip
 _WEIGHTING = VIEWS | CASTS | ARITHMETIC | {"dropout", "identity", "masked_fill", "layer", "nan_to_num"}
 
 
@@ -55,6 +58,8 @@ class Reach:
     dtype_reads: list[Operation] = field(default_factory=list)
     downcasts: list[Operation] = field(default_factory=list)
     mixers: list[Operation] = field(default_factory=list)  # the layers and weights that talking heads go through
+    results: list[Use] = field(default_factory=list)  # where something of the scores' dtype is returned
+    stores: list[Use] = field(default_factory=list)  # where it is stored or unpacked, or returned by a helper
     returned: bool = False
     returns_inf: bool = False  # it is returned with nothing before that makes an Inf finite
     is_exponentiated: bool = False  # with nothing before that makes an Inf finite
@@ -121,6 +126,7 @@ class _Walk:
         operation = self.tracer.operation(consumer)
         if isinstance(consumer, ast.Return) or (isinstance(consumer, ast.Tuple) and _is_output(self.tracer, consumer)):
             self.reach.returned = True
+            self.reach.results += [] if state.is_wide else [Use(self.tracer, use)]
             self.reach.returns_inf |= not state.is_capped
         elif _holds(consumer, use):
             assert isinstance(consumer, ast.expr)
@@ -128,20 +134,25 @@ class _Walk:
         elif operation and operation.name == "append" and use is not operation.subject:
             self._append(operation, state)
         elif operation and ("softmax" in operation.name or operation.name == "softmin") and use is operation.subject:
+            if "out" in operation.keywords:
+                self._block(state, "the weights are written into another tensor")
             self._arrive(Softmax(_call_of(operation)), state, is_upcast(self.tracer, operation))
         elif operation:
             self._operate(use, operation, state)
         elif isinstance(consumer, ast.Call):
             self._call(use, consumer, state)
         elif isinstance(consumer, ast.Assign):
+            self.reach.stores += [] if state.is_wide else [Use(self.tracer, use)]
             self._pending += ((read, state) for read in _later_reads(self.tracer, consumer))
             self._pending += ((top, state) for top in _unpacked_top(self.tracer, use, consumer))
         elif not isinstance(consumer, ast.Compare | ast.Delete | ast.FormattedValue | ast.Expr):
-            self._block(state, "the scores are used in a way that is not followed")
+            self._block(state, "the scores are also used in a way that may need them in 16 bits")
 
     def _operate(self, use: ast.expr, operation: Operation, state: _State) -> None:
         name, is_subject = operation.name, use is operation.subject
         self.reach.is_exponentiated |= name == "exp" and not state.is_capped
+        if "out" in operation.keywords:
+            self._block(state, "the scores are written into another tensor")
         if name in _NO_FLOAT_RESULT or (name in _ONLY_SHAPE_OF_SECOND and not is_subject):
             return
         if name == "dtype" or (name in CASTS and not is_subject):
@@ -153,7 +164,7 @@ class _Walk:
             self._pending.append((operation.node, state._replace(is_wide=state.is_wide or is_wide)))
         elif name == "exp" and _is_log_normalised(self.tracer, use):
             if operation.in_place:
-                self._block(state, "the weights overwrite the scores")
+                self._block(state, "the softmax is computed in place, so its result cannot be cast back")
             self._arrive(Softmax(_call_of(operation)), state, False)
         elif name == "exp":
             self._pending.append((operation.node, state._replace(is_exponential=True)))
@@ -163,7 +174,7 @@ class _Walk:
                 is_doubtful = state.is_mixed or not state.is_shifted
                 self._arrive(Softmax(operation.node), state._replace(is_mixed=is_doubtful), False)
             else:
-                self._block(state, "the weights overwrite the scores")
+                self._block(state, "the softmax is computed in place, so its result cannot be cast back")
         elif name in _PROMOTING or (is_subject and (name.endswith("_like") or name.startswith("new_"))):
             self._in_place += [operation] if operation.in_place and not state.is_wide else []
             if not (name.endswith("_like") and "dtype" in operation.keywords):
@@ -175,15 +186,17 @@ class _Walk:
         elif name == "layer":
             self._leave(_call_of(operation), state, comes_back=True)
         elif (product := product_at(self.tracer, operation.node)) and use is product.addend:
-            self._block(state, "the scores are the addend of another product")
+            self._block(state, "the scores are added within another product, which refuses mixed dtypes")
             self._pending.append((operation.node, state))
         elif name == "apply" and "softmax" in ast.unparse(operation.args[0]).lower():
-            self._block(state, "the softmax is a custom function")
+            self._block(state, "the softmax is a custom autograd function, which may need 16 bits")
             self._arrive(Softmax(_call_of(operation)), state, False)
         elif operation.is_method and not is_subject and name not in PRODUCTS:  # a method of something else
             self._leave(_call_of(operation), state, _is_rebound(self.tracer, use, operation.node))
         else:
-            self._block(state, f"the scores go through {name}")
+            self._block(
+                state, f"the scores go through `{name.removeprefix('builtins.')}`, which may need them in 16 bits"
+            )
 
     def _mixes_with_weights(self, use: ast.expr, operation: Operation) -> bool:
         """Talking heads, with the layer written out as a product."""
@@ -211,7 +224,11 @@ class _Walk:
             return
         inner = follow_scores(helper.tracer, parameter.uses, self.depth + 1)
         if inner.obstacle or inner.downcasts or inner.mixers:
-            self._block(state, inner.obstacle or "a helper needs the scores in 16 bits")
+            self._block(state, inner.obstacle or "a function that is given the scores needs them in 16 bits")
+        if not state.is_wide:
+            # What it returns is followed as the scores below, unless it has a softmax of its own.
+            leaving = [*inner.stores, *(inner.results if inner.exposed else ())]
+            self.reach.stores += (each._replace(callers=((self.tracer, call), *each.callers)) for each in leaving)
         if inner.exposed:
             self._arrive(Softmax(call, helper, parameter), state, not inner.narrow and not inner.dtype_reads)
         elif inner.is_exponentiated and "softmax" in helper.function.name.lower():
@@ -224,13 +241,13 @@ class _Walk:
         """The list stands for the scores from here on."""
         lists = self.tracer.bindings(append.subject) if isinstance(append.subject, ast.Name) else ()
         if not lists or any(isinstance(binding.site, ast.arg) for binding in lists):
-            self._block(state, "the scores are kept in a list from elsewhere")
+            self._block(state, "the scores are kept in a list that other code reads")
         uses = (use for binding in lists for use in binding.uses)
         self._pending += ((use, state) for use in uses if self.tracer.name_of(self.tracer.consumer(use)) != "append")
 
     def _leave(self, call: ast.expr, state: _State, comes_back: bool) -> None:
         assert isinstance(call, ast.Call)
-        self._block(state, "the scores are passed to code that is out of sight")
+        self._block(state, "the scores are passed to code that may need them in 16 bits")
         if "softmax" in ast.unparse(call.func).lower():
             self._arrive(Softmax(call), state, False)
         elif _may_be_softmax(self.tracer, call.func):
@@ -250,11 +267,7 @@ class _Walk:
             self.reach.obstacle = self.reach.obstacle or reason
 
     def _is_filling(self, store: Operation) -> bool:
-        """`scores[index] = value` takes any dtype where the index is slices alone, or the value a number."""
-        _, index, value = store.args
-        parts = index.elts if isinstance(index, ast.Tuple) else [index]
-        is_sliced = all(isinstance(part, ast.Slice | ast.Constant) for part in parts)
-        return is_sliced or value in self.reach.carriers or bool(self.tracer.numbers(value))
+        return store.args[2] in self.reach.carriers or can_store_any_dtype(self.tracer, store)
 
 
 def _later_reads(tracer: Tracer, store: ast.Assign) -> list[ast.expr]:

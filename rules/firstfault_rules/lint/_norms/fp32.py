@@ -2,7 +2,7 @@
 
 import ast
 
-from firstfault_engine.source.findings import Fix, Role
+from firstfault_engine.source.findings import Fix, Offer, Role
 from firstfault_engine.source.module import last_name
 from firstfault_rules.lint._norms.statistics import (
     ADJUSTMENTS,
@@ -13,26 +13,42 @@ from firstfault_rules.lint._norms.statistics import (
     is_of_tensor,
     is_root,
 )
+from firstfault_rules.lint._rewriting.autocast_off import name_operands, without_autocast
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
-from firstfault_rules.lint._rewriting.upcasting import NarrowDtype, drop_cast, is_path, tensor_of, without_autocast
-from firstfault_rules.lint._rewriting.withheld import need, unless_withheld
+from firstfault_rules.lint._rewriting.upcasting import (
+    NarrowDtype,
+    cast_to,
+    is_cast_at_once,
+    is_path,
+    model_of_cast,
+    reads_own_walrus,
+    runs_conditionally,
+    split_off,
+    tensor_of,
+    upcast,
+    wide_dtype,
+    widen_cast,
+)
+from firstfault_rules.lint._rewriting.withheld import need, offered_as
 from firstfault_rules.lint._tracing.bindings import Node
-from firstfault_rules.lint._tracing.helpers import calls_of
-from firstfault_rules.lint._tracing.kinds import is_upcast, kind_of
+from firstfault_rules.lint._tracing.dtypes import dependence_on_dtype, dtype_sources, uses_of
+from firstfault_rules.lint._tracing.helpers import all_callers, calls_of
+from firstfault_rules.lint._tracing.kinds import is_upcast, kind_of, sets_dtype
 from firstfault_rules.lint._tracing.operations import CASTS, SHAPE_READS, VIEWS, Operation
 from firstfault_rules.lint._tracing.products import product_at
 from firstfault_rules.lint._tracing.tracer import Tracer
 
+_TITLE = "Compute the statistic in fp32"
 _OVERWRITING_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 _PROMOTING = (ADJUSTMENTS - CASTS) | REDUCTIONS | SHAPE_READS | {"mul", "div", "pow", "square", "sqrt", "rsqrt"}
 _RECORDING = ("append", "log", "info", "debug", "add_scalar", "add_histogram")
 
 
-def fp32_variance_fix(tracer: Tracer, norm: Norm, squares: list[Square]) -> Fix | None:
+def fp32_variance_fix(tracer: Tracer, norm: Norm, squares: list[Square]) -> Offer:
     """Where the root cannot be followed to all of its uses, it is cast back itself, if it is sure to fit."""
     fix = _statistic_in_fp32(tracer, norm, squares, ends_at_root=False)
-    if fix is None and _root_fits(tracer, norm, squares):
+    if not isinstance(fix, Fix) and _root_fits(tracer, norm, squares):
         return _statistic_in_fp32(tracer, norm, squares, ends_at_root=True)
     return fix
 
@@ -44,7 +60,7 @@ def _root_fits(tracer: Tracer, norm: Norm, squares: list[Square]) -> bool:
     return are_means and norm.root.name == "sqrt" and not norm.root.in_place and not norm.earlier_roots
 
 
-@unless_withheld
+@offered_as(_TITLE)
 def _statistic_in_fp32(tracer: Tracer, norm: Norm, squares: list[Square], ends_at_root: bool) -> Fix:
     rewrite = Rewrite(tracer, squares[0].node)
     spread = _Spread(rewrite, norm, squares, ends_at_root)
@@ -53,37 +69,30 @@ def _statistic_in_fp32(tracer: Tracer, norm: Norm, squares: list[Square], ends_a
     reads_as_numpy = isinstance(norm.root.node, ast.BinOp) and any("axis" in step.keywords for step in steps)
     may_be_complex = any(_is_part_of_complex(tracer, square.operand) for square in squares)
     is_assumed = tracer.context.precision(squares[0].node).is_assumed
-    need(not (is_assumed and (reads_as_numpy or may_be_complex)), "what is normalised may be no tensor of floats")
+    need(not (is_assumed and (reads_as_numpy or may_be_complex)), "what is normalised may be a numpy array or complex")
     for square in squares:
         need(len(norm.squares) == 1 or is_of_tensor(tracer, square), "what is squared may be a plain number")
         upcast_square(rewrite, square)
-    for late, subject in spread.late_upcasts:
-        rewrite.replace(late, *rewrite.grouped(subject))
     result = spread.results[0] if spread.results else norm.root.node
     roles: dict[ast.expr, Role] = {tensor_of(tracer, square.operand): "activation" for square in squares[:1]}
     return Fix(
         id="fp32-variance",
-        title="Compute the statistic in fp32",
+        title=_TITLE,
         safety="safe",
         edits=rewrite.edits(),
         proof=cut_out(rewrite, spread.wide, result, roles),
     )
 
 
-@unless_withheld
+@offered_as("Cast down after normalising")
 def late_cast_fix(tracer: Tracer, norm: Norm, cast: Operation) -> Fix:
     """For a statistic that is fp32 already, and is cast down before its root."""
-    need(len(cast.args) == 2 and not cast.keywords, "the cast does more than follow a tensor")
     assert isinstance(cast.node, ast.expr)
-    model = cast.args[1]
-    if cast.name != "type_as":
-        origins = tracer.origins(model)
-        read = need(tracer.operation(origins[0]) if len(origins) == 1 else None, "the dtype is chosen in a branch")
-        need(read.name == "dtype", "the dtype is not read from a tensor")
-        model = read.args[0]
-    need(is_path(model) and tracer.is_unchanged(model, tracer.module.statement_of(cast.node)), "that tensor is gone")
+    model = need(model_of_cast(tracer, cast), "the cast does not simply take the dtype of one tensor")
+    is_there = is_path(model) and tracer.is_unchanged(model, tracer.module.statement_of(cast.node))
+    need(is_there, "the tensor whose dtype the cast takes is no longer at hand")
     rewrite = Rewrite(tracer, cast.node)
-    drop_cast(rewrite, cast)
+    widen_cast(rewrite, cast)
     _Spread(rewrite, norm, [Square(cast, cast.node, model)]).run()
     return Fix(id="fp32-variance", title="Cast down after normalising", safety="safe", edits=rewrite.edits())
 
@@ -97,13 +106,15 @@ def _is_part_of_complex(tracer: Tracer, operand: ast.expr) -> bool:
 def upcast_square(rewrite: Rewrite, square: Square) -> None:
     need(not square.operation.in_place, "the input is squared in place")
     if square.operation.name in DOT_PRODUCTS:
-        need(is_path(tensor_of(rewrite.tracer, square.operand)), "the input is computed twice")
+        need(is_path(tensor_of(rewrite.tracer, square.operand)), "the input of the dot product has no variable")
         product = product_at(rewrite.tracer, square.node)
         sides = [product.left, product.right] if product else square.operation.args[:2]
-        need(len(sides) == 2, "an operand is passed by name")
-        without_autocast(rewrite, square.node, dict.fromkeys(sides, "hidden"), "squares", upcasts=True)
+        need(len(sides) == 2, "an operand of the dot product is passed by keyword")
+        name_operands(rewrite, square.node, dict.fromkeys(sides, "hidden"))
+        upcast(rewrite, sides)
+        without_autocast(rewrite, square.node, sides, "squares")
         return
-    rewrite.append(square.operand, ".float()")
+    cast_to(rewrite, square.operand, wide_dtype(rewrite, [square.operand]))
     if square.operation.name == "mul":
         rewrite.replace_with_primary(square.node, square.operand, ".square()")
 
@@ -117,12 +128,13 @@ class _Spread:
         self._roots = {self.root, *(root.node for root in norm.earlier_roots)}
         self.wide: list[Node] = []
         self.results: list[Node] = []  # the normalised tensors
-        self.late_upcasts: list[tuple[ast.expr, ast.expr]] = []  # each `.float()` that is now redundant, and its tensor
         self._squares = squares
         self._ends_at_root = ends_at_root
         self._rooted: set[Node] = set()
         self._stays_wide = False
-        self._dtype = NarrowDtype(rewrite, [square.operand for square in squares], [])
+        self._inputs = [square.operand for square in squares]
+        self._dtype = NarrowDtype(rewrite, self._inputs, [])
+        self._recast_like: dict[ast.expr, ast.expr] = {}  # the results that had the dtype of their other factor
         self._recast: dict[ast.expr, None] = {}
 
     def run(self) -> None:
@@ -133,14 +145,24 @@ class _Spread:
                 continue
             for use in self._uses(node):
                 self._visit(use, node in self._rooted)
-        need(self.root in self.wide or self._stays_wide, "the statistic leaves the function before its root")
-        need(not any(square.node in self._recast for square in self._squares), "the square would be cast straight back")
+        need(self.root in self.wide or self._stays_wide, "the statistic is handed to other code before its root")
+        is_undone = any(square.node in self._recast for square in self._squares)
+        need(not is_undone, "the square is handed to other code, and cast back for that it would overflow again")
         for node in self._recast:
-            consumers = [operation for _, operation in self.tracer.consumers(node)]
-            if not all(use and use.name in CASTS and use.subject is node for use in consumers):
-                need(self._shares_function(node), "the dtype to cast back to is in another function")
-                need(self._is_always_tensor(node), "on another path it may be None or a number")
-                self.rewrite.append(node, f".to({self._dtype.at(node)})")
+            if not is_cast_at_once(self.tracer, node) and not self._has_to_stay_fp32(node):
+                need(self._shares_function(node), "the tensor whose dtype must be restored is in another function")
+                need(self._is_always_tensor(node), "on another path the statistic may be None or a number")
+                if other := self._recast_like.get(node):
+                    self.rewrite.append(node, f".type_as({split_off(self.rewrite, other, 'scaled')})")
+                else:
+                    self.rewrite.append(node, self._dtype.cast_at(node))
+
+    def _has_to_stay_fp32(self, node: ast.expr) -> bool:
+        """CUDA's autocast gives it in fp32 already, and what follows may rely on that."""
+        precision = self.tracer.context.precision(node)
+        if precision.dtype != "fp32" or not precision.autocast:
+            return False
+        return dependence_on_dtype(uses_of(self.tracer, node), only_under_autocast=True).place is not None
 
     def _is_always_tensor(self, node: ast.expr) -> bool:
         bindings = self.tracer.bindings(node) if isinstance(node, ast.Name) else ()
@@ -157,7 +179,7 @@ class _Spread:
                 scope = self.tracer.scope(node)
                 bindings = (binding for name in (one, other) for binding in scope.named(name))
                 return [use for binding in bindings if binding.unpacked is node for use in binding.uses]
-        need(self.tracer.name_of(node) != "var_mean", "the variance and the mean are not unpacked")
+        need(self.tracer.name_of(node) != "var_mean", "the result of `var_mean` is not unpacked into two names")
         return self.tracer.uses(node)
 
     def _visit(self, use: ast.expr, is_rooted: bool) -> None:
@@ -168,7 +190,7 @@ class _Spread:
             need(self.tracer.name_of(consumer) in _OVERWRITING_COLLECTIVES, "a call may change the statistic in place")
         elif isinstance(consumer, ast.Call) and last_name(consumer) == "save_for_backward" and not is_rooted:
             # Cast back, it would be Inf again, and the gradient zero. Autograd casts what `backward` returns.
-            need(self._is_backward_elementwise(consumer), "the backward pass may need it in its old dtype")
+            need(self._is_backward_elementwise(consumer), "the backward pass may need the statistic in 16 bits")
         elif operation is None:
             if isinstance(consumer, ast.Return) and not is_rooted and self._continues_in_caller(use):
                 return
@@ -178,6 +200,9 @@ class _Spread:
             return
         elif operation.name in CASTS and use is operation.subject:
             self._meet_cast(operation, is_rooted)
+        elif "out" in operation.keywords:
+            need(is_rooted or not self._leads_on(operation, False), "the statistic is written into another tensor")
+            self._recast[use] = None
         elif (
             operation.name == "dtype"
             or operation.name in CASTS
@@ -193,7 +218,8 @@ class _Spread:
             self._recast[ratio] = None
         else:
             need(
-                is_rooted or not self._leads_on(operation, False), "cast back on its way to the root, it would overflow"
+                is_rooted or not self._leads_on(operation, False),
+                "a step before the root may need the statistic in 16 bits",
             )
             self._recast[use] = None
 
@@ -264,20 +290,39 @@ class _Spread:
 
     def _meet_cast(self, cast: Operation, is_rooted: bool) -> None:
         """From an upcast on all was fp32 already. Any other cast is sound only once the root has shrunk the value."""
-        if not is_upcast(self.tracer, cast):
-            need(is_rooted, "the statistic is cast before its root")
+        if is_upcast(self.tracer, cast):
+            self._stays_wide = True
             return
-        self._stays_wide = True
-        if cast.name == "float" and isinstance(cast.node, ast.expr) and not isinstance(cast.subject, ast.Name):
-            self.late_upcasts.append((cast.node, cast.args[0]))
+        need(is_rooted, "the statistic is cast or moved before its root")
+        if not sets_dtype(self.tracer, cast):
+            self._recast[cast.args[0]] = None
 
     def _meet_result(self, operation: Operation, use: ast.expr) -> None:
-        self.results.append(operation.node)
+        """Casts the normalised tensor back. Failing a tensor that has its dtype, the root is cast back instead."""
+        tracer, result = self.tracer, operation.node
+        self.results.append(result)
         other = next(arg for arg in operation.args if arg is not use)
-        if operation.in_place:
+        if operation.in_place or not isinstance(result, ast.expr):
             need(use is not operation.subject, "the statistic is overwritten with the result")
-        elif isinstance(operation.node, ast.expr) and self.tracer.context.precision(other).dtype != "fp32":
-            self._recast[operation.node] = None
+            return
+        sources = dtype_sources(tracer, other)
+        casts = (tracer.operation(each) for each in sources if isinstance(each, ast.Call))
+        if any(is_upcast(tracer, cast) for cast in casts) and tracer.context.precision(other).dtype == "fp32":
+            return
+        inputs = frozenset().union(*(dtype_sources(tracer, each) for each in self._inputs))
+        if self._inputs and sources == inputs == dtype_sources(tracer, tensor_of(tracer, self._inputs[0])):
+            self._recast[result] = None
+        elif self._inputs and sources >= inputs and (is_path(other) or self._can_be_named(other)):
+            self._recast[result], self._recast_like[result] = None, other
+        else:
+            self._recast[use] = None
+
+    def _can_be_named(self, node: ast.expr) -> bool:
+        tracer = self.tracer
+        if runs_conditionally(tracer, node) or reads_own_walrus(tracer, node):
+            return False
+        changed = {use for each in self.wide for use in (each, *self._uses(each))}
+        return changed.isdisjoint(ast.walk(node)) and not hasattr(tracer.module.statement_of(node), "body")
 
     def _continues_in_caller(self, use: ast.expr) -> bool:
         function = self.rewrite.module.function_of(use)
@@ -285,9 +330,11 @@ class _Spread:
             return False
         calls = calls_of(self.tracer, function)
         is_own = function.name.startswith("_") or self.rewrite.module.class_of(function) is not None
-        need(len(calls) == 1 and is_own, "the helper has other callers")
+        is_own = is_own and len(calls) == 1 == len(all_callers(self.tracer, use))
+        need(is_own, "the function that computes the statistic may have other callers")
         self.wide += [] if calls[0] in self.wide else calls
-        self._dtype = NarrowDtype(self.rewrite, calls[0].args[:1], [])
+        self._inputs = calls[0].args[:1]
+        self._dtype = NarrowDtype(self.rewrite, self._inputs, [])
         self._squares = [self._squares[0]._replace(node=calls[0])]
         return True
 

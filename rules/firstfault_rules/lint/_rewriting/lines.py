@@ -140,7 +140,7 @@ class Lines:
         numbers = range(span_of(branch.body[-1])[2] + 1, branch.orelse[0].lineno)
         number = next((number for number in numbers if self._line(number).strip() == "else:"), None)
         if number is None:
-            raise Withheld("the `else` shares its line")
+            raise Withheld("an `else` that would have to go shares its line with other code")
         return number
 
     def insert(self, statement: ast.stmt, lines: list[str]) -> Change:
@@ -150,7 +150,7 @@ class Lines:
     def insert_after(self, statement: ast.stmt, line: str) -> Change:
         """A new line below the statement and its comment."""
         if len(self.sharing(statement)) > 1 or self._follows_header(statement):
-            raise Withheld("the statement shares its line")
+            raise Withheld("the statement shares its line with other code")
         last = span_of(statement)[2]
         end = self.module.line_starts[last - 1] + len(self._line(last).rstrip("\r\n"))
         return Change(end, end, self.newline + self.indent(statement) + line)

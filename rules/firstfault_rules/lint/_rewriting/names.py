@@ -26,14 +26,19 @@ class Names:
             target, name = max(known, key=lambda pair: len(pair[0]))
             return name + dotted[len(target) :]
         if "torch" in self._bound or self._module.imports.get("torch", "torch") != "torch":
-            raise Withheld("`torch` means something else here")
+            raise Withheld("the name `torch` stands for something else here")
         self._imports_torch = True
         return dotted
 
     def builtin(self, name: str) -> str:
         if name in self._bound or name in self._module.imports:
-            raise Withheld(f"`{name}` means something else here")
+            raise Withheld(f"the name `{name}` stands for something else here")
         return name
+
+    def quoted(self, text: str) -> str:
+        """A string, in the quotes that the file mostly uses."""
+        source = self._module.text
+        return f"'{text}'" if source.count("'") > source.count('"') - source.count('"""') * 3 else f'"{text}"'
 
     def fresh(self, *wishes: str) -> str:
         """The first of these names that the function does not use, or else the first with a number."""

@@ -29,6 +29,7 @@ class Rewrite:
         self._bare: set[ast.AST] = set()
         self._restated: dict[ast.stmt, list[str]] = {}
         self._prepended: dict[ast.stmt, list[str]] = {}
+        self._assigned: dict[ast.stmt, dict[str, str]] = {}
         self._dropped_lines: set[int] = set()
         self._following: dict[ast.stmt, str] = {}
         self._headers: dict[ast.stmt, str] = {}
@@ -36,7 +37,7 @@ class Rewrite:
     def replace(self, node: ast.expr, *pieces: Piece) -> None:
         """Nodes among the pieces are written with the replacements inside them, also those that are made later."""
         if not _is_located(self.module.source(node), node):
-            raise Withheld("Python does not say where in the f-string this expression is")
+            raise Withheld("the expression is inside an f-string")
         self._replaced[node] = pieces
 
     def replace_with_primary(self, node: ast.expr, *pieces: Piece) -> None:
@@ -56,10 +57,19 @@ class Rewrite:
         """Assigns an expression to `name` ahead of its statement, inside a block if there is a header."""
         statement = self.module.statement_of(node)
         if hasattr(statement, "body"):
-            raise Withheld("the expression is in the head of a block")
+            raise Withheld("the expression is in the first line of an `if`, a loop or a `with`")
         line = f"{name} = {self.text(node)}"
         self.prepend(statement, *([header, self.lines.unit + line] if header else [line]))
         self.replace_with_primary(node, name)
+
+    def assign(self, statement: ast.stmt, wish: str, value: str) -> str:
+        """A variable that is given this value just ahead of the statement. Other statements reuse its name."""
+        own = self._assigned.setdefault(statement, {})
+        if value not in own:
+            names = (name for other in self._assigned.values() for name in other.values())
+            own[value] = next((name for name in names if name not in own.values()), None) or self.names.fresh(wish)
+            self.prepend(statement, f"{own[value]} = {value}")
+        return own[value]
 
     def restate(self, statement: ast.stmt, *lines: str) -> None:
         """Puts these lines in the statement's place; with none, it goes. Its comments stay."""

@@ -1,76 +1,80 @@
-"""The parts that the fp32 fixes share: switching autocast off, upcasting, and finding the dtype to cast back to."""
+"""The parts that the fp32 fixes share: upcasting, and finding the dtype to cast back to."""
 
 import ast
-import re
+from collections.abc import Sequence
 
-from firstfault_engine.source.findings import Fix
-from firstfault_rules.lint._rewriting.proof import cut_out
+from firstfault_rules.lint._rewriting.portability import need_promote_types, user_of
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
-from firstfault_rules.lint._rewriting.withheld import need, unless_withheld
-from firstfault_rules.lint._tracing.helpers import modules_on_the_way
-from firstfault_rules.lint._tracing.kinds import is_upcast, kind_of
-from firstfault_rules.lint._tracing.operations import (
-    ARITHMETIC,
-    CASTS,
-    SHAPE_READS,
-    SOFTMAXES,
-    VIEWS,
-    Operation,
-    literal,
-)
+from firstfault_rules.lint._rewriting.withheld import Withheld, need
+from firstfault_rules.lint._tracing.dtypes import dtype_sources
+from firstfault_rules.lint._tracing.kinds import is_upcast, kind_of, sets_dtype
+from firstfault_rules.lint._tracing.operations import ARITHMETIC, CASTS, VIEWS, Operation, literal
 from firstfault_rules.lint._tracing.tracer import Tracer
 
-_TORCHSCRIPT = re.compile(r"jit\.(script|Script|Final|export|ignore|unused|is_scripting)|jit import")
-_INNER_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_SAME_UNDER_AUTOCAST = VIEWS | CASTS | ARITHMETIC | SOFTMAXES | SHAPE_READS | {
-    "pow", "sqrt", "rsqrt", "exp", "floor_divide", "masked_fill", "dropout", "empty", "zeros", "tensor", "finfo",
-}  # fmt: skip
+INNER_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-@unless_withheld
-def autocast_off_fix(tracer: Tracer, product: ast.expr, left: ast.expr, right: ast.expr) -> Fix:
-    """For a product whose operands are fp32 already."""
-    rewrite = Rewrite(tracer, product)
-    without_autocast(rewrite, product, {left: "left", right: "right"}, "product")
-    proof = cut_out(rewrite, [], product, {tensor_of(tracer, side): "activation" for side in (left, right)})
-    title = "Switch autocast off for this product"
-    return Fix(id="autocast-off", title=title, safety="safe", edits=rewrite.edits(), proof=proof)
-
-
-def without_autocast(
-    rewrite: Rewrite, node: ast.expr, operands: dict[ast.expr, str], result: str, upcasts: bool = False
-) -> None:
-    """Makes `node` run with autocast off, and with `upcasts` on fp32 operands.
-
-    Whatever else of its statement needs autocast stays outside the block. The names are for what must be split off.
-    """
+def upcast(rewrite: Rewrite, operands: Sequence[ast.expr], in_line: bool = False) -> str | None:
+    """Casts operands of one dtype to at least fp32, and returns what names that. None if they are wide already."""
     tracer = rewrite.tracer
-    statement = rewrite.module.statement_of(node)
-    need(not hasattr(statement, "body"), "the product is in the head of a block")
-    need(not _reads_own_walrus(tracer, node), "an operand is assigned within the statement")
-    tensors = [split_off(rewrite, tensor_of(tracer, operand), wish) for operand, wish in operands.items()]
-    for operand in operands if upcasts else ():
-        upcast(rewrite, operand)
-    header = _autocast_off(rewrite, node, tensors[0])
-    if header is None:
-        return
-    need(not any(isinstance(o, _INNER_SCOPES) for o in rewrite.module.ancestors(node)), "it is in a comprehension")
-    if _needs_autocast(tracer, statement, node, [tensor_of(tracer, operand) for operand in operands]):
-        need(not runs_conditionally(tracer, node), "the product is computed only under a condition")
-        rewrite.move(node, rewrite.names.fresh(result, f"raw_{result}"), header)
-    else:
-        rewrite.enclose(statement, header)
+    narrow = [_unscaled(tracer, operand) for operand in operands if not is_wide_already(tracer, operand)]
+    if not narrow:
+        return None
+    dtype = wide_dtype(rewrite, narrow, in_line)
+    for operand in narrow:
+        cast_to(rewrite, operand, dtype)
+    return dtype
 
 
-def upcast(rewrite: Rewrite, operand: ast.expr) -> None:
-    """Adds `.float()` at the tensor itself, ahead of a scaling that would round it once more."""
-    tracer = rewrite.tracer
+def cast_to(rewrite: Rewrite, operand: ast.expr, dtype: str) -> None:
+    # A cast that has nothing to do returns its tensor, all of whose later uses a trace then takes for the cast's.
+    needs_copy = is_path(operand) and user_of(rewrite.tracer, operand, "trace")
+    rewrite.append(operand, f".to({dtype}, copy=True)" if needs_copy else f".to({dtype})")
+
+
+def wide_dtype(rewrite: Rewrite, operands: Sequence[ast.expr], in_line: bool = False) -> str:
+    """Names fp32, or the operands' own dtype where that is wider. `.float()` would lower float64."""
+    tracer, first = rewrite.tracer, operands[0]
+    tensors = ((tensor_of(tracer, operand), operand) for operand in operands)
+    alike = (tensor for tensor, operand in tensors if dtype_sources(tracer, tensor) == dtype_sources(tracer, operand))
+    dtype = at_least_fp32(rewrite, first, f"{split_off(rewrite, next(alike, first), 'hidden')}.dtype")
+    statement = rewrite.module.statement_of(first)
+    if in_line or hasattr(statement, "body") or runs_conditionally(tracer, first) or reads_own_walrus(tracer, first):
+        return dtype
+    return rewrite.assign(statement, "acc_dtype", dtype)
+
+
+def at_least_fp32(rewrite: Rewrite, near: ast.AST, dtype: str) -> str:
+    need_promote_types(rewrite.tracer, near)
+    return f"{rewrite.names.library('torch.promote_types')}({dtype}, {rewrite.names.library('torch.float32')})"
+
+
+def _unscaled(tracer: Tracer, operand: ast.expr) -> ast.expr:
+    """The tensor itself, ahead of a scaling that would round it once more."""
     while isinstance(operand, ast.BinOp) and tracer.name_of(operand) in ("mul", "div"):
         if kind_of(tracer, operand.right) != "number":
             break
         operand = operand.left
-    if not is_wide_already(tracer, operand):
-        rewrite.append(operand, ".float()")
+    return operand
+
+
+def model_of_cast(tracer: Tracer, cast: Operation) -> ast.expr | None:
+    """The tensor whose dtype a cast takes: `q` for `.type_as(q)` and for `.to(q.dtype)`."""
+    if len(cast.args) != 2 or cast.keywords:
+        return None
+    if cast.name == "type_as":
+        return cast.args[1]
+    match [tracer.operation(origin) for origin in tracer.origins(cast.args[1])]:
+        case [Operation(name="dtype", args=[model])]:
+            return model
+    return None
+
+
+def widen_cast(rewrite: Rewrite, cast: Operation) -> None:
+    """Makes a cast to another tensor's dtype stop at fp32."""
+    assert isinstance(cast.node, ast.expr)
+    given = f"{rewrite.primary(cast.args[1])}.dtype" if cast.name == "type_as" else rewrite.text(cast.args[1])
+    rewrite.replace(cast.node, *rewrite.grouped(cast.args[0]), f".to({at_least_fp32(rewrite, cast.node, given)})")
 
 
 def drop_cast(rewrite: Rewrite, cast: Operation) -> None:
@@ -83,6 +87,11 @@ def drop_cast(rewrite: Rewrite, cast: Operation) -> None:
         rewrite.restate(statement)
     else:
         rewrite.replace(cast.node, *rewrite.grouped(cast.args[0]))
+
+
+def is_cast_at_once(tracer: Tracer, node: ast.expr) -> bool:
+    """Each use of the value sets its dtype anew."""
+    return all(use and value is use.subject and sets_dtype(tracer, use) for value, use in tracer.consumers(node))
 
 
 def is_wide_already(tracer: Tracer, operand: ast.expr) -> bool:
@@ -101,25 +110,37 @@ class NarrowDtype:
         self._saved: str | None = None
 
     def at(self, node: ast.AST) -> str:
+        tensor = self._tensor_at(node)
+        return f"{tensor}.dtype" if tensor else self._saved_dtype()
+
+    def cast_at(self, node: ast.AST) -> str:
+        """The method call that casts back. `torch.jit.trace` freezes the dtype in `.to()`, but not in `.type_as()`."""
+        tensor = self._tensor_at(node)
+        return f".type_as({tensor})" if tensor else f".to({self._saved_dtype()})"
+
+    def _tensor_at(self, node: ast.AST) -> str | None:
         rewrite, tracer = self._rewrite, self._rewrite.tracer
         statement = rewrite.module.statement_of(node)
         for tensor in [*self._partners, *self._inputs]:
-            scopes = [outer for outer in rewrite.module.ancestors(tensor) if isinstance(outer, _INNER_SCOPES)]
+            scopes = [outer for outer in rewrite.module.ancestors(tensor) if isinstance(outer, INNER_SCOPES)]
             is_visible = not scopes or scopes[0] in rewrite.module.ancestors(node)
             is_there = is_visible and not self._may_be_none(tensor, node) and self._is_assigned(tensor, statement)
             if is_path(tensor) and is_there and tracer.is_unchanged(tensor, statement):
-                return f"{ast.unparse(tensor)}.dtype"
+                return ast.unparse(tensor)
         tensor = need(next(iter(self._inputs), None), "no tensor in reach has the dtype to cast back to")
-        source = rewrite.module.statement_of(tensor)
         need(
-            self._runs_with(source, statement) and not runs_conditionally(tracer, tensor),
-            "the input is computed in a branch",
+            self._runs_with(rewrite.module.statement_of(tensor), statement) and not runs_conditionally(tracer, tensor),
+            "the tensor whose dtype must be restored exists only in a branch",
         )
-        if not is_path(tensor):
-            return f"{split_off(rewrite, tensor, 'hidden')}.dtype"
+        return None if is_path(tensor) else split_off(rewrite, tensor, "hidden")
+
+    def _saved_dtype(self) -> str:
+        rewrite, tensor = self._rewrite, self._inputs[0]
+        if file := user_of(rewrite.tracer, tensor, "trace"):
+            raise Withheld(f"tracing, which {file} does, would freeze the dtype to cast back to")
         if self._saved is None:
             self._saved = rewrite.names.fresh("input_dtype", "original_dtype")
-            rewrite.prepend(source, f"{self._saved} = {ast.unparse(tensor)}.dtype")
+            rewrite.prepend(rewrite.module.statement_of(tensor), f"{self._saved} = {ast.unparse(tensor)}.dtype")
         return self._saved
 
     def _runs_with(self, other: ast.stmt, statement: ast.stmt) -> bool:
@@ -152,14 +173,17 @@ def split_off(rewrite: Rewrite, node: ast.expr, wish: str) -> str:
     if is_path(node):
         return ast.unparse(node)
     if node not in rewrite.named:
-        need(not runs_conditionally(rewrite.tracer, node), "it is computed only under a condition")
-        need(not _reads_own_walrus(rewrite.tracer, node), "a part of it is assigned within the statement")
+        need(
+            not runs_conditionally(rewrite.tracer, node),
+            "a tensor that needs a variable is computed only under a condition, or in a comprehension",
+        )
+        need(not reads_own_walrus(rewrite.tracer, node), "an operand is assigned with `:=` in the same statement")
         rewrite.named[node] = name = rewrite.names.fresh(wish, f"{wish}_states")
         rewrite.move(node, name)
     return rewrite.named[node]
 
 
-def _reads_own_walrus(tracer: Tracer, node: ast.expr) -> bool:
+def reads_own_walrus(tracer: Tracer, node: ast.expr) -> bool:
     """One of its names is given its value by a `:=` of the same statement, so it cannot be read ahead of that."""
     statement = tracer.module.statement_of(node)
     sites = (each.site for name in ast.walk(node) if isinstance(name, ast.Name) for each in tracer.bindings(name))
@@ -175,7 +199,7 @@ def is_path(node: ast.expr) -> bool:
 
 def runs_conditionally(tracer: Tracer, node: ast.expr) -> bool:
     """Its statement may run without it, or run it many times."""
-    return any(isinstance(outer, (ast.IfExp, ast.BoolOp, *_INNER_SCOPES)) for outer in tracer.module.ancestors(node))
+    return any(isinstance(outer, (ast.IfExp, ast.BoolOp, *INNER_SCOPES)) for outer in tracer.module.ancestors(node))
 
 
 def tensor_of(tracer: Tracer, operand: ast.expr) -> ast.expr:
@@ -190,39 +214,3 @@ def tensor_of(tracer: Tracer, operand: ast.expr) -> ast.expr:
         else:
             break
     return operand
-
-
-def may_be_scripted(tracer: Tracer, node: ast.expr) -> bool:
-    modules = modules_on_the_way(tracer.context, tracer.context.precision(node))
-    return any(_TORCHSCRIPT.search(module.text) for module in modules)
-
-
-def _autocast_off(rewrite: Rewrite, node: ast.expr, tensor: str) -> str | None:
-    """The `with` line that switches it off, or None where there is none to write."""
-    statement = rewrite.module.statement_of(node)
-    if may_be_scripted(rewrite.tracer, node):
-        need(
-            rewrite.tracer.context.precision(node).autocast is None,
-            "TorchScript cannot choose the autocast device at run time",
-        )
-        return None
-    for item in getattr(rewrite.module.parent(statement), "items", []):
-        manager = ast.unparse(item.context_expr)
-        # A block that names "cuda" leaves autocast on for the other devices.
-        if "autocast(" in manager and "enabled=False" in manager and "cuda" not in manager:
-            return None
-    return f"with {rewrite.names.library('torch.autocast')}({tensor}.device.type, enabled=False):"
-
-
-def _needs_autocast(tracer: Tracer, statement: ast.stmt, node: ast.expr, split_off: list[ast.expr]) -> bool:
-    """Apart from `node`, the statement does something that autocast may change."""
-    pending: list[ast.AST] = [statement]
-    for inner in pending:
-        if inner in split_off:
-            continue
-        if isinstance(inner, ast.Call | ast.BinOp) and inner is not node:
-            name = tracer.name_of(inner)
-            if name not in _SAME_UNDER_AUTOCAST and not name.startswith(("math.", "numpy.", "builtins.", "new_")):
-                return True
-        pending += ast.iter_child_nodes(inner)
-    return False

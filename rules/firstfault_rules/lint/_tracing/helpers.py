@@ -1,6 +1,7 @@
 """The project's own functions behind calls, and the calls of a function."""
 
 import ast
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from firstfault_engine.source.module import FunctionNode, Module, last_name
@@ -67,6 +68,35 @@ def caller_elsewhere(tracer: Tracer, node: ast.expr) -> list[tuple[Tracer, ast.C
     module = tracer.context.module_at(path)
     call = module and module.expression_at(span)
     return [(tracer.within(module), call)] if module and isinstance(call, ast.Call) else []
+
+
+def all_callers(tracer: Tracer, node: ast.expr) -> list[tuple[Tracer, ast.Call]]:
+    """The calls, in whichever file, that are seen to run the function around this node."""
+    function = tracer.module.function_of(node)
+    if function is None:
+        return []
+    found = [(tracer, call) for call in calls_of(tracer, function)] + caller_elsewhere(tracer, node)
+    for path, span in tracer.context.callers(function):
+        module = tracer.context.module_at(path)
+        if module and isinstance(call := module.expression_at(span), ast.Call):
+            found.append((tracer.within(module), call))
+    found += _callers_by_name(tracer, function)
+    return [(caller, call) for call, caller in {call: caller for caller, call in reversed(found)}.items()]
+
+
+def _callers_by_name(tracer: Tracer, function: FunctionNode) -> Iterator[tuple[Tracer, ast.Call]]:
+    """In the files that have its name or its class's. The analysis passes over some code, such as an `assert`."""
+    context, owner = tracer.context, tracer.module.class_of(function)
+    name = owner.name if owner else function.name
+    for module in filter(None, map(context.module_at, context.files_on_runs)):
+        is_imported = any(target.rpartition(".")[2] == name for target in module.imports.values())
+        if owner and function.name == "forward" and (is_imported or module is tracer.module):
+            caller, built = tracer.within(module), module.calls(name)
+            calls = module.calls(*{variable for call in built for variable in stored_as(caller, call)} - {""})
+            asserted = (call for call in calls if isinstance(module.statement_of(call), ast.Assert))
+            yield from ((caller, call) for call in asserted)
+        elif is_imported:
+            yield from ((tracer.within(module), call) for call in module.calls(function.name))
 
 
 def received(tracer: Tracer, result: ast.expr, caller: Tracer, call: ast.Call) -> list[ast.expr]:

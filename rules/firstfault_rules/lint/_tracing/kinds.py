@@ -114,8 +114,31 @@ def _names_double(tracer: Tracer, cast: Operation) -> bool:
 
 
 def is_wide(tracer: Tracer, dtype: ast.expr) -> bool:
+    """It is fp32 or float64, or is promoted to at least that."""
     origins = tracer.origins(dtype)
-    return bool(origins) and all(origin and tracer.module.qualified(origin) in _WIDE for origin in origins)
+    return bool(origins) and all(_names_wide(tracer, origin) for origin in origins)
+
+
+def _names_wide(tracer: Tracer, dtype: Node | None) -> bool:
+    promotion = tracer.operation(dtype)
+    named = promotion.args if promotion and promotion.name == "promote_types" else [dtype]
+    return any(each and tracer.module.qualified(each) in _WIDE for each in named)
+
+
+def sets_dtype(tracer: Tracer, operation: Operation | None) -> bool:
+    """It is a cast for certain, which `.to(target)` is not: the target may be a device."""
+    if operation is None or operation.name not in CASTS:
+        return False
+    if operation.name != "to" or "dtype" in operation.keywords:
+        return True
+    return any(
+        "dtype" in last_name(given).lower()
+        or (tracer.module.qualified(given) or "").startswith("torch.")
+        or is_wide(tracer, given)
+        or any(source.name == "dtype" for source in tracer.sources(given))
+        or tracer.context.precision(given).dtype in ("fp16", "bf16", "fp32")
+        for given in operation.args[1:]
+    )
 
 
 def defaults_of(signature: ast.arguments) -> dict[ast.arg, ast.expr | None]:
