@@ -7,6 +7,7 @@ It prints the first program with each kind of fault, and exits with 1 if there i
 """
 
 import argparse
+import signal
 import sys
 import tempfile
 import time
@@ -16,9 +17,30 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from rewrites.programs.checking import Checker, fix_ids, report
-from rewrites.programs.projects import project
+from rewrites.programs.checking import Checker, Fault, fix_ids, report
+from rewrites.programs.projects import Project, project
 from rewrites.programs.shrinking import kind_of, shrunk
+
+SECONDS_FOR_A_PROGRAM = 30  # of CPU. A fix that never settles can double the size of a line in each round.
+
+
+class OutOfTime(BaseException):  # lint catches every Exception
+    pass
+
+
+class TimedChecker(Checker):
+    def faults_of(self, made: Project) -> list[Fault]:
+        def interrupt(*_: object) -> None:
+            raise OutOfTime
+
+        signal.signal(signal.SIGVTALRM, interrupt)
+        signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS_FOR_A_PROGRAM)
+        try:
+            return super().faults_of(made)
+        except OutOfTime:
+            return [Fault("lint", "does not end", "")]
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def main() -> int:
@@ -31,14 +53,16 @@ def main() -> int:
     torch.set_num_threads(1)
     seeds_by_kind = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        checker, shrinker = Checker(Path(folder, "checked")), Checker(Path(folder, "shrunk"))
+        checker, shrinker = TimedChecker(Path(folder, "checked")), TimedChecker(Path(folder, "shrunk"))
         start = time.process_time()
         for seed in range(options.first_seed, options.first_seed + options.programs):
             made = project(seed)
-            faults = [fault for fault in checker.faults_of(made) if not options.fix or fault.fix in options.fix]
+            faults = [
+                fault for fault in checker.faults_of(made) if not options.fix or fault.fix in (*options.fix, "lint")
+            ]
             for kind, fault in {kind_of(fault): fault for fault in faults}.items():
                 if kind not in seeds_by_kind:
-                    shown, fault = shrunk(shrinker, made, fault) if options.shrink else (made, fault)
+                    shown, fault = shrunk(shrinker, made, fault) if options.shrink and fault.diff else (made, fault)
                     print(report(seed, shown, [fault]), flush=True)
                 seeds_by_kind[kind].append(seed)
         seconds = time.process_time() - start

@@ -164,11 +164,14 @@ def _difference(before, after, tolerance):
         return None  # a fix may cure a NaN
     if before.keys() != after.keys():
         return f"only one side has {sorted(before.keys() ^ after.keys())}"
+    # A gradient that is zero in theory, as that of the keys' bias, is the rounding error of the larger ones.
+    largest_gradient = max((each.abs().max() for name, each in before.items() if name.endswith(".grad")), default=0)
     for name, old in before.items():
         new = after[name]
         if (old.dtype, old.shape) != (new.dtype, new.shape):
             return f"{name} becomes {new.dtype} of {tuple(new.shape)}"
-        error = (new.double() - old.double()).abs().max() / old.double().abs().max().clamp(min=1)
+        size = largest_gradient if name.endswith(".grad") else old.double().abs().max()
+        error = (new.double() - old.double()).abs().max() / max(size, 1)
         if not error <= tolerance:
             return f"{name} is off by {error:.0e}"
     return None

@@ -92,7 +92,9 @@ def _on_fakes(func, args, kwargs, enabled):
             try:
                 results = tree_leaves(func(*args, **kwargs))
             except Exception as error:
-                return seen.operators, str(error)
+                # Some kernels ask about the device, and cannot be faked. Autocast has cast their operands by then.
+                lacks_device = "not linked" in str(error) and seen.cast_to
+                return seen.operators, [seen.cast_to] if lacks_device else str(error)
     return seen.operators, [each.dtype if isinstance(each, torch.Tensor) else None for each in results]
 
 
@@ -100,8 +102,11 @@ class _Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operators = []
+        self.cast_to = None
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "aten":
             self.operators.append(func)
+        if func is torch.ops.aten._to_copy.default:
+            self.cast_to = kwargs.get("dtype")
         return func(*args, **(kwargs or {}))
