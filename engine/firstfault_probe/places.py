@@ -7,15 +7,17 @@ import itertools
 import linecache
 import os
 import sys
-from types import FrameType, TracebackType
+from collections.abc import Iterator
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
 import torch
 
 from firstfault_probe.layers import Layer
-from firstfault_probe.record import Field
+from firstfault_probe.record import Field, Value
 
 USER, LIBRARY, TORCH, PLUMBING = range(4)
+PROBE_FOLDER = os.path.dirname(__file__) + os.sep
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 DEFINITIONS = ("def ", "class ")
 
@@ -27,6 +29,11 @@ class Frame(NamedTuple):
 
     def __str__(self) -> str:
         return f"{_cell_name(self.path) or self.path}:{self.line} in {self.function}"
+
+    def as_field(self, prefix: str = "", **parts: str | None) -> Value:
+        return Value(
+            f"{prefix}{self}", path=_cell_name(self.path) or self.path, line=self.line, function=self.function, **parts
+        )
 
     @property
     def code(self) -> str:
@@ -51,11 +58,13 @@ class Place(NamedTuple):
         return self.library if self.library and _owner(self.library.path) == LIBRARY else self.user
 
     def fields(self) -> list[Field]:
-        fields = []
+        fields: list[Field] = []
         if self.user:
-            fields += [("at", str(self.user)), ("code", self.user.code)]
+            fields += [("at", self.user.as_field()), ("code", self.user.code)]
         if self.library:
-            fields += [("library", f"{_package(self.library.path)}, {self.library}")]
+            package, version = _package(self.library.path)
+            release = f"{package} {version}" if version else package
+            fields += [("library", self.library.as_field(f"{release}, ", package=package, version=version))]
             fields += [("library code", self.library.code)]
         if self.layer:
             fields.append(("module", str(self.layer)))
@@ -76,6 +85,26 @@ def here(layer: Layer | None) -> Place:
             in_torch = in_torch or frame
         frame = frame.f_back
     return Place(_frame(frame), _frame(library or in_torch), layer)
+
+
+def is_called_by_user() -> bool:
+    """Whether the nearest frame outside the probe is the user's own code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(PROBE_FOLDER):
+        frame = frame.f_back
+    return frame is not None and _owner(frame.f_code.co_filename) == USER
+
+
+def running_code() -> Iterator[CodeType]:
+    """The user's running function, and those of libraries that it has called, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        owner = _owner(frame.f_code.co_filename)
+        if owner in (USER, LIBRARY):
+            yield frame.f_code
+        if owner == USER and not frame.f_code.co_name.endswith(("comp>", "<genexpr>")):
+            return
+        frame = frame.f_back
 
 
 def cut_off_plumbing(traceback: TracebackType | None) -> None:
@@ -102,7 +131,7 @@ def _frame(frame: FrameType | None) -> Frame | None:
 
 @functools.cache
 def _owner(path: str) -> int:
-    if path.startswith((os.path.dirname(__file__) + os.sep, "<frozen", "<eval_with_key>")):
+    if path.startswith((PROBE_FOLDER, "<frozen", "<eval_with_key>")):
         return PLUMBING
     torch_folder = os.path.dirname(torch.__file__) + os.sep
     if path.startswith(torch_folder):
@@ -114,10 +143,10 @@ def _owner(path: str) -> int:
     return PLUMBING if path.startswith(os.path.dirname(os.__file__) + os.sep) else USER
 
 
-def _package(path: str) -> str:
-    """Such as "transformers 4.44.0"."""
+def _package(path: str) -> tuple[str, str | None]:
+    """The name and the version of the package that a file belongs to."""
     parts = path.split(os.sep)
     names = [name for folder, name in zip(parts, parts[1:]) if folder in PACKAGE_FOLDERS]
     name = names[-1].removesuffix(".py") if names else "torch"
     version = getattr(sys.modules.get(name), "__version__", None)
-    return f"{name} {version}" if version else name
+    return name, str(version) if version else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import threading
@@ -159,5 +160,8 @@ class Watcher:
     def gradients_ready(self) -> None: ...
 
     def step_ended(self) -> None: ...
+
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def close(self) -> None: ...

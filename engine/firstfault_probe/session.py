@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from firstfault_probe.compiling import CAN_STAY_COMPILED, is_compiling, run_eagerly
 from firstfault_probe.deepspeed import follow_deepspeed
+from firstfault_probe.exporting import step_aside_for_export
 from firstfault_probe.full.headroom import Headroom
 from firstfault_probe.full.watcher import FullWatcher
 from firstfault_probe.light.watcher import LightWatcher
@@ -55,7 +56,8 @@ class Session:
         self.headroom = Headroom() if options.headroom else None
         self._watcher: Watcher = LightWatcher(self.run) if options.light else FullWatcher(self.run, self.headroom)
         self._undo = contextlib.ExitStack()
-        self._is_stepping = False
+        self._unhook_modules = contextlib.ExitStack()
+        self._is_stepping = self._is_suspended = False
 
     @property
     def records(self) -> list[Record]:
@@ -65,9 +67,9 @@ class Session:
     def start(self) -> None:
         Session.active = self
         warnings.filterwarnings("ignore", message=r"Using `torch\.compile\(module\)` when there are global hooks")
+        self._hook_modules()
+        self._undo.callback(self._unhook_modules.close)
         for handle in (
-            module_hooks.register_module_forward_pre_hook(self._before_module),
-            module_hooks.register_module_forward_hook(self._after_module, always_call=True),
             register_optimizer_step_pre_hook(self._before_optimizer),
             register_optimizer_step_post_hook(self._after_optimizer),
         ):
@@ -79,11 +81,11 @@ class Session:
             wrap(scaler, "scale", self._scale_loss),
             wrap(scaler, "update", self._update_scale),
             Megatron(self).follow(),
+            step_aside_for_export(self._suspended),
             follow_deepspeed(self),
         ):
             self._undo.callback(undo)
         if not CAN_STAY_COMPILED:
-            self._undo.callback(run_eagerly())
             self._undo.callback(wrap(torch, "compile", self._decline_to_compile))
         self._watcher.start()
 
@@ -119,6 +121,27 @@ class Session:
     def step_skipped(self, new_scale: float | None) -> None:
         self._watcher.gradients_ready()
         self._skip_step(new_scale)
+
+    def _hook_modules(self) -> None:
+        undo = self._unhook_modules
+        undo.callback(module_hooks.register_module_forward_pre_hook(self._before_module).remove)
+        undo.callback(module_hooks.register_module_forward_hook(self._after_module, always_call=True).remove)
+        if not CAN_STAY_COMPILED:
+            undo.callback(run_eagerly())
+
+    @contextlib.contextmanager
+    def _suspended(self) -> Iterator[None]:
+        if self._is_suspended:
+            yield
+            return
+        self._is_suspended = True
+        self._unhook_modules.close()
+        try:
+            with self._watcher.suspended():
+                yield
+        finally:
+            self._hook_modules()
+            self._is_suspended = False
 
     def _decline_to_compile(self, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Even an idle Dynamo of those versions strips the optimizers of the hooks that count steps.

@@ -18,3 +18,15 @@ def diagnosis(capsys):
     import firstfault
 
     return lambda: firstfault.diagnose_text(capsys.readouterr().err)
+
+
+@pytest.fixture
+def tape(monkeypatch):
+    """Has the full probe treat the CPU as it does a GPU: checks go on a tape, and are read back together."""
+    monkeypatch.setattr("firstfault_probe.full.checker.must_wait_for", lambda tensor: True)
+
+
+@pytest.fixture(params=["at-once", "tape"])
+def either_path(request):
+    if request.param == "tape":
+        request.getfixturevalue("tape")

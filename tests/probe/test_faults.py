@@ -10,6 +10,8 @@ from torch import nn
 
 from probe.helpers import Attention, Root, fault_of, half, inf, nan, records_of, small_model, train
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 LOWEST = torch.finfo(torch.float16).min
 EYE = torch.eye(2).bool()
 
@@ -129,7 +131,7 @@ INTENDED = [
     lambda: torch.tensor([torch.finfo(torch.float32).min, 0]).bfloat16(),
     lambda: torch.tensor([-1e9, 3.0]).half(),
     lambda: torch.tensor([-1e6, 0.0]).half(),
-    lambda: torch.tensor([1.0, 0.0]).log() + 1,
+    lambda: (torch.tensor([1.0, 0.0]).log() + 1).softmax(-1),
     lambda: torch.minimum(torch.full((2,), inf) + 1, torch.ones(2)),
     lambda: torch.tensor([1.0, nan]).nanmean(),
     lambda: torch.tensor([1.0, nan, inf]).isfinite(),
@@ -185,10 +187,8 @@ def test_a_guard_excuses_neither_an_overflow_nor_a_nan_that_gets_past_it(kind, a
     assert fault_of(action).kind == kind
 
 
-def test_code_that_only_looks_for_a_nan_is_stopped_at_once():
-    seen = []
-    fault_of(lambda: seen.append(empty_row(torch.ones(2, 2)).softmax(-1).isnan()))
-    assert seen == []
+def test_only_looking_for_a_nan_does_not_remove_it():
+    assert fault_of(lambda: empty_row(torch.ones(2, 2)).softmax(-1).isnan()).kind == "masked-row"
 
 
 def test_a_nan_that_is_replaced_but_spoils_the_gradient_is_reported():
@@ -296,15 +296,6 @@ def test_operands_over_the_cap_are_not_saved(tmp_path, monkeypatch):
     monkeypatch.setattr("firstfault_probe.full.saving.MAX_SAVED_BYTES", 100)
     assert fault_of(lambda: large(8, 8).pow(2), save=tmp_path).get("saved").startswith("nothing: ")
     assert list(tmp_path.iterdir()) == []
-
-
-def test_a_check_that_fails_costs_only_that_check(monkeypatch, capsys):
-    def out_of_memory(_):
-        raise RuntimeError("out of memory")
-
-    monkeypatch.setattr("firstfault_probe.full.watcher.is_finite", out_of_memory)
-    assert records_of(lambda: torch.ones(2) + 1 + 1) == []
-    assert capsys.readouterr().err.count("some results of aten.add were not checked") == 1
 
 
 def test_nothing_is_left_behind():

@@ -14,7 +14,15 @@ from torch.utils.checkpoint import checkpoint
 from firstfault_probe import NumericFault, probe
 from probe.helpers import Root, fault_of, large_at, records_of, small_model, train
 
-both_probes = pytest.mark.parametrize("light", [False, True], ids=["full", "light"])
+both_probes = pytest.mark.parametrize("light", ["full", "tape", "light"], indirect=True)
+
+
+@pytest.fixture
+def light(request):
+    """Whether to use the light probe. The full one is tried on both of its paths."""
+    if request.param == "tape":
+        request.getfixturevalue("tape")
+    return request.param == "light"
 
 
 def gpt2(attention="eager"):
@@ -123,6 +131,7 @@ def test_a_gradient_that_no_scale_cures_is_reported_after_several_skips(light, k
     assert record.get("scaler").startswith(f"{record.step} steps in a row were skipped")
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_scaled_overflow_that_is_not_skipped_is_reported():
     model = small_model().half()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -154,6 +163,7 @@ def test_a_traced_model_can_be_made_and_trained(light):
     assert records_of(lambda: train(torch.jit.trace(small_model(), torch.ones(2, 4, 8)), 2), light=light) == []
 
 
+@pytest.mark.usefixtures("either_path")
 def test_accumulated_batches_are_one_step():
     model = small_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -182,6 +192,7 @@ def test_from_step_checks_nothing_before_it(light, capsys):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("either_path")
 def test_a_backward_fault_inside_a_checkpoint_has_its_forward_line(reentrant):
     model = Checkpointed(nn.Sequential(nn.Linear(8, 8, bias=False), Root()), reentrant)
     record = fault_of(lambda: train(model, 1, lambda _: torch.zeros(8)))
@@ -237,7 +248,10 @@ def test_a_probed_model_can_be_copied_saved_and_sampled_from(light):
     assert session.records == []
 
 
-def test_the_traceback_of_a_fault_ends_at_its_line():
+@pytest.mark.usefixtures("either_path")
+def test_the_exception_names_the_fault_s_line_and_its_traceback_ends_in_the_job():
     with pytest.raises(NumericFault) as caught, probe():
         small_model().half()(torch.full((1, 4, 8), 3000.0).half())
-    assert str(caught.traceback[-1].statement).strip() == "scores = q @ k.mT"
+    assert caught.value.record.get("code") == "scores = q @ k.mT"
+    assert caught.value.record.get("at") in str(caught.value)
+    assert caught.traceback[-1].path.name in ("helpers.py", "test_training.py")

@@ -1,107 +1,135 @@
-"""One operation whose result is not finite, laid out for judging."""
+"""What a tape holds: calls of operations, and the points at which the job makes use of a value."""
 
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from firstfault_probe.full.marks import Mark, Marks
-from firstfault_probe.full.operations import CASTS, PRODUCTS_WITH_BIAS, Operation
-from firstfault_probe.tensors import Extent, extent, is_checkable, largest_finite, tensors_in
+from firstfault_probe.full.operations import CASTS, Operation
+from firstfault_probe.full.readings import Reading
+from firstfault_probe.full.snapshot import Snapshot
+from firstfault_probe.places import Place
+from firstfault_probe.tensors import is_checkable, largest_finite, tensors_in
 
 # Running the operation again in a wider type needs memory that a job near its limit does not have.
 MAX_RECOMPUTED_ELEMENTS = 2**27
 
-# What each tensor that is updated in place held before, by id: a copy, or for a finite one its range or None.
-Before = dict[int, "Tensor | Extent | None"]
+FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+
+
+class Moment(NamedTuple):
+    """Where the job was."""
+
+    place: Place
+    step: int
+    phase: str
+    node: str | None  # the autograd node, in the backward pass
+    has_gradients: bool
+    is_replayed: bool  # recorded by autograd within a backward pass, as a checkpoint's second forward pass is
+
+
+class Unreadable(NamedTuple):
+    """In the place of a tensor that is empty, sparse or otherwise without plain values."""
+
+    is_empty: bool
+    requires_grad: bool
+
+
+class Smallest(NamedTuple):
+    """The lowest value of the operand of a log or a root, or the divisor that is nearest to zero."""
+
+    operand: Snapshot
+    is_divisor: bool
+    reading: Reading | None  # the value and its flat index, unless the operation overwrote them
+    from_batch: bool
+    is_count: bool
 
 
 @dataclass(eq=False)
-class Operand:
-    name: str
-    tensor: Tensor
-    values: Tensor | None  # None: it was finite, and has been overwritten
-    low: float
-    high: float
-    mark: Mark | None
-    has_range: bool = True
-
-    @property
-    def has_nan(self) -> bool:
-        return math.isnan(self.high)
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.low) and math.isfinite(self.high)
-
-
 class Call:
-    def __init__(
-        self, operation: Operation, arguments: dict[str, Any], result: Tensor, before: Before, marks: Marks
-    ) -> None:
-        self.operation = operation
-        self.arguments = arguments
-        self.result = result
-        self.low, self.high = extent(result)
-        ignored = [*operation.unread, *(["other"] if operation.name == "type_as" else [])]
-        if operation.name in PRODUCTS_WITH_BIAS and arguments.get("beta") == 0:
-            ignored.append("self")
-        self.operands = [
-            _operand(name, tensor, before.get(id(tensor), tensor), marks.get(tensor))
-            for name, value in arguments.items()
-            if name not in ignored
-            for tensor in tensors_in(value)
-        ]
-        self.bad_operands = [operand for operand in self.operands if not operand.is_finite]
-        self.scalars = [value for value in arguments.values() if isinstance(value, (int, float))]
+    operation: Operation
+    moment: Moment
+    arguments: dict[str, Any]  # with a snapshot in the place of each tensor
+    operands: list[Snapshot]  # those of floats whose values were read
+    results: list[Snapshot]
+    smallest: Smallest | None = None
 
     @property
-    def made_nan(self) -> bool:
-        return math.isnan(self.high)
+    def bad_operands(self) -> list[Snapshot]:
+        return [operand for operand in self.operands if not operand.is_finite]
 
     @property
-    def has_all_values(self) -> bool:
-        return all(operand.values is not None for operand in self.operands)
+    def scalars(self) -> list[float]:
+        return [value for value in self.arguments.values() if isinstance(value, (int, float))]
 
-    def original_arguments(self) -> dict[str, Any]:
-        """The arguments as they were before the operation, as far as they are known."""
-        originals = {id(operand.tensor): operand.values for operand in self.operands if operand.values is not None}
-        return dict(tree_map(lambda value: originals.get(id(value), value), self.arguments))
+    def argument(self, position: int) -> Any:
+        return self.arguments.get(self.operation.argument_names[position])
+
+    def original_arguments(self) -> dict[str, Any] | None:
+        """The arguments as they were before the operation; None if one of them is no longer to be had."""
+        try:
+            return {name: _restore(value) for name, value in self.arguments.items()}
+        except LookupError:
+            return None
 
     @functools.cached_property
     def true_size(self) -> float | None:
-        """The largest value of the result when it is computed in a wider type; None if that gives no answer."""
-        operation = self.operation
+        """The largest value of the results when they are computed in a wider type; None if that gives no answer."""
+        operation, narrow = self.operation, self.results[0].dtype
         if operation.name in CASTS:
-            return largest_finite(self.operands[0].tensor) if self.operands else None
-        too_large = sum(t.numel() for t in [self.result, *tensors_in(self.arguments)]) > MAX_RECOMPUTED_ELEMENTS
-        if operation.is_random or operation.namespace != "aten" or too_large or not self.has_all_values:
+            source = self.operands[0] if self.operands else None
+            if source is None or source.is_finite:
+                return source.largest if source else None
+            values = source.values()
+            return None if values is None else largest_finite(values)
+        too_large = sum(each.numel for each in self.operands + self.results) > MAX_RECOMPUTED_ELEMENTS
+        if operation.is_random or operation.namespace != "aten" or operation.is_foreach or too_large:
             return None
-        wide = torch.float32 if self.result.dtype is torch.float16 else torch.float64
+        wide = torch.float32 if narrow is torch.float16 else torch.float64
 
         def widen(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return value.to(wide if is_checkable(value) else value.dtype, copy=True)
-            return wide if value is self.result.dtype else value
+            return wide if value is narrow else value
 
         try:
-            args, kwargs = operation.split(tree_map(widen, self.original_arguments()))
-            results = tensors_in(operation.func(*args, **kwargs))
+            if (arguments := self.original_arguments()) is None:
+                return None
+            args, kwargs = operation.split(tree_map(widen, arguments))
+            results = tensors_in(operation.results(tuple(args), kwargs, operation.func(*args, **kwargs)))
+            if not results or any(result.isnan().any() or result.isposinf().any() for result in results):
+                return None
+            return max(map(largest_finite, results))
         except (RuntimeError, TypeError):
             return None  # No such kernel for the wider type, or no memory.
-        same_shape = [tensor for tensor in results if tensor.shape == self.result.shape]
-        if not same_shape or same_shape[0].isnan().any() or same_shape[0].isposinf().any():
-            return None
-        return largest_finite(same_shape[0])
 
 
-def _operand(name: str, tensor: Tensor, earlier: Tensor | Extent | None, mark: Mark | None) -> Operand:
-    if isinstance(earlier, Tensor):
-        return Operand(name, tensor, earlier, *extent(earlier), mark)
-    return Operand(name, tensor, None, *(earlier or (0.0, 0.0)), mark, has_range=earlier is not None)
+def _restore(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_restore(item) for item in value]
+    if not isinstance(value, (Snapshot, Unreadable)):
+        return value
+    if isinstance(value, Snapshot) and (tensor := value.values()) is not None:
+        return tensor
+    raise LookupError
+
+
+class Purpose(Enum):
+    LOSS = "the loss of a backward pass"
+    OUTPUT = "what a model returned"
+    SHOWN = "printed, or given to Python or NumPy"
+    FILTERED = "the same, in a function that tests for NaN itself"
+    BRANCH = "a bool was given to Python"
+    REQUIRED = "given to code that cannot do with a NaN"
+
+
+class Use(NamedTuple):
+    purpose: Purpose
+    moment: Moment
+    values: list[Snapshot]

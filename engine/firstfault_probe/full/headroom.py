@@ -12,7 +12,7 @@ from firstfault_probe.full import operations
 from firstfault_probe.full.operations import Operation
 from firstfault_probe.layers import Layer
 from firstfault_probe.record import number, table
-from firstfault_probe.tensors import FP16_MAX, extent, mask_level, tensors_in
+from firstfault_probe.tensors import FP16_MAX, extent, is_checkable, is_finite, mask_level, tensors_in
 
 MAX_ROWS = 30
 # Other batches will be larger than those that were seen.
@@ -53,7 +53,7 @@ class Headroom:
             row.output = max(row.output, _peak(tensor.detach()))
 
     def computed(self, layer: Layer, operation: Operation, result: Tensor) -> None:
-        if layer.is_passing:
+        if layer.is_passing or not is_checkable(result) or not is_finite(result):
             return
         row, peak = self._row(layer), _peak(result)
         if operation.name in operations.PRODUCTS:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_map
 
 from firstfault_probe.full.call import Call
 from firstfault_probe.record import Field, current_rank
@@ -39,19 +39,20 @@ class Operands:
     def __init__(self, call: Call) -> None:
         self.operation = call.operation
         arguments = call.original_arguments()
-        self.size = sum(v.numel() * v.element_size() for v in tree_flatten(arguments)[0] if isinstance(v, Tensor))
+        self.size = sum(operand.numel * torch.finfo(operand.dtype).bits // 8 for operand in call.operands)
         # A clone leaves behind the rest of a view's storage, which torch.save would write whole.
         self.arguments = tree_map(_clone, arguments) if self.size <= MAX_SAVED_BYTES else None
 
     def save(self, folder: str, step: int | None) -> list[Field]:
         if self.arguments is None:
-            return [("saved", f"nothing: the operands take {self.size >> 20} MiB, over {MAX_SAVED_BYTES >> 20} MiB")]
+            too_large = f"the operands take {self.size >> 20} MiB, over {MAX_SAVED_BYTES >> 20} MiB"
+            return [("saved", f"nothing: {too_large if self.size > MAX_SAVED_BYTES else 'an operand was not kept'}")]
         rank = current_rank()
         stem = f"fault-step{step}" + ("" if rank is None else f"-rank{rank}")
         args, kwargs = self.operation.split(self.arguments)
         if self.operation.is_foreach:  # The call holds one element of each list.
             listed = [str(argument.type).startswith("List") for argument in self.operation.func._schema.arguments]
-            args = [[value] if is_list else value for value, is_list in zip(args, listed)]
+            args = [[value] * (value is not None) if is_list else value for value, is_list in zip(args, listed)]
         spelled = {name: _spell(name, value) for name, value in kwargs.items()}
         keywords = ", ".join(f"{name}={text}" for name, text in spelled.items())
         tensors = {name: value for name, value in kwargs.items() if isinstance(value, Tensor)}

@@ -1,30 +1,27 @@
-"""The dispatch mode that sees every operation, and the fast path that lets nearly all of them through."""
+"""The full probe's watcher: it switches the dispatch mode on, and has values judged as the training loop goes."""
 
 from __future__ import annotations
 
 import contextlib
-import math
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from firstfault_probe.compiling import is_compiled, run_eagerly
-from firstfault_probe.full.call import Before
-from firstfault_probe.full.forward_places import ForwardPlaces
+from firstfault_probe.full import mode
+from firstfault_probe.full.call import Purpose
+from firstfault_probe.full.checker import Checker
 from firstfault_probe.full.headroom import Headroom
-from firstfault_probe.full.inquiry import Inquiry
-from firstfault_probe.full.marks import Mark, Source
-from firstfault_probe.full.operations import ALLOCATE, CAST, COMMUNICATE, COMPUTE, MOVE, SKIP, Operation
 from firstfault_probe.layers import Layer
 from firstfault_probe.patching import wrap
-from firstfault_probe.places import here
-from firstfault_probe.record import NumericFault, emit
+from firstfault_probe.places import is_called_by_user
+from firstfault_probe.record import emit
 from firstfault_probe.run import Run, Watcher
-from firstfault_probe.tensors import SeenTensors, extent, has_own_dispatch, is_finite, tensors_in, unobserved
+from firstfault_probe.tensors import all_tensors_in
 
 EAGER_NOTE = (
     "torch.compile is switched off while the full probe runs, so that each operation can be seen. "
@@ -36,14 +33,10 @@ class FullWatcher(Watcher):
     def __init__(self, run: Run, headroom: Headroom | None) -> None:
         self._run = run
         self._headroom = headroom
-        self._forward_places = ForwardPlaces(run)
-        self._inquiry = Inquiry(run, self._forward_places)
-        self._marks = self._inquiry.marks
-        self._operations: dict[Any, Operation] = {}
+        self._checker = Checker(run, headroom)
         self._undo = contextlib.ExitStack()
+        self._undo_switch = contextlib.ExitStack()
         self._owner = threading.get_ident()
-        self._optimized = SeenTensors()
-        self._is_on = False
         self._uses_compile = False
 
     def start(self) -> None:
@@ -53,153 +46,80 @@ class FullWatcher(Watcher):
     def model_called(self, model: nn.Module, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> None:
         self._uses_compile |= is_compiled(model)
         self._switch_on_when_due()
+        checker = self._checker
+        if not checker.is_on:
+            return
         # Modes belong to a thread, so a thread that runs the model is given its own, for life.
-        if self._is_on and threading.get_ident() != self._owner and not torch._C._len_torch_dispatch_stack():
-            torch._C._push_on_torch_dispatch_stack(_Mode(self._dispatch))
+        if threading.get_ident() != self._owner and not torch._C._len_torch_dispatch_stack():
+            torch._C._push_on_torch_dispatch_stack(mode.Mode(checker.dispatch))
+        with checker.guarded("the batch"):
+            checker.provenance.model_called(all_tensors_in([inputs, named_inputs]))
 
     def module_returned(self, layer: Layer, output: Any) -> None:
-        if self._headroom and self._is_on:
-            with unobserved():
+        if self._headroom and self._checker.is_on:
+            with self._checker.guarded("headroom"):
                 self._headroom.module_returned(layer, output)
 
+    def model_returned(self, output: Any) -> None:
+        self._checker.note_use(Purpose.OUTPUT, output)
+        if not (self._run.steps.has_optimizer and torch.is_grad_enabled()):  # Otherwise the loss is soon to come.
+            self._checker.settle()
+
     def loss_ready(self, loss: Tensor) -> None:
-        if self._is_on:
-            with unobserved():
-                self._inquiry.check_loss(loss)
+        self._checker.note_use(Purpose.LOSS, loss)
+        self._checker.settle()
+
+    def gradients_ready(self) -> None:
+        self._checker.settle(gradients=True)
 
     def step_ended(self) -> None:
-        self._inquiry.report_pending()
-        self._marks.sweep()
+        self._checker.settle(updates=True)
+        self._checker.provenance.step_ended()
         self._switch_on_when_due()
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        can_leave = self._checker.is_on and threading.get_ident() == self._owner and mode.is_on_top()
+        if can_leave:
+            self._switch_off()
+        try:
+            yield
+        finally:
+            if can_leave:
+                self._switch_on()
+
     def close(self) -> None:
-        self._is_on = False
+        self._switch_off()
         self._undo.close()
         if self._headroom and (lines := self._headroom.lines()):
             emit(lines)
-        self._inquiry.report_pending()
+        # At the end of a `with` block the exception is in flight. At the end of a process it has been printed.
+        error = sys.exc_info()[1] if self._run.options.command is None else getattr(sys, "last_value", None)
+        self._checker.finish(has_failed=error is not None)
 
     def _switch_on_when_due(self) -> None:
         # Under another mode, the end of its `with` block would take this one off instead.
         can_push = threading.get_ident() == self._owner and not torch._C._len_torch_dispatch_stack()
-        if not self._is_on and self._run.is_due and (can_push or self._run.options.from_step == 1):
-            self._is_on = True
-            self._undo.callback(run_eagerly())
-            self._undo.enter_context(_Mode(self._dispatch))
-        if self._is_on and self._uses_compile:
+        if not self._checker.is_on and self._run.is_due and (can_push or self._run.options.from_step == 1):
+            self._switch_on()
+        if self._checker.is_on and self._uses_compile:
             self._run.note(EAGER_NOTE)
 
+    def _switch_on(self) -> None:
+        checker, undo = self._checker, self._undo_switch
+        checker.is_on = True
+        undo.callback(run_eagerly())
+        undo.callback(mode.step_aside_for_higher_order_operators(checker.note_unchecked))
+        undo.callback(mode.watch_exits(checker.note_shown))
+        undo.enter_context(mode.Mode(checker.dispatch))
+
+    def _switch_off(self) -> None:
+        self._checker.is_on = False
+        self._undo_switch.close()
+
     def _compile(self, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Libraries compile helpers on import, which says nothing about this run.
-        if here(None).innermost == here(None).user:
+        # Libraries compile helpers on import, and torch does for flex_attention, which says nothing about this run.
+        if is_called_by_user():
             self._uses_compile = True
             self._switch_on_when_due()
         return compile(*args, **kwargs)
-
-    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._run.stopped or not self._is_on:
-            return func(*args, **kwargs)
-        operation = self._operations.get(func)
-        if operation is None:
-            if not hasattr(func, "_schema") or not hasattr(func, "tags"):  # flex_attention, cond and their kin
-                return func(*args, **kwargs)
-            operation = self._operations[func] = Operation(func)
-        role = operation.role
-        if role == SKIP:
-            return func(*args, **kwargs)
-
-        self._forward_places.note_operation()
-        if role == CAST and not _narrows(operation, args, kwargs):
-            role = MOVE
-        elif operation.is_bounded(args) and not operation.unread and not self._marks.covers(args[0]):
-            return func(*args, **kwargs)
-        is_update = operation.updated and role == COMPUTE
-        before = self._look_before(operation, args, kwargs) if is_update else {}
-        returned = func(*args, **kwargs)
-        try:
-            if role == MOVE:
-                self._inquiry.moved(operation, args, kwargs, returned)
-            elif role == ALLOCATE:
-                for tensor in tensors_in(returned):
-                    self._marks.allocated(tensor, here(self._run.layers.current))
-            elif role == COMMUNICATE:
-                self._note_received([args, returned])
-            else:
-                self._check(operation, args, kwargs, returned, before)
-        except NumericFault:
-            raise
-        except Exception as error:
-            # A device may lack a kernel or the memory for a check. That is no reason to lose the run.
-            self._run.note(f"some results of {operation.title} were not checked: {type(error).__name__}")
-        return returned
-
-    def _look_before(self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Before:
-        """An update in place destroys the evidence of whether its operand was already bad."""
-        arguments = operation.named(args, kwargs)
-        before: Before = {}
-        for name in operation.updated:
-            for tensor in tensors_in(arguments.get(name)):
-                if self._is_known_finite(tensor):
-                    before[id(tensor)] = None
-                    continue
-                low, high = extent(tensor)
-                is_plain = math.isfinite(low) and math.isfinite(high) and self._marks.get(tensor) is None
-                before[id(tensor)] = (low, high) if is_plain and not self._run.options.save else tensor.clone()
-        return before
-
-    def _is_known_finite(self, tensor: Tensor) -> bool:
-        """The optimizer updates the same tensors over and over, and each update is checked. Once is enough before."""
-        run = self._run
-        if not run.in_optimizer or tensor.dtype is torch.float16 or run.options.save or self._marks.covers(tensor):
-            return False
-        return not self._optimized.add(tensor)
-
-    def _check(
-        self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any, before: Before
-    ) -> None:
-        if self._inquiry.pending:
-            self._inquiry.follow_pending(operation, args, kwargs, returned)
-        for result in operation.results(args, kwargs, returned):
-            if not is_finite(result):
-                self._inquiry.examine(operation, operation.named(args, kwargs), returned, result, before)
-                continue
-            if operation.written:
-                self._marks.overwritten(result)
-            if self._headroom and not self._run.backward_depth and (layer := self._run.layers.current):
-                self._headroom.computed(layer, operation, result)
-
-    def _note_received(self, values: list[Any]) -> None:
-        # The collective may still be running, so its result is not read here.
-        for tensor in tensors_in(values):
-            mark = self._marks.get(tensor)
-            if mark is None or mark.source < Source.RECEIVED:
-                self._marks.set(tensor, Mark(Source.RECEIVED))
-
-
-def _narrows(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a cast can overflow. Only the common spellings are told apart; the rest are checked."""
-    if operation.name == "_to_copy":
-        source, target = args[0].dtype, kwargs.get("dtype") or args[0].dtype
-    elif operation.name == "copy" and isinstance(args[1], Tensor):
-        source, target = args[1].dtype, args[0].dtype
-    else:
-        return True
-    is_widening = target is torch.float64 or (target is torch.float32 and source is not torch.float64)
-    return source is not target and target.is_floating_point and not is_widening
-
-
-class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    supports_higher_order_operators = True
-
-    def __init__(self, dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._dispatch = dispatch
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Compilation is off anyway, and torch's guard would import Dynamo and slow every operation.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(has_own_dispatch(kind) and kind.__name__ != "FakeTensor" for kind in types):
-            return NotImplemented  # A DTensor then runs its local operations, and those come back here.
-        return self._dispatch(func, args, kwargs or {})

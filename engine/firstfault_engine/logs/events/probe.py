@@ -34,8 +34,10 @@ _FACTS = (
     "learning rate",
     "unseen",
     "onset",
+    "smallest",
+    "from batch",
 )
-_EVIDENCE = ("code", "true size", "weight", "origin", "jumped", "labels", "operand", "result", "scaler")
+_EVIDENCE = ("code", "true size", "weight", "origin", "jumped", "labels", "smallest", "operand", "result", "scaler")
 
 
 def find_probe_records(scene: Scene) -> Iterator[Event]:

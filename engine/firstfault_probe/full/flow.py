@@ -1,0 +1,253 @@
+"""Follows each Inf and NaN from the operation that made it, and judges it by where it goes."""
+
+from __future__ import annotations
+
+import functools
+
+from firstfault_probe.full import limits, operations
+from firstfault_probe.full.call import BACKWARD, FORWARD, OPTIMIZER, Call, Purpose, Use
+from firstfault_probe.full.classify import Birth, classify, origin_of
+from firstfault_probe.full.describe import INNOCENT, fault_record, loss_record
+from firstfault_probe.full.saving import Operands
+from firstfault_probe.full.snapshot import Snapshot
+from firstfault_probe.full.taint import Memory, Origin, Source, Taint, next_order
+from firstfault_probe.places import Frame
+from firstfault_probe.record import Record
+from firstfault_probe.run import Run
+
+GUARD_NOTE = "the code replaces the value, but its gradient is still NaN"
+
+
+class Flow:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        # The tensors that hold a suspect value which no operation has taken further, oldest first.
+        self._ends: dict[Taint, Memory] = {}
+        self._untested: list[Taint] = []  # tested since Python last asked for a bool
+        self._went_on_at = 0  # the order of the latest model output or loss
+        self._unneeded: set[tuple[Frame | None, Frame | None]] = set()  # lines whose value the job has done without
+
+    @property
+    def has_ends(self) -> bool:
+        return bool(self._ends)
+
+    def follow(self, entry: Call | Use) -> None:
+        if isinstance(entry, Use):
+            self._used(entry)
+        elif entry.operation.role == operations.COMMUNICATE:
+            self._sent(entry)
+        else:
+            self._called(entry)
+
+    def judge_ends(self, gradients: bool = False, updates: bool = False) -> None:
+        """Judge the values that can go no further: those that are freed, and the gradients or updates if told so."""
+        for taint, memory in list(self._ends.items()):
+            is_due = (gradients and taint.in_gradients) or (updates and taint.in_optimizer)
+            if is_due or memory.taint is not taint or memory.is_freed:
+                self._judge_end(taint, is_last_word=is_due)
+
+    def finish(self, has_failed: bool) -> None:
+        for taint in list(self._ends):
+            if has_failed:  # The test for NaN may be what ended the job.
+                taint.is_handled = False
+            self._judge_end(taint, is_last_word=True)
+
+    def _judge_end(self, taint: Taint, is_last_word: bool) -> None:
+        origin = taint.origin
+        is_lost = origin.source is Source.OVERFLOW or taint.in_gradients or taint.in_optimizer
+        line = (origin.place.user, origin.place.library) if origin.place else (None, None)
+        if taint.order < origin.removed_at and (taint.is_tested or not is_lost):
+            pass  # A sibling of what the code removed, such as the mask that it removed it with.
+        elif taint.is_handled or (taint.may_be_packed and not taint.from_model):
+            pass
+        elif is_lost or taint.from_model or taint.is_tested or taint.is_shown:
+            self._report(taint)
+        elif taint.order < self._went_on_at or line in self._unneeded:
+            self._unneeded.add(line)  # Nothing read it, and the model ran or trained without it.
+        elif is_last_word:
+            self._report(taint)
+        else:
+            return
+        self._ends.pop(taint, None)
+
+    def _called(self, call: Call) -> None:
+        suspects = [(each, taint) for each in call.operands if (taint := each.memory.taint) and taint.origin.is_suspect]
+        results = [result for result in call.results if result.dtype.is_floating_point]
+        taints = [None if result.is_finite else self._taint_of(call, result, suspects) for result in results]
+        # A checkpoint's second forward pass may stop short of the code that removes the value.
+        is_end = not call.moment.is_replayed
+        if call.operation.name == "abs":  # The first half of isfinite, which may look at what has been dealt with.
+            is_end &= any(taint in self._ends for _, taint in suspects)
+        for result, taint in zip(results, taints):
+            self._write(call, result, taint, is_end)
+        for operand, taint in suspects:
+            if operand.is_finite:
+                self._ends.pop(taint, None)  # The code took a slice that leaves it out.
+            elif any(new and new.origin.source >= Source.UNDEFINED for new in taints):
+                self._ends.pop(taint, None)
+            elif results or (call.results and call.operation.role == operations.CAST):
+                self._removed(call, operand, taint)
+            else:
+                self._inspected(call, operand, taint)
+        for result, taint in zip(results, taints):
+            if taint and _is_beyond_repair(call, result, taint):
+                self._report(taint)
+
+    def _taint_of(self, call: Call, result: Snapshot, suspects: list[tuple[Snapshot, Taint]]) -> Taint | None:
+        found, moment = classify(call, result), call.moment
+        if found is None:
+            return None
+        taint = Taint(self._born(found, call, result) if isinstance(found, Birth) else found)
+        taint.in_gradients, taint.in_optimizer = moment.phase == BACKWARD, moment.phase == OPTIMIZER
+        if isinstance(found, Birth):
+            # Between the backward pass and the update, this is clipping or a scaler's own check.
+            is_about_gradients = found.is_overflow or found.kind in ("received", "hidden-kernel")
+            taint.in_gradients |= moment.phase == FORWARD and moment.has_gradients and is_about_gradients
+            taint.may_be_packed = call.operation.namespace != "aten" and not found.is_overflow
+            if found.is_overflow:
+                limits.start(taint, call, result)
+            if found.kind == "bad-weights":
+                self._report(taint)
+        for operand, earlier in reversed(suspects):
+            if earlier.origin is found and not operand.is_finite:
+                taint.in_gradients |= earlier.in_gradients and not taint.in_optimizer
+                taint.from_model |= earlier.from_model
+                taint.may_be_packed = earlier.may_be_packed and call.operation.role != operations.COMPUTE
+                if found.source is Source.OVERFLOW:
+                    limits.carry(taint, earlier, call, operand, result)
+        return taint
+
+    def _born(self, birth: Birth, call: Call, result: Snapshot) -> Origin:
+        source = Source.OVERFLOW if birth.is_overflow else Source.UNDEFINED
+        origin = Origin(source, call.moment.place, functools.partial(self._record, birth, call, result))
+        if result.held is not None:  # The tensors are here now, and must not be kept.
+            record = self._record(birth, call, result)
+            origin.make_record = lambda: record
+        # Whatever else reads the same tensor has met the same value.
+        for operand in call.bad_operands if birth.kind in INNOCENT else ():
+            operand.memory.taint = Taint(origin)
+        return origin
+
+    def _record(self, birth: Birth, call: Call, result: Snapshot) -> Record:
+        options = self._run.options
+        record = fault_record(birth, call, result)
+        if options.from_step > 1 and birth.kind in ("bad-input", "bad-weights"):
+            record.fields.append(("unseen", f"steps before {options.from_step} were not checked"))
+        if options.save and not self._run.records:
+            operands, folder = Operands(call), options.save
+            record.late_fields = lambda: operands.save(folder, record.step)
+        return record
+
+    def _write(self, call: Call, result: Snapshot, taint: Taint | None, is_end: bool) -> None:
+        memory, old = result.memory, result.memory.taint
+        is_view = not call.operation.written and any(each.memory is memory for each in call.operands)
+        if is_view and old is not None:
+            return
+        if old is not None and call.operation.overwritten and taint is None:
+            is_lost = old.origin.source is Source.OVERFLOW or old.in_gradients
+            if not (is_lost and result.is_whole):  # The code has put values of its own in that place.
+                self._ends.pop(old, None)
+        if result.is_whole or (taint and (old is None or taint.origin.source >= old.origin.source)):
+            memory.taint = taint
+            if taint and taint.origin.is_suspect and is_end:
+                self._ends[taint] = memory
+
+    def _removed(self, call: Call, operand: Snapshot, taint: Taint) -> None:
+        """The operation took the value in, and none of its results holds it."""
+        origin = taint.origin
+        if origin.source is Source.OVERFLOW and not limits.is_right(taint, call, operand, call.results[0]):
+            self._report(taint)
+        elif call.results[0].dtype.is_floating_point or not operand.has_nan:  # As an integer, NaN is garbage.
+            origin.removed_at = next_order()
+            self._ends.pop(taint, None)
+
+    def _inspected(self, call: Call, operand: Snapshot, taint: Taint) -> None:
+        """The operation gave bools or indices."""
+        is_overflow = taint.origin.source is Source.OVERFLOW
+        if call.operation.role == operations.MOVE and call.results and call.results[0].memory is operand.memory:
+            self._ends.pop(taint, None)  # It was never a number, and is read as bytes again.
+        elif _tests_for_nan(call) or is_overflow:
+            taint.is_tested = True
+            if not is_overflow and not operand.requires_grad and not taint.from_model and not taint.in_gradients:
+                self._untested.append(taint)
+        elif not operand.has_nan or taint.is_tested or (call.operation.is_pointwise and not taint.from_model):
+            # An infinity compares and sorts as it should, and NaN fails a comparison, as a filter wants.
+            taint.origin.removed_at = next_order()
+            self._ends.pop(taint, None)
+
+    def _sent(self, call: Call) -> None:
+        for operand in call.operands:
+            taint = operand.memory.taint
+            if taint is None or taint not in self._ends or any(each.memory is operand.memory for each in call.results):
+                continue
+            for result in call.results:
+                result.memory.taint = taint
+                self._ends[taint] = result.memory
+
+    def _used(self, use: Use) -> None:
+        purpose = use.purpose
+        if purpose is Purpose.BRANCH:
+            for tested in self._untested:
+                tested.is_handled = True
+            self._untested.clear()
+        for value in use.values:
+            taint = value.memory.taint
+            if taint is None or not taint.origin.is_suspect:
+                if purpose is Purpose.LOSS and not value.is_finite:
+                    self._reached_loss(use, value)
+            elif purpose is Purpose.OUTPUT:
+                taint.from_model = True
+            elif value.is_finite:
+                self._ends.pop(taint, None)
+            elif purpose in (Purpose.LOSS, Purpose.REQUIRED) or _is_no_metric(taint, value):
+                self._report(taint)
+            else:
+                taint.is_shown = True
+                taint.is_handled |= purpose is Purpose.FILTERED and not (taint.from_model or value.requires_grad)
+        if purpose in (Purpose.LOSS, Purpose.OUTPUT):
+            self._went_on_at = next_order()
+            self._untested.clear()
+
+    def _reached_loss(self, use: Use, loss: Snapshot) -> None:
+        """The last net: a value that was excused all the way must not reach the loss."""
+        origin = origin_of(loss)
+        if origin is None or origin.source is not Source.REPORTED:
+            loss.memory.taint = Taint(Origin(Source.REPORTED))
+            self._run.report(loss_record(use.moment, loss, origin))
+
+    def _report(self, taint: Taint) -> None:
+        origin = taint.origin
+        self._ends.pop(taint, None)
+        make_record, origin.make_record, origin.source = origin.make_record, None, Source.REPORTED
+        if make_record is None:
+            return
+        record = make_record()
+        if origin.removed_at and (taint.in_gradients or taint.in_optimizer) and record.get("phase") == FORWARD:
+            record.fields.append(("guard", GUARD_NOTE))
+        if taint.in_gradients or record.kind == "received":
+            self._run.report_in_gradients(record)
+        else:
+            self._run.report(record)
+
+
+def _is_beyond_repair(call: Call, result: Snapshot, taint: Taint) -> bool:
+    """Whether an overflow has spoilt values that were good, as it does a whole row in a softmax or a product."""
+    operation = call.operation
+    mixes_values = operation.role == operations.COMPUTE and not operation.is_pointwise
+    return taint.origin.source is Source.OVERFLOW and result.has_nan and mixes_values
+
+
+def _is_no_metric(taint: Taint, value: Snapshot) -> bool:
+    """Whether showing the value settles it. A metric that is undefined may be printed, and left out afterwards."""
+    if taint.origin.source is Source.OVERFLOW or taint.in_gradients:
+        return True
+    return value.requires_grad and value.numel == 1
+
+
+def _tests_for_nan(call: Call) -> bool:
+    """Whether it is `isnan` or one of its kin, or a part of one: `x != x`, or a comparison with infinity."""
+    name = call.operation.name
+    if name not in ("eq", "ne"):
+        return name in ("isfinite", "isinf", "isnan", "isneginf", "isposinf")
+    other = call.argument(1)
+    return other.memory is call.argument(0).memory if isinstance(other, Snapshot) else abs(other) == float("inf")

@@ -1,0 +1,124 @@
+"""Why a tensor may hold Inf or NaN. This is kept by storage, so views share it, and it keeps no memory alive."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from firstfault_probe.full.readings import Reading
+from firstfault_probe.places import Place
+from firstfault_probe.record import Record
+
+FIRST_SWEEP = 256
+
+next_order = itertools.count(1).__next__
+
+
+class Source(IntEnum):
+    """Of two sources that meet in an operation, the higher is passed on."""
+
+    MASK = 1  # an infinite fill, or mask arithmetic
+    OUTSIDE = 2  # it was there when the probe first saw the tensor, or was spelled out as data
+    BLANK = 3  # uninitialised memory
+    HIDDEN = 4  # written by a kernel that torch does not dispatch
+    RECEIVED = 5  # written by a collective
+    UNDEFINED = 6  # 0 / 0, log(0) and the like: there is no true value to lose, so the code may put in its own
+    OVERFLOW = 7  # the true value was finite, and is lost
+    REPORTED = 8  # the spread of a fault that has its record
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where a value was born. All that it spreads to share this."""
+
+    source: Source
+    place: Place | None = None
+    make_record: Callable[[], Record] | None = None  # of a suspect, should it prove to be a fault
+    order: int = field(default_factory=next_order)
+    removed_at: int = 0  # the order of the latest operation that got rid of it
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.make_record is not None
+
+
+@dataclass(eq=False)
+class Taint:
+    """The Inf or NaN that one tensor holds, and what has happened to it on its way there."""
+
+    origin: Origin
+    order: int = field(default_factory=next_order)
+    in_gradients: bool = False
+    in_optimizer: bool = False
+    from_model: bool = False  # a model returned it, or what it was computed from
+    may_be_packed: bool = False  # as a custom operator returned it, which may be bytes in a float's clothing
+    # Of an overflow:
+    least_size: float = 0.0  # what the true magnitude is at least
+    is_exponential: bool = False
+    is_norm: bool = False  # a sum or a root, such as values are divided by to normalise them
+    # What the code has done with this very tensor:
+    is_tested: bool = False
+    is_shown: bool = False  # printed, or taken out of torch
+    is_handled: bool = False  # Python code tested for it, and so may have done without it
+
+
+@dataclass(eq=False)
+class Label:
+    """What is known of a storage that was written in a way that the probe does not check."""
+
+    source: Source
+    place: Place | None = None
+    checksum: Reading | None = None  # of blank memory, until an operation writes to it
+    unwritten_bytes: int = 0
+
+
+class Memory:
+    """One storage."""
+
+    __slots__ = ("extent", "label", "reference", "taint")
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        # The weak reference keeps a dead storage's address from being reused, but not its memory.
+        self.reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+        self.taint: Taint | None = None
+        self.label: Label | None = None
+        self.extent: tuple[object, Reading] | None = None  # the dtype and the reading of all of it, while on a tape
+
+    @property
+    def is_freed(self) -> bool:
+        return bool(self.reference.expired())  # type: ignore[no-untyped-call]
+
+
+class Memories:
+    def __init__(self) -> None:
+        self.known: dict[int, Memory] = {}
+        self._sweep_at = FIRST_SWEEP
+
+    def of(self, storage: UntypedStorage) -> Memory:
+        memory = self.known.get(storage._cdata)
+        if memory is None:
+            if len(self.known) > self._sweep_at:
+                self._forget_freed()
+            memory = self.known[storage._cdata] = Memory(storage)
+        return memory
+
+    def is_marked(self, tensor: Tensor) -> bool:
+        memory = self.known.get(tensor.untyped_storage()._cdata)
+        return memory is not None and (memory.taint is not None or memory.label is not None)
+
+    def sweep(self) -> None:
+        """Forget the readings too: a kernel that the probe cannot see may have changed a weight since."""
+        for memory in list(self.known.values()):
+            memory.extent = None
+        self._forget_freed()
+
+    def _forget_freed(self) -> None:
+        for key, memory in list(self.known.items()):
+            if memory.is_freed:
+                self.known.pop(key, None)
+        self._sweep_at = max(FIRST_SWEEP, 2 * len(self.known))
