@@ -28,6 +28,7 @@ def linters_for(
     ignore: Sequence[str] = (),
     assume_fp16: bool = False,
     default_project: Path | None = None,
+    python: Path | None = None,
 ) -> list[tuple[Linter, list[Path]]]:
     """One linter for each project that the paths lie in. `select` replaces the project's own; `ignore` adds to it."""
     projects: dict[Path, list[Path]] = {}
@@ -44,5 +45,5 @@ def linters_for(
             settings.ignore = [name for name in settings.ignore if name not in select]
         settings.ignore = [*settings.ignore, *ignore]
         settings.assume_fp16 |= assume_fp16
-        linters.append((Linter(project, load_rules(), settings), group))
+        linters.append((Linter(project, load_rules(), settings, python), group))
     return linters

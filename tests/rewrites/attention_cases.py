@@ -42,19 +42,7 @@ EXPRESSIBLE = {
     "an f-string": 'return einsum(f"bhid,bhjd->bhij", q, k).softmax(-1) @ v',
     "linear": "key = k[0, 0]\nreturn F.linear(q, key).softmax(-1) @ v",
     "addmm": "return torch.addmm(bias[0], q[0, 0], k[0, 0].t(), alpha=0.5).softmax(-1) @ v[0, 0]",
-    "indexed fills": """
-        s = q @ k.mT
-        s[..., 5:] = -math.inf
-        s[~keep.expand(2, 3, 5, 7)] = float("-inf")
-        return s.softmax(-1) @ v
-    """,
     "a slice of the keys": "s = q @ k.mT\ns[..., 5:] = -math.inf\nreturn s.softmax(-1) @ v",
-    "an indexed fill, with queries that the batch shares": """
-        latents = q[:1]
-        s = latents @ k.mT
-        s[0, :, :, 3:] = -math.inf
-        return s.softmax(-1) @ v
-    """,
     "cast twice in a branch": """
         s = q @ k.mT
         if self.rate:
@@ -259,9 +247,27 @@ EXPRESSIBLE = {
     """,
     "reshaped for the mask": """
         s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).transpose(1, 2))
-        if bias is not None:
-            s = (s.view(2, 3, 5, 7) + bias).view(6, 5, 7)
+        s = s.view(2, 3, 5, 7).masked_fill(~holes, -1e9).view(6, 5, 7)
         return torch.bmm(F.softmax(s, dim=-1), v.flatten(0, 1))
+    """,
+    "reshaped for an optional mask": """
+        batch, heads = q.shape[:2]
+        merged = (batch * heads, -1, 8)
+        s = torch.bmm(q.reshape(*merged), k.reshape(merged).transpose(1, 2))
+        if bias is not None:
+            s = s.view(batch, heads, 5, 7) + bias
+            s = s.view(batch * heads, 5, 7)
+        return torch.bmm(F.softmax(s, dim=-1), v.flatten(0, 1))
+    """,
+    "an indexed fill of one key": """
+        s = einsum("bhid,bhjd->bhij", q, k)
+        s[:, :, :, 2] = -math.inf
+        return s.softmax(-1) @ v
+    """,
+    "a result that is changed in place": """
+        out = ((q @ k.mT).softmax(-1) @ k).transpose(1, 2).flatten(2)
+        out *= 1e-3
+        return out
     """,
     "softmax in each arm": """
         s = q @ k.mT
@@ -270,19 +276,6 @@ EXPRESSIBLE = {
         else:
             p = F.softmax(s.float(), dim=-1).type_as(s)
         return p @ v
-    """,
-    "shifted windows": """
-        q = q.reshape(2, 3, 5, 8) * self.scale
-        attn = q @ k.transpose(-2, -1)
-        attn = attn + bias.unsqueeze(0)
-        if keep is not None:
-            shift = torch.zeros_like(keep[:, 0], dtype=q.dtype).masked_fill(~keep[:, 0], -100.0)
-            attn = attn.view(1, 2, 3, 5, 7) + shift.unsqueeze(1).unsqueeze(0)
-            attn = attn.view(-1, 3, 5, 7)
-            attn = self.attend(attn)
-        else:
-            attn = self.attend(attn)
-        return self.drop(attn) @ v
     """,
     "deletions": """
         s = q @ k.mT
@@ -324,8 +317,39 @@ EXPRESSIBLE = {
     """,
 }
 
-# SDPA would change the meaning, or cannot be shown not to: only the fp32 fix is offered.
+# SDPA would need a mask as large as the scores, or cannot be shown to keep the meaning: only the fp32 fix is offered.
 INEXPRESSIBLE = {
+    "indexed fills": """
+        s = q @ k.mT
+        s[..., 5:] = -math.inf
+        s[~keep.expand(2, 3, 5, 7)] = float("-inf")
+        return s.softmax(-1) @ v
+    """,
+    "an indexed fill, with queries that the batch shares": """
+        latents = q[:1]
+        s = latents @ k.mT
+        s[0, :, :, 3:] = -math.inf
+        return s.softmax(-1) @ v
+    """,
+    "reshaped for the mask, to a size that may fit only then": """
+        s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).transpose(1, 2))
+        if bias is not None:
+            s = (s.view(2, 3, 5, 7) + bias).view(6, 5, 7)
+        return torch.bmm(F.softmax(s, dim=-1), v.flatten(0, 1))
+    """,
+    "shifted windows": """
+        q = q.reshape(2, 3, 5, 8) * self.scale
+        attn = q @ k.transpose(-2, -1)
+        attn = attn + bias.unsqueeze(0)
+        if keep is not None:
+            shift = torch.zeros_like(keep[:, 0], dtype=q.dtype).masked_fill(~keep[:, 0], -100.0)
+            attn = attn.view(1, 2, 3, 5, 7) + shift.unsqueeze(1).unsqueeze(0)
+            attn = attn.view(-1, 3, 5, 7)
+            attn = self.attend(attn)
+        else:
+            attn = self.attend(attn)
+        return self.drop(attn) @ v
+    """,
     "bound by a walrus": "weights = (s := q @ k.mT).softmax(-1)\nreturn weights @ v",
     "bound by a walrus, and read later": "(s := q @ k.mT)\nreturn s.softmax(-1) @ v",
     "a fill that a tiny scale undoes": "return ((q @ k.mT).masked_fill(~keep, -1e9) * 1e-9).softmax(-1) @ v",

@@ -112,6 +112,10 @@ class Linter:
         """The files that `lint_paths` reports on."""
         return _to_lint(self._find(paths))
 
+    def is_excluded(self, path: Path) -> bool:
+        """Whether the file is linted only if it is named."""
+        return self._workspace.is_excluded(_absolute(path))
+
     def is_reached(self, path: Path) -> bool:
         """Whether one of the entry points that have been indexed runs through the file."""
         return bool(self._index.traces_through(_absolute(path)))
@@ -216,7 +220,7 @@ class Linter:
     def _changed(self, path: Path) -> None:
         self._changes += 1
         self._index.changed(path)
-        if self._workspace.features.changed(path):
+        if self._workspace.features.changed(path) | self._workspace.attribute_writes.changed(path):
             self._remembered = {file: kept for file, kept in self._remembered.items() if not kept.has_fixes}
         self._remembered = {file: kept for file, kept in self._remembered.items() if path not in kept.files_read}
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from firstfault_engine.errors import InputError
+from firstfault_engine.source.attribute_writes import AttributeWrites
 from firstfault_engine.source.configuration import Configuration
-from firstfault_engine.source.discovery import SOURCE_SUFFIXES, walk
+from firstfault_engine.source.discovery import SOURCE_SUFFIXES, is_excluded, walk
 from firstfault_engine.source.editing.documents import Texts, read_document
 from firstfault_engine.source.features import Features
 from firstfault_engine.source.module import Module
@@ -34,6 +35,7 @@ class Workspace:
         self.comings_and_goings = 0  # of files; each may change what an import or a setting stands for
         self._python = python
         self.features = Features(self)
+        self.attribute_writes = AttributeWrites(self)
         self._exclude = exclude
         self._unsaved: dict[Path, Texts] = {}
         self._parsed: OrderedDict[Path, Parsed] = OrderedDict()
@@ -106,6 +108,9 @@ class Workspace:
 
     def walk(self, folder: Path, unreadable: dict[Path, str] | None = None) -> Iterator[list[Path]]:
         return walk(folder, self.project, self._exclude, {} if unreadable is None else unreadable)
+
+    def is_excluded(self, path: Path) -> bool:
+        return is_excluded(path, self.project, self._exclude)
 
     @property
     def files(self) -> Collection[Path]:

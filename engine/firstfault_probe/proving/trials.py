@@ -21,6 +21,8 @@ RIGHT_IN_FP16 = 1e-2
 BROKEN = 0.1
 FIRST_WITH_CPU_FP16_AUTOCAST = "2.2.0a0"  # torch compares its version with a string as a version
 
+SDPA = "scaled_dot_product_attention"
+
 VERIFIED, WRONG, NOT_VERIFIED = "verified", "WRONG", "not verified"
 
 
@@ -50,6 +52,8 @@ def verify_findings(findings: list[dict[str, Any]]) -> tuple[list[str], bool]:
 
 
 def _verify(proof: dict[str, Any] | None) -> tuple[str, str, list[str]]:
+    if proof is None:
+        raise Unverifiable("it cannot be run apart from the program; apply it, and run that under `firstfault probe`")
     before, after = _snippets(proof)
     ordinary = _fitting_setting(before, after)
     same = _try(after, ordinary, torch.float32, before)
@@ -73,15 +77,22 @@ def _verify(proof: dict[str, Any] | None) -> tuple[str, str, list[str]]:
     # Code that is written for autocast may mix dtypes without it, both before and after.
     pairs = [(old, new) for old, new in pairs if not (old.failure and new.failure and "overflow" not in old.failure)]
     if any(not new.is_within(max(RIGHT_IN_FP16, 2 * old.error if old.is_within(BROKEN) else 0)) for old, new in pairs):
+        if SDPA in proof["after"] and _cpu_attention_overflows():
+            reason = f"{SDPA} itself overflows on this CPU in torch {torch.__version__}; try it on the GPU"
+            return NOT_VERIFIED, reason, table(rows)
         return WRONG, "the replacement is not right in fp16", table(rows)
     if all(old.is_within(BROKEN) for old, _ in pairs):
         return NOT_VERIFIED, "the two agree, but no generated input broke the old code", table(rows)
     return VERIFIED, "the same in fp32, and right in fp16 where the old code breaks", table(rows)
 
 
-def _snippets(proof: dict[str, Any] | None) -> tuple[Snippet, Snippet]:
-    if proof is None:
-        raise Unverifiable("it cannot be run apart from the program; apply it, and run that under `firstfault probe`")
+def _cpu_attention_overflows() -> bool:
+    """Some older builds multiply in fp16 on the CPU, where the fused GPU kernels sum in fp32."""
+    large = torch.full((1, 1, LENGTH, LENGTH), GAINS[0], dtype=torch.float16)
+    return not torch.nn.functional.scaled_dot_product_attention(large, large, large).isfinite().all()
+
+
+def _snippets(proof: dict[str, Any]) -> tuple[Snippet, Snippet]:
     if unknown := [text for text, role in proof["inputs"].items() if role == "unknown"]:
         raise Unverifiable(f"cannot build {', '.join(f'`{text}`' for text in unknown)} without running the file")
     try:

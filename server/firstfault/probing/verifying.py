@@ -1,9 +1,11 @@
 """Finds the fixes at FILE[:LINE], and has the training interpreter run each beside the code that it replaces."""
 
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
-from firstfault.linting import lint
+from firstfault.linting import linters_for
 from firstfault.paths import short_path
 from firstfault.probing.interpreter import run_check
 from firstfault.render.findings import why_not
@@ -18,7 +20,8 @@ NOT_VERIFIED = 1
 
 def verify_fixes(target: str, python: str | None) -> int:
     path, line = _split(target)
-    findings = _findings(path, line)
+    program = python and shutil.which(os.path.expanduser(python))
+    findings = _findings(path, line, Path(program).absolute() if program else None)
     if not findings:
         print(printable(f"{target}: not verified: lint finds nothing to fix there. To test the code as it is now, run"))
         print("  firstfault probe -- <your training command>")
@@ -38,8 +41,9 @@ def _split(target: str) -> tuple[Path, int | None]:
     return path, int(number) if has_line else None
 
 
-def _findings(path: Path, line: int | None) -> list[Finding]:
-    result = lint([path])
+def _findings(path: Path, line: int | None, python: Path | None) -> list[Finding]:
+    [(linter, paths)] = linters_for([path], python=python)
+    result = linter.lint_paths(paths)
     if not result.files:
         raise InputError(f"{path}: {result.skipped[0].reason if result.skipped else 'not a Python file or notebook'}")
     if line is None:

@@ -1,13 +1,13 @@
-"""SDPA's `scale` and `dropout_p`, from the steps of a chain."""
+"""SDPA's `scale`, `is_causal` and `dropout_p`, from the steps of a chain."""
 
 import ast
 
 from firstfault_engine.source.module import last_name
 from firstfault_rules.lint._attention.chain import Chain, Step, stacked_layers
 from firstfault_rules.lint._rewriting.rewrite import Rewrite, as_primary
-from firstfault_rules.lint._rewriting.withheld import need
+from firstfault_rules.lint._rewriting.withheld import Withheld, need
 from firstfault_rules.lint._tracing.kinds import Kind, kind_of
-from firstfault_rules.lint._tracing.operations import literal
+from firstfault_rules.lint._tracing.operations import SHAPE_READS, literal
 from firstfault_rules.lint._tracing.tracer import Tracer
 
 Moved = list[tuple[ast.expr, ast.stmt]]  # expressions that the call reads, and the statements that used to
@@ -16,19 +16,26 @@ _SCALE_NAMES = ("scale", "scaling", "scale_factor", "temperature", "tau")
 
 
 def scale_argument(rewrite: Rewrite, chain: Chain, query: str) -> tuple[str, str, Moved]:
-    """The scale, always given since SDPA has its own, and the queries with any tensor factor folded in."""
+    """The scale, 1.0 where the code has none, and the queries with any tensor factor folded in."""
     scale = ""
     moved: Moved = []
     for step in chain.of_kind("scale"):
         assert step.operand
-        kind = need(_kind_of_factor(rewrite.tracer, step.operand), "the factor may differ from key to key")
+        kind = need(
+            _kind_of_factor(rewrite.tracer, step.operand),
+            "the scores are multiplied by something that may differ from key to key",
+        )
         factor = rewrite.text(step.operand)
         moved += [(step.operand, step.statement), *_tests(step)]
+        if kind == "number" and (step.conditions or not step.is_inverse) and _needs_float(rewrite.tracer, step.operand):
+            factor = f"{rewrite.names.builtin('float')}({factor})"
         if step.conditions:
             factor = f"{factor} if {_all_of(_conditions(rewrite, step))} else 1.0"
         if kind == "uniform":
             scaled = f"{_left(query)} {'/' if step.is_inverse else '*'} {_right(factor)}"
-            query = f"({scaled}).to({as_primary(query)}.dtype)" if chain.of_kind("cast") else scaled
+            query = f"({scaled}).type_as({query})" if chain.of_kind("cast") or step.operation.in_place else scaled
+        elif _reads_size(rewrite.tracer, step.operand) and (user := rewrite.tracer.context.project_uses("fx")):
+            raise Withheld(f"{user} traces with torch.fx, where its scale cannot come from a tensor's size")
         elif step.is_inverse:
             scale = f"{_left(scale or '1')} / {_right(factor)}"
         else:
@@ -36,18 +43,24 @@ def scale_argument(rewrite: Rewrite, chain: Chain, query: str) -> tuple[str, str
     return scale or "1.0", query, moved
 
 
+def causal_argument(rewrite: Rewrite, mask: Step | None) -> tuple[str | None, Moved]:
+    if mask is None or not mask.conditions:
+        return "True" if mask else None, []
+    return f"{rewrite.names.builtin('bool')}({_all_of(_conditions(rewrite, mask))})", _tests(mask)
+
+
 def dropout_argument(rewrite: Rewrite, chain: Chain) -> tuple[str | None, Moved]:
     """SDPA drops out in evaluation too, so the rate must be zero there."""
     steps = chain.of_kind("dropout")
     if not steps:
         return None, []
-    need(len(steps) == 1, "there are two dropouts")
+    need(len(steps) == 1, "the weights go through two dropouts")
     [step] = steps
     operation = step.operation
     conditions = _conditions(rewrite, step)
     if operation.is_layer and isinstance(operation.node, ast.Call):
         read = [operation.node.func]
-        need(not isinstance(read[0], ast.Call), "the dropout layer is built in line")
+        need(not isinstance(read[0], ast.Call), "the dropout layer is built where it is called")
         layer = rewrite.text(read[0]) + ("[1]" if stacked_layers(rewrite.tracer, operation) else "")
         may_be_identity = any(rewrite.tracer.name_of(built) == "Identity" for built in operation.layers)
         rate = f'{rewrite.names.builtin("getattr")}({layer}, "p", 0.0)' if may_be_identity else f"{layer}.p"
@@ -59,6 +72,22 @@ def dropout_argument(rewrite: Rewrite, chain: Chain) -> tuple[str | None, Moved]
         conditions += [rewrite.text(training)] if training and literal(training) is not True else []
     moved = [*((node, step.statement) for node in read), *_tests(step)]
     return f"{rate} if {_all_of(conditions)} else 0.0" if conditions else rate, moved
+
+
+def _needs_float(tracer: Tracer, factor: ast.expr) -> bool:
+    """TorchScript takes no integer for a float."""
+    return not isinstance(literal(factor), float) and tracer.context.project_uses("script") is not None
+
+
+def _reads_size(tracer: Tracer, factor: ast.expr) -> bool:
+    """It is no constant of the module, as far as the function shows."""
+    pending: list[ast.AST] = [factor]
+    for node in (inner for each in pending for inner in ast.walk(each)):
+        bindings = tracer.bindings(node) if isinstance(node, ast.Name) and not tracer.is_self(node) else frozenset()
+        if tracer.name_of(node) in SHAPE_READS or any(binding.value is None for binding in bindings):
+            return True
+        pending += (binding.value for binding in bindings if binding.value and binding.value not in pending)
+    return False
 
 
 def _kind_of_factor(tracer: Tracer, factor: ast.expr) -> Kind | None:

@@ -98,6 +98,12 @@ def reads_only_form(tracer: Tracer, use: ast.expr) -> bool:
     return name in ("shape", "size", "dtype", "device") or name.endswith("_like") or name.startswith("new_")
 
 
+def _in_words(operation: Operation) -> str:
+    if isinstance(operation.node, ast.Call):
+        return f"`{last_name(operation.node.func)}`"
+    return "indexing" if operation.name == "getitem" else f"`{operation.name}`"
+
+
 class _Reader:
     def __init__(self, tracer: Tracer, chain: Chain) -> None:
         self.tracer = tracer
@@ -110,8 +116,11 @@ class _Reader:
         """The scale and the bias that a baddbmm holds."""
         operation = product.operation
         is_plain_linear = operation.name == "linear" and product.addend is None
-        need(operation.name in PRODUCTS or is_plain_linear, "the product has a layout of its own")
-        need("out" not in operation.keywords and not operation.in_place, "the product is written into a buffer")
+        need(
+            operation.name in PRODUCTS or is_plain_linear,
+            f"the scores come from {operation.name}, and not from a plain matrix product",
+        )
+        need("out" not in operation.keywords and not operation.in_place, "the scores are written into a buffer")
         if product.addend is None:
             return
         if alpha := operation.keywords.get("alpha"):
@@ -120,7 +129,7 @@ class _Reader:
         if beta is None or literal(beta) == 1:
             self.chain.steps.append(Step("bias", operation, statement, (), product.addend))
         else:
-            need(literal(beta) == 0, "the addend of the product is scaled")
+            need(literal(beta) == 0, "what is added to the product is scaled by `beta`")
             self.chain.dropped.append(product.addend)
 
     def read(self, statement: ast.stmt, conditions: tuple[Condition, ...]) -> None:
@@ -130,9 +139,9 @@ class _Reader:
         if isinstance(statement, ast.If):
             self._read_branches(statement, conditions)
             return
-        need(not hasattr(statement, "body"), "a step is in a loop or another block")
+        need(not hasattr(statement, "body"), "the scores or the weights are used inside a loop or another block")
         first = next((use for use in uses if not self._is_in_peak(use)), uses[0])
-        need(self.tracer.bindings(first) == self._current, "the scores are read out of turn")
+        need(self.tracer.bindings(first) == self._current, "an earlier value of the scores is used again")
         self.chain.links.add(first)
         self.climb(first, statement, conditions)
 
@@ -175,8 +184,14 @@ class _Reader:
         self.chain.branches.append(statement)
 
     def _end(self, product: Product, weights: ast.expr, conditions: tuple[Condition, ...]) -> None:
-        need(self._is_weights and not conditions, "the scores enter another product")
-        need(product.addend is None and "out" not in product.operation.keywords, "the result is added to something")
+        need(
+            self._is_weights and not conditions,
+            "the scores enter another product before the softmax, or in only one branch",
+        )
+        need(
+            product.addend is None and "out" not in product.operation.keywords,
+            "the product with the values also adds to a tensor, or writes into one",
+        )
         self.ending = Ending(product, weights, product.right if weights is product.left else product.left)
 
     def _take(
@@ -188,13 +203,19 @@ class _Reader:
         self._classify(step, use)
         need(
             step.kind not in (_ONLY_BEFORE_SOFTMAX if self._is_weights else _ONLY_AFTER_SOFTMAX),
-            "a step is out of order",
+            "the weights are changed after the softmax" if self._is_weights else "dropout comes before the softmax",
         )
-        need(not conditions or step.kind in _ALLOWED_UNDER_CONDITION, "the layout depends on a branch")
+        need(
+            not conditions or step.kind in _ALLOWED_UNDER_CONDITION,
+            "the scores are transposed or shifted in only one branch",
+        )
         self.chain.steps.append(step)
         self._is_weights |= step.kind == "softmax"
         if step.kind == "softmax" and (stacks := stacked_layers(self.tracer, operation)):
-            need(len(operation.layers) == 1 and len(stacks) == 2, "layers are stacked in several ways")
+            need(
+                len(operation.layers) == 1 and len(stacks) == 2,
+                "the softmax is in a Sequential with more than one dropout layer after it",
+            )
             self.chain.steps.append(Step("dropout", operation, statement, conditions))
 
     def _classify(self, step: Step, use: ast.expr) -> None:
@@ -203,24 +224,30 @@ class _Reader:
         others = [arg for arg in [*operation.args, *operation.keywords.values()] if arg is not use]
         need(is_subject or not operation.in_place, "the scores are written into another tensor")
         if name in ("mul", "add") or (name in ("div", "sub") and is_subject):
-            need(len(others) == 1, "the arithmetic has options")
+            need(len(others) == 1, f"{name} is given further arguments")
             step.operand, step.is_inverse = others[0], name in ("div", "sub")
             step.kind = "scale" if name in ("mul", "div") else "bias"
             if name == "sub" and is_peak(self.tracer, others[0]):
                 step.kind = "shift"
                 self.chain.dropped.append(others[0])
-            need(step.kind != "bias" or not self._may_be_number(others[0]), "a number is added")
+            need(
+                step.kind != "bias" or not self._may_be_number(others[0]),
+                "what is added to the scores may be a plain number, which is no mask",
+            )
         elif name == "masked_fill" and is_subject:
             step.kind, step.operand, step.fill = "fill", operation.argument(1, "mask"), operation.argument(2, "value")
         elif name == "setitem":
             is_plain = isinstance(use, ast.Name) and len(getattr(step.statement, "targets", [])) == 1
-            need(is_plain and not self._uses_in(operation.args[1]), "the index depends on the scores")
+            need(
+                is_plain and not self._uses_in(operation.args[1]),
+                "the scores are filled at an index that depends on them, or through a view",
+            )
             step.kind, step.operand, step.fill = "fill", operation.args[1], operation.args[2]
         elif name == "where" and len(operation.args) == 3:
             condition, kept, fill = operation.args
             if operation.is_method:
                 kept, condition = condition, kept
-            need(use is not condition, "the scores are a condition")
+            need(use is not condition, "the scores are the condition of a `where`")
             step.kind, step.operand, step.is_inverse = "fill", condition, use is kept
             step.fill = fill if use is kept else kept
         elif name in ("softmax", "dropout") and is_subject:
@@ -233,7 +260,7 @@ class _Reader:
             is_fixed = any("16" in (found := ast.unparse(arg)) or "half" in found.lower() for arg in others)
             need(not is_fixed, "the weights are rounded to 16 bits in every run")
         else:
-            raise Withheld(f"the scores go through {name}")
+            raise Withheld(f"the {'weights' if self._is_weights else 'scores'} go through {_in_words(operation)}")
         if step.kind in ("cast", "softmax"):
             self.chain.dropped += others
         self.chain.dropped += [step.fill] if step.fill else []

@@ -63,7 +63,10 @@ def read_layout(tracer: Tracer, chain: Chain, ending: Ending) -> Layout:
     batch = [axis for axis in scores if axis not in (rows, keys)]
     canonical = [*batch, rows, keys]
     has_every_axis = {*batch, rows} <= {*query_axes}
-    need(has_every_axis or not any(step.is_indexed for step in chain.steps), "q does not give the scores' shape")
+    need(
+        has_every_axis or not any(step.is_indexed for step in chain.steps),
+        "the scores are filled by index, and q lacks one of their axes",
+    )
     masks = _axes_of_masks(tracer, chain, seen, canonical)
 
     value_axes, result_axes = _value_axes(tracer, ending, weights, rank)
@@ -112,10 +115,10 @@ def turned(text: str, axes: Axes, wanted: Axes) -> str:
         first, second = (place - len(axes) if is_from_end else place for place in moved)
         calls = f".transpose({first}, {second})"
     elif moved:
-        need(not is_open, "the rank is not known")
+        need(not is_open, "q, k or v must be transposed, and their number of axes is not known")
         calls = f".permute({', '.join(map(str, order))})"
     missing = [place for place, axis in enumerate(wanted) if axis not in axes]
-    need(not (missing and "..." in wanted), "the rank is not known")
+    need(not (missing and "..." in wanted), "q, k or v must be transposed, and their number of axes is not known")
     calls += "".join(f".unsqueeze({place})" for place in missing)
     return as_primary(text) + calls if calls else text
 
@@ -127,10 +130,15 @@ def _follow_axes(tracer: Tracer, chain: Chain, ending: Ending, scores: Axes) -> 
         seen[step] = axes
         if step.operation.name in ("squeeze", "unsqueeze"):
             # Where the axis is longer than 1 a squeeze does nothing, and only bmm is sure to raise for that.
-            need(ending.product.operation.name == "bmm", "the squeeze may leave the axis in")
+            need(
+                ending.product.operation.name == "bmm",
+                "the scores are squeezed along an axis that may be longer than 1",
+            )
             axes = _with_axis_toggled(step.operation, axes, scores)
         elif step.kind == "transpose":
-            axes = need(_transposed(step.operation, axes), "the rank of the scores is not known")
+            axes = need(
+                _transposed(step.operation, axes), "the scores are transposed, and their number of axes is not known"
+            )
         elif step.kind == "softmax":
             need(keys in ("", _softmax_axis(tracer, step, axes)), "the branches differ in the softmax's axis")
             keys = _softmax_axis(tracer, step, axes)
@@ -144,7 +152,7 @@ def _axes_of_masks(tracer: Tracer, chain: Chain, seen: dict[Step, Axes], canonic
         is_number = step.kind == "scale" and kind_of(tracer, step.operand) == "number"
         can_turn = step.kind in ("bias", "fill") and not step.is_indexed
         is_in_line = seen[step] == masks and (can_turn or masks == canonical)
-        need(is_number or is_in_line, "a step is laid out for another order of axes")
+        need(is_number or is_in_line, "the scores are scaled or masked with their axes in another order")
     return masks
 
 
@@ -152,19 +160,25 @@ def _check_reshapes(tracer: Tracer, chain: Chain, scores: Axes) -> None:
     """The scores may be reshaped to meet a mask, if they are shaped back at once."""
     steps = chain.steps
     places = [place for place, step in enumerate(steps) if step.kind == "reshape"]
-    need(len(places) % 2 == 0, "the scores are reshaped for good")
+    need(len(places) % 2 == 0, "the scores are reshaped, and not shaped back")
     for there, back in zip(places[::2], places[1::2], strict=True):
         between = steps[there + 1 : back]
-        need(bool(between) and all(step.kind in ("bias", "fill") for step in between), "reshaped scores are worked on")
+        need(
+            bool(between) and all(step.kind in ("bias", "fill") for step in between),
+            "more than masks is applied to the scores while they are reshaped",
+        )
         is_back = "..." not in scores and rank_of(tracer, steps[back].operation.node) == len(scores)
         ends = {tuple(map(ast.dump, spread_out(steps[place].operation.args[1:])[-2:])) for place in (there, back)}
-        need(is_back and len(ends) == 1 and steps[there].conditions == steps[back].conditions, "they stay reshaped")
+        need(
+            is_back and len(ends) == 1 and steps[there].conditions == steps[back].conditions,
+            "the scores are reshaped, and may not be shaped back",
+        )
 
 
 def _rank_of_scores(tracer: Tracer, chain: Chain, applied: Product) -> int | None:
     product = chain.product
     ranks = [rank_of(tracer, side) for side in (product.left, product.right)]
-    need(1 not in ranks, "an operand is a vector")
+    need(1 not in ranks, "q or k has only one axis")
     for each in (product, applied):
         if each.pattern is None and (rank := rank_of(tracer, each.node)):
             return rank
@@ -172,7 +186,7 @@ def _rank_of_scores(tracer: Tracer, chain: Chain, applied: Product) -> int | Non
         return None if product.pattern else ranks[0]
     turns = tracer.sources(product.right, (VIEWS | CASTS | {"mul", "div"}) - TRANSPOSES)
     has_rows = (turn.name in TRANSPOSES or _is_convolution(tracer, turn) for turn in turns)
-    need(bool(ranks[1]) or (bool(turns) and all(has_rows)), "the keys may be a vector")
+    need(bool(ranks[1]) or (bool(turns) and all(has_rows)), "the keys may have only one axis")
     if applied.pattern:
         terms = _terms(tracer, applied.pattern)
         weights = terms[0 if tracer.sources(applied.left, VIEWS | CASTS | {"dropout"}) else 1]
@@ -203,8 +217,11 @@ def _terms(tracer: Tracer, pattern: ast.expr) -> list[Axes]:
             terms = [term.split() if is_einops else list(term.replace(" ", "")) for term in texts]
         case _:
             raise Withheld("the einsum's pattern is not a plain string")
-    need(all(len(set(term)) == len(term) and "." not in term[1:] for term in terms), "the einsum is irregular")
-    need(len({"." in term for term in terms}) == 1, "the einsum is irregular")
+    need(
+        all(len(set(term)) == len(term) and "." not in term[1:] for term in terms),
+        "the einsum repeats an axis, or has `...` in only some places",
+    )
+    need(len({"." in term for term in terms}) == 1, "the einsum repeats an axis, or has `...` in only some places")
     return [["..." if axis == "." else axis for axis in term] for term in terms]
 
 
@@ -229,7 +246,10 @@ def _value_axes(tracer: Tracer, ending: Ending, weights: Axes, rank: int | None)
         return [*batch, _FEATURES, rows], [*batch, _FEATURES, columns]
     terms = _einsum_axes(tracer, product.pattern, None if weights[0] == "..." else len(weights), side)
     is_alike = len(terms[side]) == len(weights) and (terms[side][0] == "...") == (weights[0] == "...")
-    need(is_alike and len({*terms[1 - side]} - {*terms[side]}) == 1, "the second einsum names other axes")
+    need(
+        is_alike and len({*terms[1 - side]} - {*terms[side]}) == 1,
+        "the einsum with the values is no weighted sum over the keys",
+    )
     names = dict(zip(terms[side], weights, strict=True))
     return [names.get(axis, _FEATURES) for axis in terms[1 - side]], [names.get(axis, _FEATURES) for axis in terms[2]]
 
@@ -268,8 +288,10 @@ def _transposed(operation: Operation, axes: Axes) -> Axes | None:
 def _with_axis_toggled(operation: Operation, axes: Axes, whole: Axes) -> Axes:
     """The axes after a squeeze, or after the unsqueeze that brings that axis back."""
     axis, squeezed = literal(operation.argument(1, "dim")), [name for name in whole if name not in axes]
-    need(len(squeezed) == (operation.name == "unsqueeze"), "more than one axis comes or goes")
-    place = need(_place(axis, [*axes, *squeezed]), "the axis is not known")
+    need(len(squeezed) == (operation.name == "unsqueeze"), "more than one axis of the scores is squeezed or added")
+    place = need(
+        _place(axis, [*axes, *squeezed]), "the scores are squeezed or unsqueezed along an axis that is not known"
+    )
     return [*axes[:place], *squeezed, *axes[place + (not squeezed) :]]
 
 

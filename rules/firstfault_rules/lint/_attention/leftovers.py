@@ -3,6 +3,7 @@
 import ast
 
 from firstfault_rules.lint._attention.chain import Chain, reads_only_form
+from firstfault_rules.lint._attention.mask_size import only_makes_mask
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
 from firstfault_rules.lint._rewriting.withheld import Withheld, need
 from firstfault_rules.lint._tracing.bindings import Binding
@@ -32,12 +33,12 @@ def other_reads(tracer: Tracer, chain: Chain, gone: set[ast.AST]) -> list[ast.Na
     for use in sorted(uses, key=tracer.module.start):
         if use not in gone and not isinstance(use.ctx, ast.Del):
             need(reads_only_form(tracer, use), "the scores or the weights are also used elsewhere")
-            need(tracer.bindings(use) <= chain.bindings, "the name may hold something else")
+            need(tracer.bindings(use) <= chain.bindings, "the variable of the scores may also hold something else")
             reads.append(use)
     return reads
 
 
-def restate_read(rewrite: Rewrite, use: ast.Name, query: str, key: str) -> None:
+def restate_read(rewrite: Rewrite, chain: Chain, use: ast.Name, query: str, key: str) -> None:
     """Says the scores' shape, dtype or device in terms of q and k."""
     tracer = rewrite.tracer
     read = tracer.operation(tracer.consumer(use))
@@ -45,23 +46,29 @@ def restate_read(rewrite: Rewrite, use: ast.Name, query: str, key: str) -> None:
         rewrite.replace(use, query)
         return
     rows, columns = f"{query}.size(-2)", f"{key}.size(-2)"
-    shape = f"(*{query}.shape[:-1], {columns})"
+    matrix = f"({rows}, {columns})"
     if read.name.endswith("_like"):
         rest = [rewrite.text(arg) for arg in read.args[1:]]
         rest += [f"{name}={rewrite.text(value)}" for name, value in read.keywords.items()]
-        need(read.name in ("ones_like", "zeros_like", "full_like"), "the scores are a template")
-        rewrite.replace(read.node, f"{query}.new_{read.name.removesuffix('_like')}({', '.join([shape, *rest])})")
+        need(read.name in ("ones_like", "zeros_like", "full_like"), "another tensor is made like the scores")
+        need(only_makes_mask(tracer, chain, read.node), "it would leave a tensor as large as the scores")
+        rewrite.replace(read.node, f"{query}.new_{read.name.removesuffix('_like')}({', '.join([matrix, *rest])})")
     elif read.name in ("shape", "size"):
         node, index = _indexed(tracer, read)
-        text = {"-1": columns, "-2": rows, "-2:": f"({rows}, {columns})", "0": f"{query}.size(0)"}.get(index or "")
-        if (
-            index is None
-            and isinstance(outer := tracer.consumer(node), ast.Call)
-            and tracer.name_of(outer) == "builtins.list"
-        ):
-            node, text = outer, f"[{shape[1:-1]}]"
-        whole = f"{rewrite.names.library('torch.Size')}({shape})" if _needs_size(tracer, node) else shape
-        rewrite.replace(node, text or (f"{shape}[{index}]" if index else whole))
+        outer = tracer.operation(tracer.consumer(node))
+        if index is None and outer and outer.name.removeprefix("new_") in ("ones", "zeros", "full"):
+            need(only_makes_mask(tracer, chain, outer.node), "it would leave a tensor as large as the scores")
+            rewrite.replace(node, matrix)
+        elif text := {"-1": columns, "-2": rows, "-2:": matrix, "0": f"{query}.size(0)"}.get(index or ""):
+            rewrite.replace(node, text)
+        elif tracer.context.project_uses("script", "fx"):  # neither can unpack a shape
+            rewrite.replace(node, f"({query}.shape[:-1] + {key}.shape[-2:-1]){f'[{index}]' if index else ''}")
+        elif index is None and outer and outer.name == "builtins.list" and isinstance(outer.node, ast.Call):
+            rewrite.replace(outer.node, f"[*{query}.shape[:-1], {columns}]")
+        else:
+            shape = f"(*{query}.shape[:-1], {columns})"
+            whole = f"{rewrite.names.library('torch.Size')}({shape})" if _needs_size(tracer, node) else shape
+            rewrite.replace(node, f"{shape}[{index}]" if index else whole)
     else:
         rewrite.replace(use, query)
 
@@ -75,7 +82,10 @@ def drop_deletions(rewrite: Rewrite, chain: Chain, postponed: list[ast.Delete]) 
         if not isinstance(statement, ast.Delete) or len(rewrite.lines.block(statement)) == 1:
             raise Withheld("a block does nothing but delete the scores")
         kept = [ast.unparse(target) for target in statement.targets if target not in uses]
-        need(all(tracer.bindings(use) <= chain.bindings for use in uses), "the name may hold something else")
+        need(
+            all(tracer.bindings(use) <= chain.bindings for use in uses),
+            "the variable of the scores may also hold something else",
+        )
         later += kept if statement in postponed else []
         rewrite.restate(statement, *([f"del {', '.join(kept)}"] if kept and statement not in postponed else []))
     return later
@@ -93,7 +103,7 @@ def _indexed(tracer: Tracer, read: Operation) -> tuple[ast.expr, str | None]:
     """`x.size(-1)` or `x.shape[-1]` as a whole, and its index."""
     assert isinstance(read.node, ast.expr)
     if dim := read.argument(1, "dim"):
-        need(literal(dim) is not None, "the axis is computed")
+        need(literal(dim) is not None, "a size of the scores is read along an axis that is not known")
         return read.node, ast.unparse(dim)
     parent = tracer.module.parent(read.node)
     if isinstance(parent, ast.Subscript) and parent.value is read.node:

@@ -4,63 +4,70 @@ import ast
 from collections.abc import Iterable
 
 from firstfault_engine.source.findings import Fix, Role
-from firstfault_rules.lint._attention.arguments import dropout_argument, scale_argument
+from firstfault_rules.lint._attention.arguments import causal_argument, dropout_argument, scale_argument
 from firstfault_rules.lint._attention.chain import Chain, Ending, read_chain
 from firstfault_rules.lint._attention.layout import Layout, arranged, read_layout, turned
 from firstfault_rules.lint._attention.leftovers import drop_deletions, find_dead, other_reads, restate_read
-from firstfault_rules.lint._attention.masks import Mask, is_finite_fill, merge_masks, opening_full_rows
+from firstfault_rules.lint._attention.mask_size import check_merged_size, take_out_reshapes
+from firstfault_rules.lint._attention.masks import Mask, has_own_dtype, merge_masks, opening_full_rows
+from firstfault_rules.lint._attention.result import SHARING, result_calls
+from firstfault_rules.lint._attention.shortcuts import Shortcuts, take_shortcuts, with_stand_ins
 from firstfault_rules.lint._attention.sites import Site
+from firstfault_rules.lint._attention.support import (
+    WITH_SCALE_AND_FUSED_MASKS,
+    WITH_SDPA,
+    caveat,
+    check_project,
+    for_fused_kernel,
+    needs_fused_kernel,
+    rank_of_scores,
+)
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite, as_primary
 from firstfault_rules.lint._rewriting.upcasting import is_path, runs_conditionally, tensor_of
 from firstfault_rules.lint._rewriting.withheld import need, need_torch, offered_as
 from firstfault_rules.lint._tracing.bindings import Binding, Node
 from firstfault_rules.lint._tracing.kinds import is_double, is_upcast
-from firstfault_rules.lint._tracing.operations import ARITHMETIC, CASTS, SHAPE_READS, TRANSPOSES, VIEWS
-from firstfault_rules.lint._tracing.tracer import Tracer
+from firstfault_rules.lint._tracing.operations import ARITHMETIC, SHAPE_READS, TRANSPOSES, VIEWS
 
 SDPA = "scaled_dot_product_attention"
-_SHARING = VIEWS - {"clone", "repeat", "repeat_interleave", "pad", "tril", "triu", "gather", "index_select"}
-_ANY_STRIDES = SHAPE_READS | {"reshape", "flatten", "contiguous", "rearrange", "layer", "linear", "sum", "mean", "cat"}
 
 
 @offered_as(f"Use {SDPA}")
 def sdpa_fix(site: Site) -> Fix:
-    need_torch(site.tracer.context, (2, 0), "it")
-    need(site.helper is None, "the product is in another function")
+    need_torch(site.tracer.context, WITH_SDPA, "it")
+    need(site.helper is None, "the scores are computed in another function than their softmax")
     rewrite = Rewrite(site.tracer, site.product.node)
     block = rewrite.lines.block(rewrite.module.statement_of(site.product.node))
     chain, ending = read_chain(site.tracer, site.product, block)
     layout = read_layout(site.tracer, chain, ending)
-    _Writer(rewrite, chain, ending, layout).write()
+    check_project(site.tracer.context, chain)
+    replaced = [*chain.statements, *find_dead(site.tracer, chain)[0]]
+    shortcuts = take_shortcuts(site.tracer, chain, layout)
+    _Writer(rewrite, chain, ending, layout, shortcuts).write()
     roles: dict[ast.expr, Role] = {
         tensor_of(site.tracer, layout.value.node): "value",
         tensor_of(site.tracer, layout.key.node): "key",
         tensor_of(site.tracer, layout.query.node): "query",
     }
+    proof = cut_out(rewrite, replaced, ending.product.node, roles)
     return Fix(
         id="sdpa",
-        title=f"Use {SDPA}{_caveat(site.tracer, chain)}",
+        title=f"Use {SDPA}{caveat(site.tracer, chain, layout)}",
         safety="unsafe",
         edits=rewrite.edits(),
-        proof=cut_out(rewrite, [*chain.statements, *find_dead(site.tracer, chain)[0]], ending.product.node, roles),
+        proof=with_stand_ins(proof, shortcuts) if proof and shortcuts.steps else proof,
     )
 
 
-def _caveat(tracer: Tracer, chain: Chain) -> str:
-    fills = [step.fill for step in chain.of_kind("fill") if step.fill]
-    if chain.of_kind("bias") or not all(is_finite_fill(tracer, fill) for fill in fills):
-        return " (a row whose keys are all masked with -inf gives zeros, not NaN)"
-    return ""
-
-
 class _Writer:
-    def __init__(self, rewrite: Rewrite, chain: Chain, ending: Ending, layout: Layout) -> None:
+    def __init__(self, rewrite: Rewrite, chain: Chain, ending: Ending, layout: Layout, shortcuts: Shortcuts) -> None:
         self.rewrite, self.chain, self.ending, self.layout = rewrite, chain, ending, layout
+        self.shortcuts = shortcuts
         self.tracer = rewrite.tracer
         self.first = rewrite.module.statement_of(chain.product.node)
         self.last = rewrite.module.statement_of(ending.product.node)
-        need(not hasattr(self.last, "body"), "the attention is in the head of a block")
+        need(not hasattr(self.last, "body"), "the attention stands in the condition or the header of a block")
         block = rewrite.lines.block(self.first)
         between = block[block.index(self.first) : block.index(self.last)]
         deletions = (statement for statement in between if isinstance(statement, ast.Delete))
@@ -72,13 +79,28 @@ class _Writer:
         self._check_scope()
         query, key = arranged(rewrite, layout.query), arranged(rewrite, layout.key)
         self._restate_reads(query, key)
+        split = take_out_reshapes(self.tracer, chain, self.ending, layout)
+        rank = 4 if split else rank_of_scores(self.tracer, chain, layout)
+        check_merged_size(self.tracer, chain, rank)
         mask = self._merge_masks(query, key)
         value = arranged(rewrite, layout.value)
         scale, query, factors = scale_argument(rewrite, chain, query)
         dropout, rates = dropout_argument(rewrite, chain)
-        operands = [(layout.query.node, self.first), (layout.key.node, self.first)]
-        need(self._are_stable([*operands, *factors, *rates], self.last), "an operand changes before it is needed")
+        is_causal, tests = causal_argument(rewrite, self.shortcuts.causal)
+        read = [(node, self.first) for node in (layout.query.node, layout.key.node)]
+        read += [*factors, *rates, *tests, *((size, self.first) for size in split)]
+        need(self._are_stable(read, self.last), "an input of the attention changes before the values are weighted")
+        context = self.tracer.context
+        if not self.shortcuts.scales:
+            need_torch(context, WITH_SCALE_AND_FUSED_MASKS, "its `scale=`")
+        if mask.text:
+            need_torch(context, WITH_SCALE_AND_FUSED_MASKS, "a mask without the overflow")
 
+        (query, key, value), undo = self._in_one_dtype([query, key, value], mask)
+        if split:
+            sizes = ", ".join(map(rewrite.text, split))
+            query, key, value = (f"{as_primary(text)}.unflatten(0, ({sizes}))" for text in (query, key, value))
+            undo = f".flatten(0, 1){undo}"
         before = []
         if mask.text and layout.masks != layout.scores:
             in_order = turned(mask.text, layout.masks, layout.scores)
@@ -91,11 +113,15 @@ class _Writer:
                 name = rewrite.names.fresh("query", "queries")
                 before, query = [*before, f"{name} = {query}"], name
             before += opening_full_rows(rewrite, mask, query)
-        tensors, cast_back = self._in_one_dtype([query, key, value], mask)
-        options = {"attn_mask": mask.text, "dropout_p": dropout, "scale": scale}
+        tensors = [query, key, value]
+        if needs_fused_kernel(context):
+            tensors, squeezes = for_fused_kernel(tensors, layout, rank)
+            undo = squeezes + undo
+        options = {"attn_mask": mask.text, "dropout_p": dropout, "is_causal": is_causal}
+        options["scale"] = None if self.shortcuts.scales else scale
         arguments = [*tensors, *(f"{name}={text}" for name, text in options.items() if text)]
         self._remove_steps(mask)
-        self._write_call(before, arguments, self._result_calls() + cast_back)
+        self._write_call(before, arguments, undo + result_calls(self.tracer, self.ending, layout))
         rewrite.hand_comments_to(self.last)
 
     def _check_scope(self) -> None:
@@ -106,14 +132,20 @@ class _Writer:
         names = {binding.name for binding in self.chain.bindings}
         need(all(names.isdisjoint(declared.names) for declared in shared), "the weights are kept outside the function")
         parts = (node for statement in [*self.chain.statements, self.last] for node in ast.walk(statement))
-        need(not any(isinstance(node, ast.NamedExpr) for node in parts), "a step assigns")
+        need(not any(isinstance(node, ast.NamedExpr) for node in parts), "a step of the attention assigns with `:=`")
         for step in self.chain.of_kind("shift"):
             assert step.operand
             peaks = (found for node in ast.walk(step.operand) if (found := self.tracer.operation(node)))
-            peak = need(next((found for found in peaks if found.name in ("amax", "max")), None), "the maximum is kept")
+            peak = need(
+                next((found for found in peaks if found.name in ("amax", "max")), None),
+                "the maximum of the scores is kept in a variable",
+            )
             axis, keepdim = peak.argument(1, "dim"), peak.argument(2, "keepdim", "keepdims")
             is_of_rows = axis and keepdim and (ast.unparse(axis), ast.unparse(keepdim)) == ("-1", "True")
-            need(bool(is_of_rows) and self.tracer.name_of(step.operand) not in ARITHMETIC, "the shift is not by row")
+            need(
+                bool(is_of_rows) and self.tracer.name_of(step.operand) not in ARITHMETIC,
+                "what is subtracted from the scores is not the maximum of each row",
+            )
 
     def _restate_reads(self, query: str, key: str) -> None:
         operands = [(self.layout.query.node, self.first), (self.layout.key.node, self.first)]
@@ -124,11 +156,14 @@ class _Writer:
             need(not is_limit, "a bias of fp16's lowest value would not hide a key among larger scores")
             need(
                 self._can_repeat_operands() and not self.layout.is_turned and not self._is_reshaped(use),
-                "the scores' shape cannot be restated",
+                "the scores' shape is read, and cannot be taken from q and k",
             )
             is_later = self.rewrite.module.start(statement) > self.rewrite.module.start(self.last)
-            need(self._are_stable(operands, statement) and not (is_later and self.postponed), "q or k is gone by then")
-            restate_read(self.rewrite, use, self._plain(query), self._plain(key))
+            need(
+                self._are_stable(operands, statement) and not (is_later and self.postponed),
+                "the scores' shape is read after q or k has changed",
+            )
+            restate_read(self.rewrite, self.chain, use, self._plain(query), self._plain(key))
 
     def _is_reshaped(self, use: ast.Name) -> bool:
         """This use may see the scores between the two reshapes around a mask."""
@@ -165,7 +200,7 @@ class _Writer:
         ]
         need(
             self._can_repeat_operands() or not any(f"{self._plain(query)}." in str(text) for text in written),
-            "q is computed in line",
+            "the queries are not in a variable, and the mask needs their shape or dtype",
         )
         return mask
 
@@ -206,7 +241,7 @@ class _Writer:
         """Their variables, and those that they are views of."""
         found: set[Binding] = set()
         for tensor in tensors:
-            root = self.tracer.root(tensor, _SHARING)
+            root = self.tracer.root(tensor, SHARING)
             new = self.tracer.bindings(root) - found if isinstance(root, ast.Name) else frozenset()
             found |= new
             tensors += (binding.value for binding in new if isinstance(binding.value, ast.expr))
@@ -227,30 +262,33 @@ class _Writer:
         return bool(self.tracer.bindings(node)) and not is_elsewhere and not is_shared
 
     def _in_one_dtype(self, texts: list[str], mask: Mask) -> tuple[list[str], str]:
-        """An upcast of one of q, k and v stays, so the others get it too. Also gives the cast of the result."""
-        nodes = [self.layout.query.node, self.layout.key.node, self.layout.value.node]
-        upcasts = [
-            [is_upcast(self.tracer, self.tracer.operation(o)) for o in self.tracer.origins(n, VIEWS | {"mul", "div"})]
-            for n in nodes
-        ]
-        if not any(map(any, upcasts)):
-            return texts, ""
-        need(not any(is_double(self.tracer, node) for node in nodes), "the others would be fp32 beside float64")
-        need(mask.text is None or mask.is_bool, "the bias may have another dtype than the upcast operands")
-        value = self.tracer.root(nodes[2])
-        need(all(upcasts[2]) or is_path(value), "the values are computed in line")
-        wide = [
-            text if all(found) else f"{as_primary(text)}.float()" for text, found in zip(texts, upcasts, strict=True)
-        ]
-        return wide, "" if all(upcasts[2]) else f".to({ast.unparse(value)}.dtype)"
+        """q, k and v in the wider of their dtypes, and the cast of the result.
 
-    def _result_calls(self) -> str:
-        """What gives SDPA's result the old one's axes, and its strides if a `view` may depend on them."""
-        turn = turned("x", self.layout.result, self.layout.wanted_result)[1:]
-        if not _may_be_viewed(self.tracer, self.ending.product.node, set()):
-            return turn
-        is_turned_last = self.ending.product.pattern is not None and self.ending.weights is self.ending.product.left
-        return f".contiguous(){turn}" if is_turned_last else f"{turn}.contiguous()"
+        The product shows that q and k have one dtype, but a cast or a wider bias lets the values have another.
+        """
+        tracer, chain = self.tracer, self.chain
+        nodes = [self.layout.query.node, self.layout.key.node, self.layout.value.node]
+        origins = [tracer.origins(node, VIEWS | {"mul", "div"}) for node in nodes]
+        are_upcast = [all(is_upcast(tracer, tracer.operation(each)) for each in found) for found in origins]
+        queries, _, values = map(tracer.context.precision, nodes)
+        is_mixed = queries.dtype != values.dtype and not queries.autocast
+        is_mixed |= any(has_own_dtype(tracer, each) for found in origins for each in found)
+        is_recast = any("dtype" in step.operation.keywords for step in chain.of_kind("softmax"))
+        if all(are_upcast) or not (is_mixed and (is_recast or chain.of_kind("cast", "bias"))):
+            return texts, ""
+        need(not any(is_double(tracer, node) for node in nodes), "only some of q, k and v are cast to float64")
+        need(mask.text is None or mask.is_bool, "q, k, v and the bias may have different dtypes")
+        query, key, value = map(as_primary, texts)
+        values_tensor = ast.unparse(tensor := tracer.root(nodes[2]))
+        if are_upcast[0] and is_path(tensor):
+            return [texts[0], texts[1], f"{value}.float()"], f".type_as({values_tensor})"
+        if are_upcast[2]:
+            return [f"{query}.float()", f"{key}.float()", texts[2]], ""
+        queries_tensor = tensor_of(tracer, nodes[0])
+        need(is_path(tensor) and is_path(queries_tensor), "q, k and v may have different dtypes")
+        if values.dtype == "fp32" and queries.dtype != "fp32":
+            return [f"{query}.type_as({values_tensor})", f"{key}.type_as({values_tensor})", texts[2]], ""
+        return [*texts[:2], f"{value}.type_as({ast.unparse(queries_tensor)})"], f".type_as({values_tensor})"
 
     def _remove_steps(self, mask: Mask) -> None:
         rewrite = self.rewrite
@@ -263,7 +301,7 @@ class _Writer:
             emptied |= set() if mask.lines.get(statement) else {statement}
         for branch in self.chain.branches:
             if emptied.issuperset([*branch.body, *branch.orelse]):
-                need(not rewrite.module.source(branch).startswith("elif"), "a branch would be left empty")
+                need(not rewrite.module.source(branch).startswith("elif"), "it would leave a branch empty")
                 rewrite.restate(branch)
                 emptied.add(branch)
             elif branch.orelse and emptied.issuperset(branch.orelse):
@@ -271,14 +309,17 @@ class _Writer:
                 emptied.difference_update(branch.orelse)
         for statement in emptied:
             is_left_empty = emptied.issuperset(rewrite.lines.block(statement))
-            need(not is_left_empty or rewrite.module.parent(statement) in emptied, "a branch would be left empty")
+            need(not is_left_empty or rewrite.module.parent(statement) in emptied, "it would leave a branch empty")
 
     def _write_call(self, before: list[str], arguments: list[str], calls: str) -> None:
         rewrite, node, last = self.rewrite, self.ending.product.node, self.last
         function = rewrite.names.library(f"torch.nn.functional.{SDPA}")
         call = f"{function}({', '.join(arguments)}){calls}"
         is_conditional = runs_conditionally(self.tracer, node)
-        need(not is_conditional or not (before or rewrite.prepended(last)), "the attention is inside an expression")
+        need(
+            not is_conditional or not (before or rewrite.prepended(last)),
+            "the attention runs only in one arm of an expression, and its mask needs lines ahead of it",
+        )
         rewrite.prepend(last, *before)
         rewrite.replace_with_primary(node, call)
         lines = rewrite.statement_lines(last)[len(rewrite.prepended(last)) :]
@@ -315,17 +356,3 @@ class _Writer:
                 if not any(isinstance(n, ast.Name) and n.id == name and n not in replaced for n in ast.walk(value)):
                     return name
         return self.rewrite.names.fresh("attended", "attn_output")
-
-
-def _may_be_viewed(tracer: Tracer, node: Node, seen: set[Node]) -> bool:
-    """A product is contiguous, but SDPA's result takes the strides of the queries, and `view` can then fail."""
-    seen.add(node)
-    for _, operation in tracer.consumers(node):
-        if operation is None:
-            return True
-        keeps_strides = operation.name in TRANSPOSES | CASTS | ARITHMETIC | {"dropout", "squeeze", "unsqueeze"}
-        if keeps_strides and operation.node not in seen and _may_be_viewed(tracer, operation.node, seen):
-            return True
-        if not keeps_strides and operation.name not in _ANY_STRIDES:
-            return True
-    return False

@@ -45,12 +45,6 @@ def offered_as(title: str) -> Callable[[Callable[Arguments, Fix]], Callable[Argu
     return decorate
 
 
-def unless_withheld(build: Callable[Arguments, Fix]) -> Callable[Arguments, Fix | None]:
-    """Like `offered_as`, but drops the reason."""
-    offer = offered_as("")(build)
-    return lambda *args, **kwargs: fix if isinstance(fix := offer(*args, **kwargs), Fix) else None
-
-
 def need(value: T | None, reason: str) -> T:
     if value is None or value is False:
         raise Withheld(reason)

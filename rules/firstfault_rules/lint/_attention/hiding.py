@@ -1,0 +1,60 @@
+"""Whether the masks of a chain surely hide their keys, and whether they can hide all keys of a query."""
+
+import ast
+from itertools import dropwhile
+
+from firstfault_rules.lint._attention.chain import Chain, Step
+from firstfault_rules.lint._attention.triangles import triangle_of
+from firstfault_rules.lint._tracing.bindings import Node
+from firstfault_rules.lint._tracing.bounds import FP16_MAX
+from firstfault_rules.lint._tracing.helpers import helper_of
+from firstfault_rules.lint._tracing.kinds import kind_of
+from firstfault_rules.lint._tracing.operations import CASTS, VIEWS
+from firstfault_rules.lint._tracing.tracer import Tracer
+
+_LEAST_SCALE_OF_A_FILL = 1e-6  # it leaves a gap of 1,000, and exp(-1000) is 0 in every dtype
+_FINITE = {"layer", "linear", "embedding", "Parameter", "arange", "sigmoid", "tanh", "randn", "rand", "zeros", "ones"}
+
+
+def survives_scaling(tracer: Tracer, chain: Chain, mask: Step) -> bool:
+    """The scales after a mask keep its sign and leave it large. A learned one may be zero or negative."""
+    least = 1.0
+    for step in dropwhile(lambda step: step is not mask, chain.steps):
+        if step.kind == "scale":
+            numbers = tracer.numbers(step.operand) or [1.0]
+            if min(numbers) <= 0 or kind_of(tracer, step.operand) == "uniform":
+                return False
+            least *= 1 / max(numbers) if step.is_inverse else min(numbers)
+    return least >= _LEAST_SCALE_OF_A_FILL
+
+
+def may_hide_rows(tracer: Tracer, masks: list[Step]) -> bool:
+    """False if each is a causal triangle, which shows every query the first key, or a bias that masks nothing."""
+    return not all(triangle_of(tracer, step) or is_plain_bias(tracer, step) for step in masks)
+
+
+def is_plain_bias(tracer: Tracer, step: Step) -> bool:
+    """It adds something learned or made of positions, and no mask."""
+    return step.kind == "bias" and step.operand is not None and _is_moderate(tracer, step.operand, set())
+
+
+def _is_moderate(tracer: Tracer, value: Node, seen: set[Node]) -> bool:
+    for origin in tracer.origins(value, (VIEWS - {"pad"}) | CASTS | {"abs", "neg"}):
+        if origin is None:
+            return False
+        if origin in seen:
+            continue
+        seen.add(origin)
+        operation = tracer.operation(origin)
+        if numbers := tracer.numbers(origin) if isinstance(origin, ast.expr) else []:
+            is_moderate = max(map(abs, numbers)) < FP16_MAX
+        elif operation and operation.name in ("add", "sub", "mul"):
+            is_moderate = all(_is_moderate(tracer, each, seen) for each in operation.args)
+        elif helper := helper_of(tracer, origin):
+            results = [node.value for node in ast.walk(helper.function) if isinstance(node, ast.Return)]
+            is_moderate = all(result and _is_moderate(helper.tracer, result, seen) for result in results)
+        else:
+            is_moderate = isinstance(origin, ast.Compare) or (operation is not None and operation.name in _FINITE)
+        if not is_moderate:
+            return False
+    return True

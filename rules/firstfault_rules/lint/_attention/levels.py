@@ -1,0 +1,46 @@
+"""The values with which masks hide keys."""
+
+import ast
+import math
+
+from firstfault_rules.lint._rewriting.withheld import need
+from firstfault_rules.lint._tracing.bindings import Node
+from firstfault_rules.lint._tracing.helpers import helper_of
+from firstfault_rules.lint._tracing.operations import CASTS, literal
+from firstfault_rules.lint._tracing.tracer import Tracer
+
+# A milder fill, such as -1e4, lets a masked key back in among scores that are large enough to overflow fp16.
+HIDING_FILL = -1e9
+
+
+def hides_key(tracer: Tracer, value: ast.expr | None) -> bool:
+    levels = [_level(tracer, origin, 1) for origin in tracer.origins(value, CASTS)] if value else [None]
+    return all(level is not None and level <= HIDING_FILL for level in levels)
+
+
+def is_finite_fill(tracer: Tracer, value: ast.expr) -> bool:
+    """False for -inf. Raises Withheld for a value that may not hide its key."""
+    levels = {_level(tracer, origin, 1) for origin in tracer.origins(value, CASTS)}
+    level = need(levels.pop() if len(levels) == 1 else None, "the value that masks the scores is not known")
+    need(level <= HIDING_FILL, f"a mask of {level:g} lets large scores through, which its own would not")
+    return level != -math.inf
+
+
+def _level(tracer: Tracer, node: Node | None, sign: int) -> float | None:
+    """The value of a fill, with a dtype's lowest counted as one that hides."""
+    operation = tracer.operation(node)
+    if operation and operation.name in ("neg", "tensor", "full", "full_like", "builtins.max", "new_tensor"):
+        inner = operation.argument(0 if operation.name in ("neg", "tensor", "builtins.max") else 1, "fill_value")
+        origins = tracer.origins(inner, CASTS) if inner else []
+        return _level(tracer, origins[0], -sign if operation.name == "neg" else sign) if len(origins) == 1 else None
+    if isinstance(node, ast.Attribute) and [found.name for found in tracer.sources(node.value)] == ["finfo"]:
+        return {"min": HIDING_FILL * sign, "max": -HIDING_FILL * sign}.get(node.attr)
+    if (helper := helper_of(tracer, node)) and isinstance(body := helper.function.body[-1], ast.Return):
+        is_one_liner = len(helper.function.body) == 1 and not isinstance(body.value, ast.Call)
+        return _level(helper.tracer, body.value, sign) if is_one_liner else None
+    if node and tracer.module.qualified(node) in ("math.inf", "torch.inf", "numpy.inf"):
+        return math.inf * sign
+    if operation and operation.name == "builtins.float" and literal(operation.subject) in ("inf", "-inf"):
+        return float(str(literal(operation.subject))) * sign
+    numbers = tracer.numbers(node) if isinstance(node, ast.expr) else []
+    return numbers[0] * sign if len(numbers) == 1 else None
