@@ -87,3 +87,17 @@ def test_an_allocator_option_that_is_set_is_not_advised_again():
 )
 def test_host_memory_is_requested_in_the_schedulers_own_terms(log, request_):
     assert request_ in cause_of(f"{log}\n").fix[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "path", "option"),
+    [
+        ("", r"C:\Users\me\train.py", "max_split_size_mb"),
+        ("", r"\\server\share\train.py", "max_split_size_mb"),
+        ("OS: Microsoft Windows 11 Pro\n", "train.py", "max_split_size_mb"),
+        ("PS C:\\Users\\me> wsl python train.py\n", "/mnt/c/Users/me/train.py", "expandable_segments"),
+    ],
+)
+def test_windows_has_no_expandable_segments(before, path, option):
+    log = traceback_of(out_of_memory(allocated=29, cached=9.3)).replace("/workspace/train.py", path)
+    assert option in cause_of(before + log).fix[0]

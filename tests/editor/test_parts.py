@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from firstfault.lsp.diagnosis.history import MAX_RECORDS, History, Record
-from firstfault.lsp.diagnosis.shells import can_be_typed, command_line
+from firstfault.lsp.diagnosis.shells import can_be_typed, command_line, translated
 from firstfault_engine.errors import InputError
 from firstfault_engine.logs.report import Report
 
@@ -42,6 +42,27 @@ def test_a_reports_command_is_typed_only_where_it_means_the_same():
     assert can_be_typed("nvidia-smi -q", "pwsh")
     assert not can_be_typed("ls 'a b'", "cmd.exe")
     assert not can_be_typed("ls\nls", "bash")
+
+
+@pytest.mark.parametrize(
+    ("shell", "typed"),
+    [
+        ("bash", "A=1 B_2=0,1 python a.py --lr=3"),
+        ("/bin/tcsh", "env A=1 B_2=0,1 python a.py --lr=3"),
+        ("pwsh.exe", "$env:A='1'; $env:B_2='0,1'; python a.py --lr=3"),
+        ("cmd.exe", 'set "A=1" && set "B_2=0,1" && python a.py --lr=3'),
+    ],
+)
+def test_variables_are_set_as_each_shell_sets_them(shell, typed):
+    assert translated("A=1 B_2=0,1 python a.py --lr=3", shell) == typed
+
+
+@pytest.mark.parametrize("shell", ["tcsh", "powershell.exe", "cmd.exe"])
+@pytest.mark.parametrize(
+    "command", ["A=$B run", "A= run", "ls | A=1 run", "export A=1", "echo $(date)", "a 2>&1", "a; b", "A=1 run 'b c'"]
+)
+def test_other_posix_syntax_is_not_typed_into_other_shells(shell, command):
+    assert (translated(command, shell), translated(command, "zsh")) == (None, command)
 
 
 def record(number):

@@ -116,10 +116,16 @@ def _shard_more(job: _Job) -> str | None:
 
 
 def _expandable_segments(job: _Job) -> str | None:
-    option = "max_split_size_mb:512" if job.meets("version.torch<2.1") else "expandable_segments:True"
+    # On Windows, torch warns that expandable segments are not supported, and goes on without them.
+    is_lacking = job.meets("version.torch<2.1") or job.meets("windows")
+    option = "max_split_size_mb:512" if is_lacking else "expandable_segments:True"
     if option in (options := job.facts.get("setting.alloc_conf", "")):
         return None
-    return f"add {option} to PYTORCH_CUDA_ALLOC_CONF" if options else f"export PYTORCH_CUDA_ALLOC_CONF={option}"
+    if options:
+        return f"add {option} to PYTORCH_CUDA_ALLOC_CONF"
+    if job.meets("windows"):
+        return f"set the environment variable PYTORCH_CUDA_ALLOC_CONF to {option}"
+    return f"export PYTORCH_CUDA_ALLOC_CONF={option}"
 
 
 def _bf16(job: _Job) -> str | None:

@@ -37,6 +37,8 @@ _GPU = (
     r"|(?:GeForce |Quadro )?[RG]TX (?:PRO )?A?\d{4}(?: Ti| Ada)?|TITAN (?:RTX|V|Xp?)|MI[23]\d\dX?)(?![\w-])"
 )
 _BEFORE_AMPERE = r"[PV]100|\b(?:T4|P40?|K80|M60)\b|GTX|RTX 20[678]0|Quadro RTX|TITAN"
+# Where Python found code, or what collect_env says. Under WSL that is Linux, whatever the prompt and the data's paths.
+_WINDOWS = r'File "(?:[A-Za-z]:|\\)\\|\\site-packages\\|OS ?: Microsoft Windows|[Pp]latform ?: Windows-'
 
 
 def read_environment(text: str) -> dict[str, str]:
@@ -60,6 +62,10 @@ def environment_facts(environment: dict[str, str]) -> dict[str, str]:
     if re.search(_BEFORE_AMPERE, environment.get("gpu", "")):
         facts["no_bf16"] = "true"
     return facts
+
+
+def platform_facts(text: str) -> dict[str, str]:
+    return {"windows": "true"} if re.search(_WINDOWS, text) else {}
 
 
 def _device(text: str) -> str | None:
