@@ -124,6 +124,24 @@ def test_pasted_output_of_sacct_is_read(cluster, form):
         assert f"Slurm has job {cluster.jobs[name]} as" in report.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("states", "read_as", "status"),
+    [
+        (["EXPEDITING"], "EXPEDITING", "pending"),
+        (["RESV_DEL_+"], "RESV_DEL_HOLD", "pending"),
+        (["REVOKED"], "REVOKED", "unknown"),
+        (["TIMEOUT", "REVOKED"], "TIMEOUT", "failed"),
+    ],
+)
+def test_rare_states_are_read(states, read_as, status, tmp_path, monkeypatch):
+    table = "JobID|State|ExitCode\n" + "".join(f"77|{state}|0:0\n" for state in states)
+    assert f"Slurm has job 77 as {read_as}" in report_of(table).notes[0]
+    (tmp_path / "sacct").write_text(f"#!/bin/sh\nprintf '%s' '{table}'\n")
+    (tmp_path / "sacct").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert job_status(77) == status
+
+
 def test_without_slurm_the_log_is_found_by_its_name(firstfault, tmp_path):
     (tmp_path / "logs").mkdir()
     (tmp_path / "logs" / "slurm-48211.out").write_text("ModuleNotFoundError: No module named 'einops'\n")

@@ -9,10 +9,11 @@ from firstfault_engine.logs.lines import Line
 
 MAX_ROW_CHARACTERS = 10_000
 
-WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "CONFIGURING")
+WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "EXPEDITING", "CONFIGURING")
 ACTIVE = ("RUNNING", "SUSPENDED", "COMPLETING", "RESIZING", "STOPPED", "SIGNALING", "STAGE_OUT")
 BROKEN = ("FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "DEADLINE", "SPECIAL_EXIT")
-_STATES = ("COMPLETED", "CANCELLED", *BROKEN, *ACTIVE, *WAITING)
+# A job of a federation is REVOKED on the clusters that did not start it.
+_STATES = ("COMPLETED", "CANCELLED", "REVOKED", *BROKEN, *ACTIVE, *WAITING)
 
 # 12, an array's 12_3 or 12_[4-9], a heterogeneous job's 12+1; then the step. A table cuts long ones short with "+".
 _ROW_ID = lazy_pattern(r"(?P<job>\d{1,12}(?:_\d{0,9}|_\[[^.]{0,200}|\+\d{1,4})?)(?P<step>\.\S{0,40})?\+?")
@@ -69,7 +70,8 @@ def read_records(lines: Sequence[Line]) -> list[Record]:
     for record in (*_controller_records(lines), *_accounting_rows(lines)):
         found = _ROW_ID.fullmatch(record.id)
         if found and found["step"] is None:
-            jobs[record.id] = record
+            if record.state != "REVOKED" or record.id not in jobs:  # The cluster that ran it knows better.
+                jobs[record.id] = record
         elif found and found["job"] in jobs:
             jobs[found["job"]].steps.append(record)
     return [job for job in jobs.values() if job.state in _STATES]

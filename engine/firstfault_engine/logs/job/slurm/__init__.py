@@ -89,7 +89,7 @@ def job_status(job_id: str | int) -> Status:
         return "pending"
     if any(record.has_failed for record in records):
         return "failed"
-    return "cancelled" if "CANCELLED" in states else "completed" if states else "unknown"
+    return "cancelled" if "CANCELLED" in states else "completed" if "COMPLETED" in states else "unknown"
 
 
 class _Poll:
