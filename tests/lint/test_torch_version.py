@@ -122,6 +122,13 @@ def test_the_nearest_pin_within_the_repository_counts(project):
     assert oldest_torch(project / "lib/model.py", None) == (1, 13)
 
 
+def test_without_a_repository_the_search_ends_below_a_shared_folder(project, tmp_path):
+    shared = write(tmp_path / "shared", {"requirements.txt": "torch==1.4", "mine/src/model.py": ""})
+    assert oldest_torch(shared / "mine/src/model.py", None) == (1, 4)
+    shared.chmod(0o1777)
+    assert oldest_torch(shared / "mine/src/model.py", None) == OURS
+
+
 def test_the_lower_of_the_installed_and_the_pinned_counts(project):
     environment(project / "env", "2.0.1+cu117")
     write(project, {"requirements.txt": "torch>=2.1"})

@@ -30,8 +30,8 @@ def check(context: Context) -> None:
 
 
 def _fixes(context: Context, site: Site, meeting: list[Site]) -> Iterator[Offer]:
-    if len(meeting) == 1 and not _has_sdpa_path(site):  # as SDPA's bias, a second product would still overflow
-        yield sdpa_fix(site)
+    if not _has_sdpa_path(site):  # else the message says to select that
+        yield sdpa_fix(site, meeting)
     yield fp32_fix(meeting)
     yield bf16_fix(context, site.precision)
 

@@ -1,6 +1,8 @@
 """The oldest torch that a file has to run on."""
 
 import os
+import stat
+from itertools import takewhile
 from pathlib import Path
 
 from firstfault_engine.source.versions.installed import (
@@ -31,11 +33,19 @@ def oldest_torch(file: Path, python: Path | None) -> Release | None:
 
 
 def _folders_around(file: Path) -> list[Path]:
-    """Nearest first, up to the top of the repository, or else of the package. The home folder is no project."""
-    home = Path(os.path.expanduser("~"))
-    folders = [file.parent, *(folder for folder in file.parent.parents if not home.is_relative_to(folder))]
+    """Nearest first, up to the top of the repository, or else of the package."""
+    folders = [file.parent, *takewhile(_may_be_project, file.parent.parents)]
     for mark in (".git", "pyproject.toml"):
         for count, folder in enumerate(folders, 1):
             if os.path.exists(folder / mark):
                 return folders[:count]
     return folders
+
+
+def _may_be_project(folder: Path) -> bool:
+    """It is neither the home folder nor above it, and is not shared by all users, as /tmp is."""
+    try:
+        is_shared = bool(folder.stat().st_mode & stat.S_ISVTX)
+    except OSError:
+        return False
+    return not is_shared and not Path(os.path.expanduser("~")).is_relative_to(folder)

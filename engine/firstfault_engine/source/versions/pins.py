@@ -44,7 +44,7 @@ def pins_in(folder: Path) -> list[Release]:
 
 
 def _reader_of(name: str) -> Reader | None:
-    if any(fnmatch(name, pattern) for pattern in _REQUIREMENT_FILES):
+    if name.endswith((".txt", ".in", ".lock")) and any(fnmatch(name, pattern) for pattern in _REQUIREMENT_FILES):
         return _lines
     if name.endswith(("conda-lock.yml", "pixi.lock")):
         return _conda_lock
@@ -52,7 +52,7 @@ def _reader_of(name: str) -> Reader | None:
         return _conda
     if name in ("pyproject.toml", "pixi.toml", "pipfile"):
         return _manifest
-    if name in ("uv.lock", "poetry.lock", "pdm.lock") or fnmatch(name, "pylock*.toml"):
+    if name in ("uv.lock", "poetry.lock", "pdm.lock") or (name.startswith("pylock.") and name.endswith(".toml")):
         return _lock
     return {"setup.py": _setup_py, "setup.cfg": _setup_cfg, "pipfile.lock": _pipfile_lock}.get(name)
 

@@ -6,6 +6,7 @@ from firstfault_engine.source.module import last_name
 from firstfault_rules.lint._attention.chain import Chain, Step, stacked_layers
 from firstfault_rules.lint._rewriting.rewrite import Rewrite, as_primary
 from firstfault_rules.lint._rewriting.withheld import Withheld, need
+from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.kinds import Kind, kind_of
 from firstfault_rules.lint._tracing.operations import SHAPE_READS, literal
 from firstfault_rules.lint._tracing.tracer import Tracer
@@ -76,7 +77,15 @@ def dropout_argument(rewrite: Rewrite, chain: Chain) -> tuple[str | None, Moved]
 
 def _needs_float(tracer: Tracer, factor: ast.expr) -> bool:
     """TorchScript takes no integer for a float."""
-    return not isinstance(literal(factor), float) and tracer.context.project_uses("script") is not None
+    are_floats = (_is_float(tracer, origin) for origin in tracer.origins(factor))
+    return not all(are_floats) and tracer.context.project_uses("script") is not None
+
+
+def _is_float(tracer: Tracer, node: Node | None) -> bool:
+    operation = tracer.operation(node)
+    if operation and operation.name in ("mul", "pow"):
+        return any(isinstance(literal(each), float) for each in operation.args)
+    return operation.name in ("div", "math.sqrt", "builtins.float") if operation else isinstance(literal(node), float)
 
 
 def _reads_size(tracer: Tracer, factor: ast.expr) -> bool:

@@ -10,7 +10,7 @@ from firstfault_rules.lint._rewriting.withheld import Withheld, need
 from firstfault_rules.lint._tracing.bindings import Binding, Node
 from firstfault_rules.lint._tracing.helpers import helper_of
 from firstfault_rules.lint._tracing.kinds import kind_of
-from firstfault_rules.lint._tracing.operations import PRODUCTS, TRANSPOSES, VIEWS, Operation, literal
+from firstfault_rules.lint._tracing.operations import ARITHMETIC, PRODUCTS, TRANSPOSES, VIEWS, Operation, literal
 from firstfault_rules.lint._tracing.products import Product, product_at
 from firstfault_rules.lint._tracing.tracer import Tracer
 
@@ -260,6 +260,10 @@ class _Reader:
             is_fixed = any("16" in (found := ast.unparse(arg)) or "half" in found.lower() for arg in others)
             need(not is_fixed, "the weights are rounded to 16 bits in every run")
         else:
+            need(
+                is_subject or operation.name in PRODUCTS | ARITHMETIC,
+                "the scores or the weights are also used elsewhere",
+            )
             raise Withheld(f"the {'weights' if self._is_weights else 'scores'} go through {_in_words(operation)}")
         if step.kind in ("cast", "softmax"):
             self.chain.dropped += others

@@ -1,7 +1,7 @@
 """The rewrite to `scaled_dot_product_attention`, offered only where that computes the same thing."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from firstfault_engine.source.findings import Fix, Role
 from firstfault_rules.lint._attention.arguments import causal_argument, dropout_argument, scale_argument
@@ -34,8 +34,10 @@ SDPA = "scaled_dot_product_attention"
 
 
 @offered_as(f"Use {SDPA}")
-def sdpa_fix(site: Site) -> Fix:
+def sdpa_fix(site: Site, meeting: Sequence[Site]) -> Fix:
+    """`meeting` are all the sites whose scores reach this softmax."""
     need_torch(site.tracer.context, WITH_SDPA, "it")
+    need(len(meeting) == 1, "the scores come from more than one product, and it takes only one")
     need(site.helper is None, "the scores are computed in another function than their softmax")
     rewrite = Rewrite(site.tracer, site.product.node)
     block = rewrite.lines.block(rewrite.module.statement_of(site.product.node))

@@ -10,7 +10,7 @@ from firstfault_rules.lint._attention.hiding import survives_scaling
 from firstfault_rules.lint._attention.layout import Layout, Operand
 from firstfault_rules.lint._attention.levels import hides_key
 from firstfault_rules.lint._attention.shapes import Shapes, Variable, set_once
-from firstfault_rules.lint._attention.sizes import Shape, Size, are_equal, product, smaller, unknown, unknown_shape
+from firstfault_rules.lint._attention.sizes import ONE, Shape, Size, are_equal, product, smaller, unknown, unknown_shape
 from firstfault_rules.lint._attention.triangles import triangle_of
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.operations import VIEWS
@@ -122,7 +122,7 @@ def _causal_mask(tracer: Tracer, shapes: Shapes, chain: Chain, length: Size) -> 
     is_made_ahead = tracer.module.function_of(triangle.matrix) is not tracer.module.function_of(chain.product.node)
     spans = [
         are_equal(part, length)
-        or ((is_made_ahead or (whole.whole or 0) > 1) and part in (whole, smaller(whole, length)))
+        or (whole != ONE and (is_made_ahead or whole.whole is not None) and part in (whole, smaller(whole, length)))
         for whole, part in zip(made, used, strict=False)
     ]
     return step if spans == [True, True] and _is_left_alone(tracer, mask) else None
