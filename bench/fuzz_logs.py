@@ -21,7 +21,6 @@ with atheris.instrument_imports(include=["firstfault_engine"]):
     import firstfault_engine.logs.job.resume
     import firstfault_engine.logs.job.stacks  # noqa: F401
     from firstfault_engine.errors import InputError
-    from firstfault_engine.logs.anonymize import anonymize
     from firstfault_engine.logs.catalogue import Catalogue
     from firstfault_engine.logs.diagnosis import diagnose
     from firstfault_engine.logs.lines import JobLog
@@ -30,6 +29,8 @@ with atheris.instrument_imports(include=["firstfault_engine"]):
     from firstfault_engine.logs.reading.kinds import Kinds
     from firstfault_engine.logs.reading.source import SourceReader
     from firstfault_engine.logs.report import Report
+    from firstfault_engine.privacy.anonymize import anonymize
+    from firstfault_engine.privacy.secrets import Secrets
 
 from firstfault.render.html import report_html
 from firstfault.render.markdown import report_markdown
@@ -106,7 +107,7 @@ def read(data: bytes, name: str = "job.log") -> JobLog | None:
 
 def sifted(log: bytes) -> JobLog:
     """With allowances so small that a few lines take the paths of a huge log."""
-    source = SourceReader("job.log", Kinds(["loss"]), Budget(8000), Allowance(2, 1, 2, 1))
+    source = SourceReader("job.log", Kinds(["loss"]), Budget(8000), Allowance(2, 1, 2, 1), Secrets())
     for start in range(0, len(log), 200):
         source.feed(log[start : start + 200])
     source.flush()

@@ -2,6 +2,7 @@
 
 import * as vscode from "vscode";
 import { registerCommand, showMessage } from "./commands";
+import { applyEdits, savePaths } from "./edits";
 import { chosenPython } from "./interpreter";
 import type { Click, Effect, Place, Shell } from "./protocol";
 import type { Server } from "./server";
@@ -16,13 +17,13 @@ export class Effects {
   constructor(private readonly server: Server) {
     this.commands = vscode.Disposable.from(
       registerCommand("verifyFix", async (path: string, line: number) => {
-        await saveIfOpen(path);
+        await savePaths([path]);
         await this.perform(await server.request("verifyFix", { path, line, ...(await shellFor(path)) }));
       }),
       registerCommand("probeFile", async (given?: string) => {
         const path = given ?? vscode.window.activeTextEditor?.document.uri.fsPath;
         if (path) {
-          await saveIfOpen(path);
+          await savePaths([path]);
           await this.perform(await server.request("probeFile", { path, ...(await shellFor(path)) }));
         }
       }),
@@ -41,20 +42,12 @@ export class Effects {
   }
 
   /** Hands a click in a report to the server, which checks it against that report. */
-  async act(id: string, click: Click, column?: vscode.ViewColumn): Promise<Effect> {
+  async act(id: string, click: Click, column?: vscode.ViewColumn): Promise<void> {
     if (click.action === "apply" && click.cell && click.path) {
-      await vscode.workspace.openNotebookDocument(vscode.Uri.file(click.path)); // only an open cell can be edited
+      // Only an open cell can be edited. If it does not open, the server says why the fix is not made.
+      await vscode.workspace.openNotebookDocument(vscode.Uri.file(click.path)).then(undefined, () => undefined);
     }
-    const unsavedBefore = new Set(unsavedFiles());
-    const effect = await this.server.request("act", { id, click, ...(await shellFor()) });
-    if (effect.applied) {
-      // The next run reads the disk. A file that held the user's own unsaved work is theirs to save.
-      const changed = unsavedFiles().filter((file) => !unsavedBefore.has(file));
-      await Promise.all(changed.map(async (document) => document.save()));
-      void vscode.commands.executeCommand("setContext", "firstfault.hasAppliedFix", true);
-    }
-    await this.perform(effect, column);
-    return effect;
+    await this.perform(await this.server.request("act", { id, click, ...(await shellFor()) }), column);
   }
 
   dispose(): void {
@@ -62,6 +55,13 @@ export class Effects {
   }
 
   private async perform(effect: Effect, column?: vscode.ViewColumn): Promise<void> {
+    if (effect.edit) {
+      await applyEdits(effect.edit);
+      void vscode.commands.executeCommand("setContext", "firstfault.hasAppliedFix", true);
+    }
+    if (effect.save) {
+      await savePaths(effect.save);
+    }
     if (effect.open) {
       await openPlace(effect.open, column);
     }
@@ -112,17 +112,8 @@ async function projectInView(): Promise<vscode.Uri | undefined> {
   return (folders.length > 1 ? await vscode.window.showWorkspaceFolderPick() : folders[0])?.uri;
 }
 
-function unsavedFiles(): (vscode.TextDocument | vscode.NotebookDocument)[] {
-  const texts = vscode.workspace.textDocuments.filter(({ uri }) => uri.scheme === "file");
-  return [...texts, ...vscode.workspace.notebookDocuments].filter((document) => document.isDirty);
-}
-
 async function shellFor(path?: string): Promise<Shell> {
   return { shell: vscode.env.shell, python: await chosenPython(path ? vscode.Uri.file(path) : undefined) };
-}
-
-async function saveIfOpen(path: string): Promise<void> {
-  await vscode.workspace.textDocuments.find((document) => document.isDirty && document.uri.fsPath === path)?.save();
 }
 
 function shellReady(terminal: vscode.Terminal): Promise<void> {

@@ -1,9 +1,11 @@
-// Keeps a quick fix from being applied to newer text than it was made for. The language client drops the versions that
-// the server puts on a code action's edits, and the light bulb's menu stays open while a file changes under it.
+// Sends every code action through `applyEdits`. The language client would apply its edit to whatever the text has
+// become: it drops the versions that the server gives, and a menu stays open while a file changes under it.
 
 import * as vscode from "vscode";
 import type { Middleware } from "vscode-languageclient/node";
 import { registerCommand } from "./commands";
+import { applyEdits, CHANGED } from "./edits";
+import type { DocumentEdit } from "./protocol";
 
 export function registerFixes(): vscode.Disposable {
   return registerCommand("applyQuickFix", (apply: () => Promise<void>) => apply());
@@ -13,25 +15,29 @@ export const provideCodeActions: Middleware["provideCodeActions"] = async (docum
   const { version } = document;
   const actions = await next(document, range, context, token);
   actions?.forEach((action, index) => {
-    if (!(
-      action instanceof vscode.CodeAction &&
-      action.edit &&
-      action.kind?.intersects(vscode.CodeActionKind.QuickFix)
-    )) {
+    if (!(action instanceof vscode.CodeAction && action.edit)) {
       return;
     }
-    const apply = async () => {
-      // Asked for again: a fix may reach other files, which may have changed too, and only a request that the user
-      // made is worth the search for imports that the fix frees.
+    // Only a request that the user made is worth the search for the imports that a fix frees, and has the checks.
+    const askAgain = async () => {
       const asked = { ...context, triggerKind: vscode.CodeActionTriggerKind.Invoke };
       const fresh = (await next(document, range, asked, new vscode.CancellationTokenSource().token))?.[index];
-      const edit = fresh instanceof vscode.CodeAction && fresh.title === action.title ? fresh.edit : undefined;
-      if (!(edit && document.version === version && (await vscode.workspace.applyEdit(edit)))) {
-        throw new Error("The code has changed since this fix was offered, so it was not applied.");
+      return fresh?.title === action.title && document.version === version ? editsOf(fresh) : undefined;
+    };
+    const apply = async () => {
+      const edits = editsOf(action) ?? (await askAgain());
+      if (!edits) {
+        throw new Error(CHANGED);
       }
+      await applyEdits(edits, document);
     };
     action.edit = undefined;
     action.command = { title: action.title, command: "firstfault.applyQuickFix", arguments: [apply] };
   });
   return actions;
 };
+
+/** The language client keeps an action's `data`, though its type does not say so. */
+function editsOf(action: object): DocumentEdit[] | undefined {
+  return (action as { data?: DocumentEdit[] }).data;
+}

@@ -129,8 +129,11 @@ export class Pages {
       await this.panel?.webview.postMessage(this.shown);
     } else if (message.action === "entry") {
       await this.show({ kind: "entry", id: message.id ?? "" });
-    } else if (id && (await this.effects.act(id, message, this.codeColumn)).applied) {
-      await this.refresh(id);
+    } else if (id && (message.action === "apply" || message.action === "save")) {
+      // In turn with the pages, so that each fix starts from what the last one left, and no page shows half of it.
+      await this.inTurn(() => this.effects.act(id, message, this.codeColumn)).finally(() => this.refresh(id));
+    } else if (id) {
+      await this.effects.act(id, message, this.codeColumn);
     }
   }
 

@@ -40,13 +40,21 @@ export interface Shell {
   python?: string;
 }
 
+/** Changes to one file or cell, and the digest of the text that they were made for. */
+export interface DocumentEdit {
+  uri: string;
+  digest: string;
+  replacements: { range: [number, number, number, number]; text: string }[];
+}
+
 /** What the editor is to do after a click. */
 export interface Effect {
+  edit?: DocumentEdit[];
+  save?: string[];
   open?: Place;
   type?: { text: string; cwd: string | null };
   clipboard?: string;
   message?: string;
-  applied?: boolean;
 }
 
 export interface Input {

@@ -9,6 +9,8 @@ from firstfault_engine.logs import diagnosis
 from firstfault_engine.logs.catalogue import Catalogue
 from firstfault_engine.logs.reading import read_paths, read_text
 from firstfault_engine.logs.report import Report
+from firstfault_engine.privacy.masking import mask_model
+from firstfault_engine.privacy.secrets import Secrets
 from firstfault_engine.settings import find_project, load_settings
 from firstfault_rules.failures import load_catalogue
 
@@ -28,7 +30,7 @@ def diagnose(
     """
     catalogue = project_catalogue(source)
     files = [Path(path) for path in ([paths] if isinstance(paths, str) else paths)]
-    return with_source(report_on_files(files, catalogue, progress), source)
+    return finish_report(report_on_files(files, catalogue, progress), source)
 
 
 def diagnose_text(
@@ -42,7 +44,7 @@ def diagnose_text(
     """The report on a log held in a string. The job's `exit_code` and `command`, where known, sharpen it."""
     catalogue = project_catalogue(source)
     job = read_text(text, name, catalogue.needles)
-    return with_source(diagnosis.diagnose(job, catalogue, exit_code=exit_code, command=command), source)
+    return finish_report(diagnosis.diagnose(job, catalogue, exit_code=exit_code, command=command), source, command)
 
 
 def diagnose_job(
@@ -57,7 +59,7 @@ def diagnose_job(
     """
     from firstfault_engine.logs.job import slurm
 
-    return with_source(slurm.diagnose_job(job_id, project_catalogue(source), progress, [Path()]), source)
+    return finish_report(slurm.diagnose_job(job_id, project_catalogue(source), progress, [Path()]), source)
 
 
 def report_on_files(
@@ -95,13 +97,15 @@ def project_catalogue(source: PathLike | None = None) -> Catalogue:
     return load_catalogue([project / name for name in load_settings(project).catalogue] if project else [])
 
 
-def with_source(report: Report, source: PathLike | None) -> Report:
-    if source is None or report.cause is None:
-        return report
-    from firstfault.linting import linters_for
-    from firstfault.suspects import with_suspects
+def finish_report(report: Report, source: PathLike | None, command: str | None = None) -> Report:
+    """The report as it is given out: with what the job's code adds to it, and with its secrets masked."""
+    if source is not None and report.cause is not None:
+        from firstfault.linting import linters_for
+        from firstfault.suspects import with_suspects
 
-    # The working directory, which may be a whole home, says nothing about code that lies outside it.
-    folder = Path(os.path.abspath(source))
-    [(linter, _)] = linters_for([source], default_project=None if folder.is_relative_to(Path.cwd()) else folder)
-    return with_suspects(report, [(linter, folder)])
+        # The working directory, which may be a whole home, says nothing about code that lies outside it.
+        folder = Path(os.path.abspath(source))
+        [(linter, _)] = linters_for([source], default_project=None if folder.is_relative_to(Path.cwd()) else folder)
+        report = with_suspects(report, [(linter, folder)])
+    mask_model(report, Secrets.of_job(command))
+    return report

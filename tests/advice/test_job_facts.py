@@ -234,11 +234,6 @@ def test_only_a_plain_command_is_offered_for_a_rerun(line, command):
     assert facts_of(f"{line}\n").facts.get("command") == command
 
 
-@pytest.mark.parametrize("set_up", ["cd runs && ", "conda activate lm; ", "mkdir -p out && module load cuda\n"])
-def test_a_command_that_first_sets_up_its_shell_stays_one_program(set_up):
-    assert facts_of("hello\n", f"{set_up}python t.py").facts["command"] == f"bash -c '{set_up}python t.py'"
-
-
 @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
 def test_a_deepspeed_config_on_one_line(separators):
     config = {"train_micro_batch_size_per_gpu": 8, "gradient_accumulation_steps": 2, "zero_optimization": {"stage": 2}}

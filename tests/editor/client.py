@@ -14,7 +14,7 @@ from lsp.helpers import Editor
 
 CAPABILITIES = types.ClientCapabilities(
     workspace=types.WorkspaceClientCapabilities(
-        apply_edit=True, workspace_edit=types.WorkspaceEditClientCapabilities(document_changes=True)
+        workspace_edit=types.WorkspaceEditClientCapabilities(document_changes=True)
     ),
     window=types.WindowClientCapabilities(
         work_done_progress=True, show_document=types.ShowDocumentClientCapabilities(support=True)
@@ -26,7 +26,7 @@ class Extension(Editor):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
-        self.noticed, self.progress, self.shown, self.edits = [], [], [], []
+        self.noticed, self.progress, self.shown = [], [], []
         self._history_changed = asyncio.Event()
         self._ids = itertools.count(1)
         feature = self.client.feature
@@ -35,7 +35,6 @@ class Extension(Editor):
         feature(types.WINDOW_WORK_DONE_PROGRESS_CREATE)(lambda params: None)
         feature(types.PROGRESS)(lambda params: self.progress.append(params))
         feature(types.WINDOW_SHOW_DOCUMENT)(lambda p: self.shown.append(p.uri) or types.ShowDocumentResult(True))
-        feature(types.WORKSPACE_APPLY_EDIT)(lambda p: self.edits.append(p.edit) or types.ApplyWorkspaceEditResult(True))
 
     async def ask(self, request, /, **params):
         plain = json.loads(json.dumps(params, default=str))
@@ -55,6 +54,12 @@ class Extension(Editor):
             if "Still looking" not in (page := await self.page(diagnosis)).html:
                 return page
             await asyncio.wait_for(self._history_changed.wait(), 60)
+
+    async def news_after(self, change):
+        """Waits until the server says, unasked, that this change has altered a report."""
+        self._history_changed.clear()
+        change()
+        await asyncio.wait_for(self._history_changed.wait(), 60)
 
     async def buttons(self, diagnosis, action):
         """What the page's script would post for each of the buttons with this action."""

@@ -22,6 +22,18 @@ def code_server(request, tmp_path_factory):
         yield server
 
 
+@pytest.fixture
+def window(shared_window):
+    """The module's one window, tidied after each test."""
+    before = set(shared_window.folder.iterdir())
+    yield shared_window
+    shared_window.page.keyboard.press("Escape")
+    shared_window.tidy()
+    for file in set(shared_window.folder.iterdir()) - before:
+        if file.is_file():
+            file.unlink()
+
+
 def require(found):
     if not found:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(MISSING)

@@ -1,5 +1,7 @@
 """What the editor's tests run and read."""
 
+NAN = "".join(f"step {step} | loss {'nan' if step > 5 else 1.5}\n" for step in range(1, 12))
+
 TRACEBACK = """\
 Traceback (most recent call last):
   File "/home/trainer/project/shapes.py", line 5, in <module>

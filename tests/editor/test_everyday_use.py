@@ -31,25 +31,9 @@ def shared_window(code_server, tmp_path_factory):
         yield window
 
 
-@pytest.fixture
-def window(shared_window):
-    before = set(shared_window.folder.iterdir())
-    yield shared_window
-    shared_window.page.keyboard.press("Escape")
-    shared_window.tidy()
-    for file in set(shared_window.folder.iterdir()) - before:
-        if file.is_file():
-            file.unlink()
-
-
-def write(window, name, text):
-    (window.folder / name).write_text(text)
-    return window.folder / name
-
-
 def test_a_selected_traceback_leads_to_its_line_in_the_workspace(window):
-    write(window, "shapes.py", programs.SHAPES)
-    write(window, "notes.txt", "It broke like this:\n\n" + programs.TRACEBACK)
+    window.write("shapes.py", programs.SHAPES)
+    window.write("notes.txt", "It broke like this:\n\n" + programs.TRACEBACK)
     window.open("notes.txt")
     window.go_to_line(3)
     window.page.keyboard.press("Control+Shift+End")
@@ -72,7 +56,7 @@ def test_a_selected_traceback_leads_to_its_line_in_the_workspace(window):
 
 
 def test_a_failed_command_is_diagnosed_from_the_palette_its_link_and_its_selection(window):
-    write(window, "shapes.py", programs.SHAPES)
+    window.write("shapes.py", programs.SHAPES)
     window.new_terminal()
     window.type_command("python -c 'import time; time.sleep(0.5); raise KeyError(\"ordinary\")'")
     window.terminal_row("KeyError: 'ordinary'")
@@ -102,7 +86,7 @@ def test_a_failed_command_is_diagnosed_from_the_palette_its_link_and_its_selecti
 
 
 def test_both_warnings_show_and_both_kinds_of_fix_apply(window):
-    write(window, "block.py", programs.BOTH_WARNINGS)
+    window.write("block.py", programs.BOTH_WARNINGS)
     window.open("block.py")
     problems = window.problems()
     expect(problems.filter(has_text="attention-overflow")).to_have_count(1)
@@ -123,7 +107,7 @@ def test_both_warnings_show_and_both_kinds_of_fix_apply(window):
 
 
 def test_a_fix_that_was_offered_for_older_text_is_not_applied(window):
-    file = write(window, "moving.py", programs.BOTH_WARNINGS)
+    file = window.write("moving.py", programs.BOTH_WARNINGS)
     window.open("moving.py")
     window.problems().filter(has_text="attention-overflow").dblclick()
     expect(window.quick_fixes().first).to_contain_text("scaled_dot_product_attention")
@@ -135,7 +119,7 @@ def test_a_fix_that_was_offered_for_older_text_is_not_applied(window):
 
 
 def test_a_torchrun_job_fails_is_fixed_from_its_report_and_then_passes(window):
-    script = write(window, "two_ranks.py", programs.TWO_RANKS)
+    script = window.write("two_ranks.py", programs.TWO_RANKS)
     window.new_terminal()
     window.type_command(programs.TORCHRUN)
     window.toast("rank 1").get_by_role("button", name="Show Report").click()
@@ -153,7 +137,7 @@ def test_a_torchrun_job_fails_is_fixed_from_its_report_and_then_passes(window):
 
 
 def test_a_nan_is_reported_while_the_job_still_runs(window):
-    write(window, "endless.py", programs.ENDLESS_NAN)
+    window.write("endless.py", programs.ENDLESS_NAN)
     window.new_terminal()
     window.type_command("python endless.py")
     toast = window.toast("while running")
@@ -166,7 +150,7 @@ def test_a_nan_is_reported_while_the_job_still_runs(window):
 
 
 def test_a_failed_task_notifies(window):
-    write(window, "shapes.py", programs.SHAPES)
+    window.write("shapes.py", programs.SHAPES)
     (window.folder / ".vscode").mkdir(exist_ok=True)
     task = {
         "label": "train",
@@ -174,7 +158,7 @@ def test_a_failed_task_notifies(window):
         "command": "python shapes.py",
         "group": {"kind": "build", "isDefault": True},
     }
-    write(window, ".vscode/tasks.json", json.dumps({"version": "2.0.0", "tasks": [task]}))
+    window.write(".vscode/tasks.json", json.dumps({"version": "2.0.0", "tasks": [task]}))
     window.open("tasks.json")
     window.run("Tasks: Run Build Task")
     window.toast("failed").get_by_role("button", name="Show Report").click()
@@ -186,14 +170,14 @@ def test_a_job_that_sbatch_submitted_notifies_when_it_fails(window, code_server)
     code_server.add_program("sacct", programs.SACCT)
     code_server.add_program("scontrol", "exit 1")
     (code_server.programs / "state-42").write_text("FAILED|1:0")
-    write(window, "slurm-42.out", programs.TRACEBACK)
+    window.write("slurm-42.out", programs.TRACEBACK)
     window.new_terminal()
     window.type_command("sbatch job.sh")
     expect(window.toast("Slurm job 42 failed")).to_contain_text(SHAPE_ERROR)
 
 
 def test_markup_and_command_links_in_a_log_stay_text(window):
-    write(window, "markup.py", programs.RAISES_MARKUP)
+    window.write("markup.py", programs.RAISES_MARKUP)
     window.new_terminal()
     window.type_command("python markup.py")
     toast = window.toast("python markup.py failed")
@@ -213,7 +197,7 @@ def test_a_notebook_cell_gets_its_warning_fix_and_diagnosis(window):
         (attention + "\n\nattend(x, x, x)", []),
         ("torch.ones(2, 3) @ torch.ones(4, 4)", [error]),
     ]
-    write(window, "study.ipynb", json.dumps(programs.notebook(*cells)))
+    window.write("study.ipynb", json.dumps(programs.notebook(*cells)))
     window.open("study.ipynb")
     warning = window.problems().filter(has_text="attention-overflow")
     warning.dblclick()
@@ -229,7 +213,7 @@ def test_a_notebook_cell_gets_its_warning_fix_and_diagnosis(window):
 
 def test_a_reports_fix_reaches_a_notebook_that_is_not_open(window):
     cells = [("import torch", []), (ATTENTION + HALVED, [])]
-    notebook = write(window, "closed.ipynb", json.dumps(programs.notebook(*cells)))
+    notebook = window.write("closed.ipynb", json.dumps(programs.notebook(*cells)))
     window.copy((SAMPLES / "failed_run.log").read_text())
     window.run("firstfault: Diagnose Clipboard")
     report = window.page.frame_locator(OWN_PAGE).frame_locator("#active-frame")
@@ -254,7 +238,7 @@ def test_the_walkthrough_goes_from_the_sample_log_to_a_verified_and_applied_fix(
 
 
 def test_the_launcher_runs_the_probe_in_the_training_python(window):
-    write(window, "over flow.py", "import torch\n\nx = torch.full((2, 2), 300.0).half()\nprint(x @ x)\n")
+    window.write("over flow.py", "import torch\n\nx = torch.full((2, 2), 300.0).half()\nprint(x @ x)\n")
     window.open("over flow.py")
     window.run("firstfault: Run File Under the Probe")
     expect(window.terminal).to_contain_text("firstfault probe -- python 'over flow.py'")
@@ -264,7 +248,7 @@ def test_the_launcher_runs_the_probe_in_the_training_python(window):
 
 
 def test_a_recent_log_is_found_and_a_growing_one_followed(window):
-    log = write(window, "growing.log", "".join(f"step {step} | loss {1 / step:.3f}\n" for step in range(1, 9)))
+    log = window.write("growing.log", "".join(f"step {step} | loss {1 / step:.3f}\n" for step in range(1, 9)))
     window.run("firstfault: Find Recent Logs…")
     window.picks.filter(has_text="growing.log").click()
     expect(window.report.locator("h1")).to_contain_text("No failure")
@@ -302,7 +286,7 @@ def test_a_crashed_server_is_restarted(window, code_server):
     [pid] = servers_of(code_server)
     os.kill(pid, signal.SIGKILL)
     window.until(lambda: servers_of(code_server) not in ([], [pid]))
-    write(window, "block.py", programs.BOTH_WARNINGS)
+    window.write("block.py", programs.BOTH_WARNINGS)
     window.open("block.py")
     expect(window.page.locator(".squiggly-warning").first).to_be_attached()
     expect(window.toasts).to_have_count(0)

@@ -63,30 +63,6 @@ async def test_a_click_can_name_only_what_its_report_holds(sample_project):
                 await editor.click(diagnosis, click)
         with pytest.raises(JsonRpcException, match="Invalid request: click"):
             await editor.click(diagnosis, {"action": "run"})
-        assert editor.edits == []
-
-
-async def test_applying_one_fix_keeps_the_next_one_usable(tmp_path):
-    model = tmp_path / "model.py"
-    second = ATTENTION.partition("\n\n\n")[2].replace("attend", "again")
-    model.write_text(f"{ATTENTION}\n\n{second}{HALVED}again(x, x, x)\n")
-    nan = "".join(f"step {step} | loss {'nan' if step > 5 else 1.5}\n" for step in range(1, 12))
-    async with extension_in(tmp_path) as editor:
-        diagnosis = await editor.ask("diagnose", text=nan)
-        first, later = await editor.buttons(diagnosis, "apply")
-        assert (await editor.click(diagnosis, first)).applied
-        [edit] = editor.edits
-        assert "scaled_dot_product_attention" in str(edit)
-
-        fixed = ATTENTION.partition("    scores")[0] + "    return F.scaled_dot_product_attention(q, k, v)\n"
-        editor.open(model.as_uri(), model.read_text().replace(ATTENTION, fixed))
-        assert "Applied to model.py:6" in (await editor.page(diagnosis)).html
-        [moved] = await editor.buttons(diagnosis, "apply")
-        assert moved["line"] == later["line"] - 1
-
-        editor.edit(model.as_uri(), "")
-        with pytest.raises(JsonRpcException, match="has changed since this report"):
-            await editor.click(diagnosis, moved)
 
 
 async def test_a_report_comes_before_its_suspects_and_a_search_outlives_its_server(sample_project, tmp_path_factory):
@@ -132,22 +108,6 @@ async def test_the_whole_project_is_fixed_from_its_top_with_the_editors_assumpti
             await editor.ask("fixProject", path=tmp_path_factory.mktemp("stray") / "model.py")
     async with extension_in(tmp_path, assumeFp16=True) as editor:
         assert (await editor.ask("fixProject", path=tmp_path)).type.text.endswith(" --fix --assume-fp16")
-
-
-async def test_apply_makes_the_whole_diff_and_takes_the_mark_away(tmp_path):
-    code = 'scores = einsum("bhid,bhjd->bhij", q, k)'
-    text = f"import torch\nfrom torch import einsum\ndef attend(q, k, v):\n    {code}\n"
-    (tmp_path / "model.py").write_text(f"{text}    return scores.softmax(-1) @ v\n{HALVED}")
-    record = ["fault: attention-overflow: aten.bmm made +Inf in the forward pass", "  at: model.py:4 in attend"]
-    async with extension_in(tmp_path) as editor:
-        diagnosis = await editor.ask("diagnose", text="".join(f"firstfault-probe | {line}\n" for line in record))
-        page = await editor.page(diagnosis)
-        assert (page.mark.line, "- from torch import einsum" in page.html) == (4, True)
-        assert "firstfault-probe |" not in page.html
-        await editor.click(diagnosis, *await editor.buttons(diagnosis, "apply"))
-        [change] = editor.edits[0].document_changes
-        assert (change.edits[0].range.start.line, change.edits[0].new_text) == (1, "")
-        assert not hasattr(await editor.page(diagnosis), "mark")
 
 
 async def test_other_clients_diagnose_by_command(sample_project):
@@ -217,7 +177,7 @@ async def test_history_outlives_the_server_and_spares_what_it_cannot_read(tmp_pa
         for text in (programs.TRACEBACK, programs.TRACEBACK, "a later run\n" + programs.TRACEBACK):
             latest = await editor.ask("diagnose", text=text)
     stored = json.loads((storage / "history" / f"{latest.id}.json").read_text())
-    fields = "version id time subject report cwd source first_line applied awaits_search"
+    fields = "version id time subject report cwd source first_line fixes applied awaits_search masking"
     assert stored.keys() == set(fields.split())
     foreign = {"aa.json": json.dumps({**stored, "id": "aa", "version": 2}), "bb.json": '{"version": 1, "i'}
     for name, text in foreign.items():

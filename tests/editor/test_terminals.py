@@ -6,13 +6,13 @@ import pytest
 
 from editor import programs
 from editor.client import extension_in, until
+from editor.programs import NAN
 from firstfault.lsp.diagnosis.transcript import MAX_CHARACTERS
 from lsp.helpers import ATTENTION, HALVED
 
 pytestmark = pytest.mark.asyncio
 
 KEY_ERROR = "Traceback (most recent call last):\n  File \"{}\", line 2, in <module>\n    {{}}['lr']\nKeyError: 'lr'\n"
-NAN = "".join(f"step {step} | loss {'nan' if step > 5 else 1.5}\n" for step in range(1, 12))
 INTERRUPTED = programs.TRACEBACK.rpartition("RuntimeError")[0] + "KeyboardInterrupt\n"
 
 
@@ -63,12 +63,16 @@ async def test_a_nan_notifies_once_while_the_job_runs_and_its_report_is_complete
 
 async def test_the_probe_is_put_before_the_job_and_not_before_what_prepared_it(tmp_path):
     async with extension_in(tmp_path) as editor:
-        for set_up, probe, job in [
-            ("", "", "python train.py 2>&1 | tee run.log"),
-            ("clear; cd 'a; b' && . env/bin/activate && ", "", "python train.py && echo done"),
-            ("X=1; ", "firstfault probe --light -- ", "python train.py -- 3"),
+        for line, set_up, job in [
+            ("python train.py 2>&1 | tee run.log", "", "python train.py"),
+            (
+                "clear; cd 'a; b' && . env/bin/activate && python t.py && echo done",
+                "cd 'a; b' && . env/bin/activate && ",
+                "python t.py",
+            ),
+            ("X=1; firstfault probe --light -- python train.py -- 3", "X=1; ", "python train.py -- 3"),
         ]:
-            await editor.run(set_up + probe + job, NAN, 0)
+            await editor.run(line, NAN, 0)
             diagnosis = await editor.ask("diagnoseTerminal", terminal=1)
             assert diagnosis.report.cause.verify == f"{set_up}firstfault probe -- {job}"
 

@@ -36,6 +36,10 @@ class Window:
         """A command from the palette."""
         self._choose(f">{title}", self._labelled(title))
 
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+        return self.folder / name
+
     def open(self, name):
         self._choose(name, self._labelled(name))
         expect(self.page.locator(".editor-group-container.active .tab.active")).to_contain_text(name)

@@ -26,4 +26,5 @@ def outline(template: str, facts: Mapping[str, str] | None = None) -> str:
 def fill_command(template: str, facts: Mapping[str, str]) -> str:
     """A shell command in which each fact is one word and never an option, whatever the log put into it."""
     names = {slot[1] for slot in _SLOT.finditer(template) if facts.get(slot[1], "")[:1] not in ("", "-")}
-    return outline(template, {n: facts[n] if n in _QUOTED_ALREADY else shlex.quote(facts[n]) for n in names})
+    filled = outline(template, {n: facts[n] if n in _QUOTED_ALREADY else shlex.quote(facts[n]) for n in names})
+    return facts.get("command.set_up", "") + filled if "command" in names else filled

@@ -59,6 +59,18 @@ def walk(folder: Path, project: Path, exclude: Sequence[str], unreadable: dict[P
         yield files
 
 
+def is_excluded(file: Path, project: Path, exclude: Sequence[str]) -> bool:
+    """Whether the settings exclude it, or it lies in a virtual environment within the project."""
+    if not file.is_relative_to(project):
+        return False
+    folders = [folder for folder in file.parents if folder != project and folder.is_relative_to(project)]
+    excluded: Filters = ((project, patterns(exclude)),) if exclude else ()
+    return _is_ignored(file, False, excluded) or any(
+        _is_ignored(folder, True, excluded) or any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
+        for folder in folders
+    )
+
+
 def patterns(lines: Sequence[str]) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec
 

@@ -52,7 +52,7 @@ def diagnose(
     full: Annotated[bool, typer.Option("--full", help="In text, show what does not fit one screen too.")] = False,
 ) -> None:
     """Name the first fault in a job's logs. Exits 0 for no failure, 1 for a failure, 2 for unusable input."""
-    from firstfault.diagnosing import earlier_report, project_catalogue, with_source
+    from firstfault.diagnosing import earlier_report, project_catalogue, finish_report
 
     if sample is not None and (inputs or follow or job is not None):
         raise InputError("--sample takes the place of the logs; give one or the other")
@@ -74,9 +74,9 @@ def diagnose(
         from firstfault_engine.logs.job.against import compared
 
         report = compared(report, earlier)
-    report = _with_short_paths(with_source(report, source))
+    report = _with_short_paths(finish_report(report, source))
     if anonymize:
-        from firstfault_engine.logs import anonymize as anonymizing
+        from firstfault_engine.privacy import anonymize as anonymizing
 
         report = anonymizing.anonymize(report)
     _write(report, output_format, full)

@@ -1,10 +1,11 @@
 """Quick fixes and the other code actions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lsprotocol import types
 
+from firstfault.lsp.checked_edits import DocumentEdit, Replacement, digest_of
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.positions import touch
 from firstfault_engine.source.editing import safe_edits, silence_edit, with_orphans_dropped
@@ -14,8 +15,6 @@ from firstfault_engine.source.findings import Finding, Fix, TextEdit
 FIX_ALL = "source.fixAll.firstfault"
 _QUICK_FIX = types.CodeActionKind.QuickFix.value
 KINDS = [_QUICK_FIX, FIX_ALL]
-
-_Completion = Callable[[Sequence[TextEdit]], Sequence[TextEdit]]
 
 
 class Actions:
@@ -31,19 +30,17 @@ class Actions:
             return []
         located = self._checker.located(uri)
         findings = [finding for finding, _ in located]
-        # What follows each move of the cursor must not read the whole project. The extension asks again on a click.
-        complete: _Completion = (lambda edits: edits) if is_unasked else self.completed
         actions: list[types.CodeAction] = []
         if _is_wanted(_QUICK_FIX, params.context.only):
             here = [(finding, item) for finding, item in located if touch(item.range, params.range)]
             for finding, diagnostic in here:
-                actions += self._for_finding(finding, diagnostic, uri, complete)
+                actions += self._for_finding(finding, diagnostic, uri, not is_unasked)
             if here and sum(bool(safe_edits([finding])) for finding in findings) > 1:
-                actions += self._fix_all(findings, _QUICK_FIX, complete)
+                actions += self._fix_all(findings, _QUICK_FIX, not is_unasked)
             if here:
                 actions += self._commands(uri, here[0][0])
         if _is_wanted(FIX_ALL, params.context.only):
-            actions += self._fix_all(findings, FIX_ALL, complete)
+            actions += self._fix_all(findings, FIX_ALL, not is_unasked)
         return actions
 
     def completed(self, edits: Sequence[TextEdit]) -> Sequence[TextEdit]:
@@ -53,49 +50,66 @@ class Actions:
             return edits
         return with_orphans_dropped(self._checker.linter_for(folder), edits)
 
-    def workspace_edit(self, edits: Sequence[TextEdit]) -> types.WorkspaceEdit | None:
+    def checked_edit(self, edits: Sequence[TextEdit]) -> list[DocumentEdit] | None:
         """None if a cell of a closed notebook is among the targets: no URI names it."""
         documents = self._checker.documents
-        changes: dict[str, Sequence[types.TextEdit]] = {}
+        checked = []
         for (name, cell), group in by_text(edits).items():
             path = Path(name)
             if cell is not None and path not in documents.files:
                 return None
-            positions = self._checker.positions(self._checker.linter_for(path.parent).text_of(path, cell))
-            changes[documents.uri_of(name, cell)] = [
-                types.TextEdit(positions.of_offsets(edit.start, edit.end), edit.new_text)
-                for edit in sorted(group, key=lambda edit: (edit.start, edit.end))
-            ]
+            text = self._checker.linter_for(path.parent).text_of(path, cell)
+            positions = self._checker.positions(text)
+            replacements = []
+            for edit in sorted(group, key=lambda edit: (edit.start, edit.end)):
+                at = positions.of_offsets(edit.start, edit.end)
+                span = (at.start.line, at.start.character, at.end.line, at.end.character)
+                replacements.append(Replacement(range=span, text=edit.new_text))
+            checked.append(
+                DocumentEdit(uri=documents.uri_of(name, cell), digest=digest_of(text), replacements=replacements)
+            )
+        return checked
+
+    def _action(self, title: str, kind: str, edits: Sequence[TextEdit], is_asked: bool) -> types.CodeAction | None:
+        """What follows each move of the cursor must not read the whole project. The extension asks again on a click."""
+        checked = self.checked_edit(self.completed(edits) if is_asked else edits)
+        if checked is None:
+            return None
+        data = [document.model_dump() for document in checked] if is_asked else None
+        return types.CodeAction(title, kind, edit=self._workspace_edit(checked), data=data)
+
+    def _workspace_edit(self, checked: list[DocumentEdit]) -> types.WorkspaceEdit:
+        changes = {document.uri: list(map(_text_edit, document.replacements)) for document in checked}
         if not self._versioned_edits:
             return types.WorkspaceEdit(changes=changes)
         # With its version, a client can refuse an edit that was made for older text.
+        version = self._checker.documents.version
         return types.WorkspaceEdit(
             document_changes=[
-                types.TextDocumentEdit(
-                    types.OptionalVersionedTextDocumentIdentifier(uri, documents.version(uri)), group
-                )
+                types.TextDocumentEdit(types.OptionalVersionedTextDocumentIdentifier(uri, version(uri)), group)
                 for uri, group in changes.items()
             ]
         )
 
     def _for_finding(
-        self, finding: Finding, diagnostic: types.Diagnostic, uri: str, complete: _Completion
+        self, finding: Finding, diagnostic: types.Diagnostic, uri: str, is_asked: bool
     ) -> Iterator[types.CodeAction]:
-        choices = [(_title(finding, fix), complete(fix.edits)) for fix in finding.fixes]
+        choices = [(_title(finding, fix), fix.edits) for fix in finding.fixes]
         silence = silence_edit(finding, self._checker.documents.text(uri))
         for index, (title, edits) in enumerate([*choices, (f"Silence {finding.rule} on this line", [silence])]):
-            if edit := self.workspace_edit(edits):
-                is_best = index == 0 and bool(choices)
-                yield types.CodeAction(title, _QUICK_FIX, [diagnostic], is_preferred=is_best, edit=edit)
+            if action := self._action(title, _QUICK_FIX, edits, is_asked):
+                action.diagnostics, action.is_preferred = [diagnostic], index == 0 and bool(choices)
+                yield action
 
-    def _fix_all(self, findings: list[Finding], kind: str, complete: _Completion) -> Iterator[types.CodeAction]:
+    def _fix_all(self, findings: list[Finding], kind: str, is_asked: bool) -> Iterator[types.CodeAction]:
         # This runs on save, which must not reach into other files.
         local = [
             finding.model_copy(update={"fixes": [fix for fix in finding.fixes if _stays_in(finding, fix.edits)]})
             for finding in findings
         ]
-        if edits := safe_edits(local):
-            yield types.CodeAction("Apply all safe firstfault fixes", kind, edit=self.workspace_edit(complete(edits)))
+        edits = safe_edits(local)
+        if edits and (action := self._action("Apply all safe firstfault fixes", kind, edits, is_asked)):
+            yield action
 
     def _commands(self, uri: str, finding: Finding) -> Iterator[types.CodeAction]:
         file, _ = self._checker.documents.find(uri)
@@ -115,6 +129,11 @@ class Actions:
             )
         for command in commands:
             yield types.CodeAction(command.title, _QUICK_FIX, command=command)
+
+
+def _text_edit(replacement: Replacement) -> types.TextEdit:
+    start, end = types.Position(*replacement.range[:2]), types.Position(*replacement.range[2:])
+    return types.TextEdit(types.Range(start, end), replacement.text)
 
 
 def _title(finding: Finding, fix: Fix) -> str:

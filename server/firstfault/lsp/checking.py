@@ -48,6 +48,7 @@ class Checker:
         self._publishing: asyncio.Task[None] | None = None
         self._indexing: dict[Linter, asyncio.Task[None]] = {}
         self._collector = Collector()
+        self._stamps: dict[Path, tuple[int, ...]] = {}  # of the closed files that fixes have reached
 
     def changed(self, file: OpenFile) -> None:
         self._unsent.add(file.path)
@@ -62,7 +63,7 @@ class Checker:
 
     def changed_on_disk(self, paths: list[Path]) -> None:
         for path in paths:
-            if path not in self.documents.files:
+            if path not in self.documents.files or self.projects.is_excluded(path):
                 for linter in self.projects.linters_around(path):
                     linter.forget(path)
         self._recheck()
@@ -79,6 +80,8 @@ class Checker:
         """The folder's linter, up to date with everything that the editor has sent."""
         while self._unsent:
             file = self.documents.files[self._unsent.pop()]
+            if self.projects.is_excluded(file.path):
+                continue  # given its text, the linter would take it for an entry point
             linter = self.projects.linter_for(file.path.parent)
             if file.is_notebook:
                 linter.set_notebook(file.path, self.documents.cells(file))
@@ -86,8 +89,14 @@ class Checker:
                 linter.set_text(file.path, self.documents.text(file.uri))
         return self.projects.linter_for(folder)
 
-    def findings(self, path: Path, with_fixes: bool = True) -> list[Finding]:
-        return self.linter_for(path.parent).lint_file(path, with_fixes).findings
+    def findings_to_fix(self, path: Path) -> list[Finding]:
+        """With fixes for what the files hold now. A closed one may have changed where the client watches nothing."""
+        if self.projects.is_excluded(path):
+            return []
+        self._notice_changes({path})
+        findings = self.linter_for(path.parent).lint_file(path).findings
+        edited = {Path(edit.path) for finding in findings for fix in finding.fixes for edit in fix.edits}
+        return self.linter_for(path.parent).lint_file(path).findings if self._notice_changes(edited) else findings
 
     def positions(self, text: str) -> Positions:
         return Positions(text, self._server.workspace.position_codec)
@@ -101,7 +110,17 @@ class Checker:
     def located(self, uri: str) -> list[tuple[Finding, types.Diagnostic]]:
         """The findings of one open document or cell, as of its current text."""
         file, cell = self.documents.find(uri)
-        return self._located(uri, [item for item in self.findings(file.path) if item.cell == cell]) if file else []
+        findings = self.findings_to_fix(file.path) if file else []
+        return self._located(uri, [item for item in findings if item.cell == cell])
+
+    def _notice_changes(self, paths: set[Path]) -> bool:
+        """Reads the closed ones again, unless they are as at the last call. Says whether it did."""
+        stamps = {path: _stamp(path) for path in paths if path not in self.documents.files}
+        changed = [path for path, stamp in stamps.items() if self._stamps.get(path) != stamp]
+        self._stamps |= stamps
+        if changed:
+            self.changed_on_disk(changed)
+        return bool(changed)
 
     def _located(self, uri: str, findings: list[Finding]) -> list[tuple[Finding, types.Diagnostic]]:
         if not findings:
@@ -157,6 +176,9 @@ class Checker:
         """It must not be resumed after a change."""
         if (file := self.documents.files.get(path)) is None:
             return
+        if self.projects.is_excluded(path):
+            self._show(file, [])
+            return
         linter = self.linter_for(path.parent)
         if (draft := _draft(linter, path)) is not None:
             self._show(file, draft)
@@ -199,6 +221,14 @@ class Checker:
         del self._indexing[linter]
         if learned:
             self._recheck()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size
 
 
 def _draft(linter: Linter, path: Path) -> list[Finding] | None:

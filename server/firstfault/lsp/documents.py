@@ -74,5 +74,6 @@ def path_of(uri: str) -> Path | None:
 
 NOTEBOOKS = types.NotebookDocumentSyncOptions(
     # All cells, Markdown too, so that cell numbers are those of the file on disk.
-    notebook_selector=[types.NotebookDocumentFilterWithNotebook(notebook="jupyter-notebook")]
+    notebook_selector=[types.NotebookDocumentFilterWithNotebook(notebook="jupyter-notebook")],
+    save=True,
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 from firstfault_engine.errors import InputError
 from firstfault_engine.logs.catalogue import Catalogue
 from firstfault_engine.settings import Settings, find_project, load_settings
+from firstfault_engine.source.editing.edits import is_installed
 from firstfault_engine.source.linter import Linter
 from firstfault_rules.failures import load_catalogue
 from firstfault_rules.lint import load_rules
@@ -27,6 +28,7 @@ class Projects:
         self._complain = complain
         self._roots: dict[Path, Path | None] = {}
         self._linters: dict[Path, Linter] = {}
+        self._excluded: dict[Path, bool] = {}
         self._catalogue: Catalogue | None = None
 
     def linter_for(self, folder: Path) -> Linter:
@@ -42,6 +44,13 @@ class Projects:
             around = [workspace for workspace in self.folders if folder.is_relative_to(workspace)]
             self._roots[folder] = find_project(folder) or max(around, key=lambda path: len(path.parts), default=None)
         return self._roots[folder]
+
+    def is_excluded(self, file: Path) -> bool:
+        """Whether it is installed, or excluded by a project around it. Vendored code often is a project of its own."""
+        if file not in self._excluded:
+            roots = {root for folder in file.parents if (root := self.root_of(folder))}
+            self._excluded[file] = is_installed(file) or any(self.linter_for(root).is_excluded(file) for root in roots)
+        return self._excluded[file]
 
     def linters_around(self, path: Path) -> list[Linter]:
         return [linter for root, linter in self._linters.items() if path.is_relative_to(root)]

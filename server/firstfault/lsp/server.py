@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from lsprotocol import types
@@ -14,7 +15,6 @@ from firstfault import __version__
 from firstfault.lsp import diagnosis
 from firstfault.lsp.actions import KINDS, Actions
 from firstfault.lsp.checking import Checker
-from firstfault.lsp.diagnosis.messages import Place
 from firstfault.lsp.documents import NOTEBOOKS, Documents, path_of
 from firstfault.lsp.hover import hover
 from firstfault.lsp.positions import mend_pygls_changes
@@ -22,7 +22,6 @@ from firstfault.lsp.projects import Projects
 from firstfault.lsp.protocol import Protocol
 from firstfault_engine.logs.catalogue import Catalogue
 from firstfault_engine.source.discovery import SUFFIXES
-from firstfault_engine.source.findings import TextEdit
 
 _WATCHED = [f"**/*.{{{','.join(suffix[1:] for suffix in SUFFIXES)}}}", "**/.gitignore"]
 _CAME_OR_WENT = types.WatchKind.Create | types.WatchKind.Delete
@@ -52,6 +51,7 @@ class Server(LanguageServer):
         super().__init__("firstfault", __version__, notebook_document_sync=NOTEBOOKS, protocol_cls=Protocol)
         self.trusted = True
         self.is_own_extension = False
+        self.on_file_change: list[Callable[[Path], None]] = []
         self._assume_fp16 = False
         self._python: Path | None = None
 
@@ -86,22 +86,10 @@ class Server(LanguageServer):
     def catalogue(self) -> Catalogue:
         return self.checker.projects.catalogue()
 
-    async def apply_fix(self, path: Path, line: int, cell: int | None, rule: str, fix_id: str) -> Place | None:
-        """Applies a fix as it is for the file's current text, and gives a line that it changed. None if it did not."""
-        self.checker.changed_on_disk([path])  # it may lie where the client watches nothing
-        for finding in self.checker.findings(path):
-            for fix in finding.fixes if (finding.line, finding.cell, finding.rule) == (line, cell, rule) else []:
-                if fix.id == fix_id and (edit := self.actions.workspace_edit(self.actions.completed(fix.edits))):
-                    starts = map(self._start_of, fix.edits)
-                    nearest = min(starts, key=lambda at: (at.path != path, at.cell != cell, abs(at.line - line)))
-                    result = await self.workspace_apply_edit_async(types.ApplyWorkspaceEditParams(edit, fix.title))
-                    return nearest if result.applied else None
-        return None
-
-    def _start_of(self, edit: TextEdit) -> Place:
-        path = Path(edit.path)
-        positions = self.checker.positions(self.checker.linter_for(path.parent).text_of(path, edit.cell))
-        return Place(path=path, line=positions.of_offsets(edit.start, edit.end).start.line + 1, cell=edit.cell)
+    def file_changed(self, path: Path) -> None:
+        """In the editor or on disk."""
+        for listener in self.on_file_change:
+            listener(path)
 
 
 def _register_lifecycle(server: Server) -> None:
@@ -127,6 +115,8 @@ def _register_lifecycle(server: Server) -> None:
     @server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)
     def files_changed(params: types.DidChangeWatchedFilesParams) -> None:
         paths = [path for change in params.changes if (path := path_of(change.uri)) and _bears_on_lint(path)]
+        for path in paths:
+            server.file_changed(path)
         if any(path.suffix == ".toml" for path in paths):  # settings, or the project's own catalogue
             server.checker.start_over(server.new_projects())
         elif paths:
@@ -144,10 +134,16 @@ def _register_documents(server: Server) -> None:
     def changed(uri: str) -> None:
         if file := server.checker.documents.find(uri)[0]:
             server.checker.changed(file)
+            server.file_changed(file.path)
+
+    def saved(uri: str) -> None:
+        if path := path_of(uri):
+            server.file_changed(path)
 
     def closed(uri: str) -> None:
         if file := server.checker.documents.find(uri)[0]:
             server.checker.closed(file)
+            server.file_changed(file.path)
 
     @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
     def did_open(params: types.DidOpenTextDocumentParams) -> None:
@@ -156,6 +152,10 @@ def _register_documents(server: Server) -> None:
     @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
     def did_change(params: types.DidChangeTextDocumentParams) -> None:
         changed(params.text_document.uri)
+
+    @server.feature(types.TEXT_DOCUMENT_DID_SAVE)
+    def did_save(params: types.DidSaveTextDocumentParams) -> None:
+        saved(params.text_document.uri)
 
     @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
     def did_close(params: types.DidCloseTextDocumentParams) -> None:
@@ -168,6 +168,10 @@ def _register_documents(server: Server) -> None:
     @server.feature(types.NOTEBOOK_DOCUMENT_DID_CHANGE)
     def did_change_notebook(params: types.DidChangeNotebookDocumentParams) -> None:
         changed(params.notebook_document.uri)
+
+    @server.feature(types.NOTEBOOK_DOCUMENT_DID_SAVE)
+    def did_save_notebook(params: types.DidSaveNotebookDocumentParams) -> None:
+        saved(params.notebook_document.uri)
 
     @server.feature(types.NOTEBOOK_DOCUMENT_DID_CLOSE)
     def did_close_notebook(params: types.DidCloseNotebookDocumentParams) -> None:

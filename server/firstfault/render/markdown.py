@@ -66,7 +66,8 @@ def _blocks(report: Report) -> Iterator[str]:
     for suspect in report.suspects:
         finding = suspect.finding
         lead = f"{code(f'{finding.path}:{finding.line}')} {finding.rule}: {words.suspect_standing(suspect)}."
-        yield _section("Suspect", f"{lead} {_prose(finding.message)}\n\n{fenced(suspect.diff or '', 'diff')}")
+        diff = fenced(suspect.diff, "diff") if suspect.diff else words.NO_DIFF if finding.fixes else ""
+        yield _section("Suspect", f"{lead} {_prose(finding.message)}\n\n{diff}")
 
 
 def _cause(cause: Cause) -> Iterator[str]:

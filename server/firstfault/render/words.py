@@ -16,6 +16,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]+")
 _PROBE_MARGIN = re.compile(r"^firstfault-probe \| +")
 _RANGES_SHOWN = 8
 
+NO_DIFF = "The fix's diff is left out, because the lines in it hold a secret."
 COMPARISONS = {
     "same-failure": "The same failure as in the earlier run.",
     "different-failure": "A different failure from the earlier run's.",

@@ -1,13 +1,11 @@
 """What a job's logs say about the job itself."""
 
-import re
-import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from firstfault_engine.logs.advice import environment, job_settings, options, precision, stacks
 from firstfault_engine.logs.advice.changes import possible_changes
-from firstfault_engine.logs.advice.shell import set_up_of
+from firstfault_engine.logs.advice.job_command import job_command
 from firstfault_engine.logs.lines import Line
 
 # A job describes itself as it starts and fails as it ends, so the middle of a very long log is not searched.
@@ -26,7 +24,9 @@ class JobFacts(NamedTuple):
 
 def job_facts(lines: Sequence[Line], command: str | None = None) -> JobFacts:
     """`command` is the job's shell command, where the caller knows it."""
-    text = _distinct_text(lines, command)
+    text = _distinct_text(lines)
+    job = job_command(command or options.rerunnable_command(text) or "", text)
+    text += f"\n$ {job.program.removeprefix('env ')}" if job and command else ""
     given = options.read_options(text)
     facts = stacks.stack_facts(text, given)
     settings = job_settings.read_settings(text, given, facts["stack"])
@@ -37,30 +37,23 @@ def job_facts(lines: Sequence[Line], command: str | None = None) -> JobFacts:
     shown = {setting.spelling: setting.value for setting in settings.values() if job_settings.is_notable(setting)}
 
     machine = environment.read_environment(text)
-    facts |= environment.environment_facts(machine)
+    facts |= environment.environment_facts(machine) | environment.platform_facts(text)
     chosen = precision.read_precision(text, given)
     if chosen:
         facts["dtype"] = machine["dtype"] = chosen.dtype
-    if own_command := command or options.rerunnable_command(text):
-        facts["command"] = _as_one_program(own_command)
+    if job:
+        facts |= {"command": job.program, "command.set_up": job.set_up}
     facts |= possible_changes(facts, chosen.option if chosen else None)
     return JobFacts(facts, machine, shown)
 
 
-def _as_one_program(command: str) -> str:
-    """Behind another program, as in `firstfault probe -- …`, only a program can stand: no `cd`, no NAME=value."""
-    if set_up_of(command):
-        return shlex.join(["bash", "-c", command])
-    return f"env {command}" if re.match(r"\w+=", command) else command
-
-
-def _distinct_text(lines: Sequence[Line], command: str | None) -> str:
+def _distinct_text(lines: Sequence[Line]) -> str:
     """Each different line once: a thousand ranks print the same settings."""
     texts = dict.fromkeys(line.text for line in lines)
     text = "\n".join(each if len(each) <= LINE_CHARACTERS else _shortened(each) for each in texts)
     if len(text) > HEAD_CHARACTERS + TAIL_CHARACTERS:
         text = text[:HEAD_CHARACTERS].rpartition("\n")[0] + "\n" + text[-TAIL_CHARACTERS:].partition("\n")[2]
-    return f"{text}\n$ {command}" if command else text
+    return text
 
 
 def _shortened(line: str) -> str:

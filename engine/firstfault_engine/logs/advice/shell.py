@@ -1,4 +1,4 @@
-"""A shell's command line: which programs it runs, and which of them only prepare for the job."""
+"""A shell's command line: which programs it runs, and which of them are no job."""
 
 import shlex
 from collections.abc import Iterator
@@ -10,31 +10,20 @@ MAX_COMMAND = 10_000  # characters
 
 # These print old logs, or fail in ways that mention torch, without running a job.
 _ORDINARY = {
-    "ag", "apt", "apt-get", "awk", "bat", "cat", "cd", "clear", "cp", "curl", "cut", "diff", "echo", "emacs", "export",
-    "find", "gh", "git", "grep", "head", "jq", "less", "ls", "man", "mkdir", "more", "mv", "mypy", "nano", "nvim",
-    "pip", "pip3", "printf", "pyright", "pytest", "rg", "rm", "rsync", "ruff", "sacct", "sbatch", "scp", "sed", "sort",
-    "squeue", "tail", "tee", "type", "unittest", "vi", "vim", "wc", "wget", "zcat", "zgrep", "zless",
+    "ag", "apt", "apt-get", "awk", "bat", "cat", "cd", "chmod", "clear", "cp", "curl", "cut", "del", "diff", "echo",
+    "emacs", "export", "find", "gh", "git", "grep", "head", "jq", "kill", "less", "ln", "ls", "man", "mkdir", "more",
+    "mv", "mypy", "nano", "nvim", "pip", "pip3", "pkill", "printf", "pyright", "pytest", "Remove-Item", "rg", "rm",
+    "rmdir", "rsync", "ruff", "sacct", "sbatch", "scancel", "scp", "sed", "sleep", "sort", "squeue", "tail", "tee",
+    "touch", "type", "unittest", "vi", "vim", "wc", "wget", "zcat", "zgrep", "zless",
 }  # fmt: skip
 _RUNNERS = {"conda", "mamba", "micromamba", "pixi", "poetry", "uv"}  # ordinary but for their `run`
-_SET_UP = {".", "module", "pushd", "set", "sleep", "source", "ulimit", "unset"}
 _PREFIXES = {"command", "env", "exec", "nice", "nohup", "sudo", "time"}
 _PYTHON = lazy_pattern(r"i?python[\d.]*|py")
-_STEP = lazy_pattern(r"""(?:'[^']*'|"[^"]*"|\\.|&(?!&)|[^;&'"\\\n])+(?:;|&&|\n)\s*""")
 
 
 def simple_commands(text: str) -> list[list[str]]:
     """The words of each command in a pipeline or list, from the bare name of its program on."""
     return [words for words in map(_unwrap, _split(text[:MAX_COMMAND])) if words]
-
-
-def set_up_of(text: str) -> str:
-    """What comes before the job: `cd runs && ` of `cd runs && python train.py`."""
-    start = 0
-    while (step := _STEP.match(text, start, MAX_COMMAND)) and text[step.end() :]:
-        if not all(is_ordinary(words) or words[0] in _SET_UP for words in simple_commands(step[0])):
-            break
-        start = step.end()
-    return text[:start]
 
 
 def is_ordinary(words: list[str]) -> bool:

@@ -15,7 +15,6 @@ from firstfault_engine.logs.reading.encodings import GZIP_MAGIC, Transcoder, Unr
 from firstfault_engine.logs.reading.folders import Found, find_logs, name_of, natural_order, reason_of
 from firstfault_engine.logs.reading.job import JobReader, list_names
 from firstfault_engine.logs.reading.pasted import MAX_PASTED_BYTES, MAX_PASTED_FILES, restore
-from firstfault_engine.logs.reading.secrets import mask_secrets
 
 Progress = Callable[[int, int | None], None]
 
@@ -69,9 +68,9 @@ def read_stream(binary: BinaryIO, name: str, keep: Collection[str], progress: Pr
 
 
 def clean_text(text: str) -> str:
-    """Line for line what a terminal would leave of it, with secrets masked: safe to save and to show."""
+    """Line for line what a terminal would leave of it."""
     rows = (strip_escapes(line).rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return "\n".join(mask_secrets(tidy(row)) for row in rows)
+    return "\n".join(map(tidy, rows))
 
 
 class _Reading:

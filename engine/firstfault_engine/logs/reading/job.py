@@ -7,6 +7,7 @@ from firstfault_engine.logs.metrics.track import Track
 from firstfault_engine.logs.reading.budget import MAX_KEPT_BYTES, Allowance, Budget
 from firstfault_engine.logs.reading.kinds import Kinds
 from firstfault_engine.logs.reading.source import SourceReader
+from firstfault_engine.privacy.secrets import Secrets
 
 _NAMES_SHOWN = 3
 
@@ -16,10 +17,12 @@ class JobReader:
         self.sources: list[SourceReader] = []
         self._kinds = Kinds(keep)
         self._budget = Budget(memory)
+        self._secrets = Secrets()  # masked before a line is cut or taken apart, and so loses what shows them
 
     def open(self, name: str, among: int = 1) -> SourceReader:
         """The first source gets a full allowance however many there are: its metrics are the ones plotted."""
-        source = SourceReader(name, self._kinds, self._budget, Allowance.among(among if self.sources else 1))
+        allowance = Allowance.among(among if self.sources else 1)
+        source = SourceReader(name, self._kinds, self._budget, allowance, self._secrets)
         self.sources.append(source)
         return source
 

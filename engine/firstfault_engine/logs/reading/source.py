@@ -17,18 +17,19 @@ from firstfault_engine.logs.reading.kinds import Kinds
 from firstfault_engine.logs.reading.margins import HEADER
 from firstfault_engine.logs.reading.sieve import MAX_REPEATS, Choice, Sieve
 from firstfault_engine.logs.reading.splitting import Splitter
+from firstfault_engine.privacy.secrets import Secrets
 
 SAMPLE_BYTES = 400  # of each line, to learn its prefixes and margin from
 
 
 class SourceReader:
-    def __init__(self, name: str, kinds: Kinds, budget: Budget, allowance: Allowance) -> None:
+    def __init__(self, name: str, kinds: Kinds, budget: Budget, allowance: Allowance, secrets: Secrets) -> None:
         self.name = name
         self.alarms = 0  # alarming lines kept so far
         self.steps = 0  # lines read so far that show training going on
         self.last_step: int | None = None
         self._budget = budget
-        self._splitter = Splitter(name)
+        self._splitter = Splitter(name, secrets)
         self._sieve = Sieve(kinds, self._splitter, allowance, budget)
         self._recorder = Recorder(detailed=allowance.measured >= 200)
         self._pending = b""  # the start of a line whose end has not come

@@ -9,7 +9,7 @@ from firstfault_engine.logs.reading.cleaning import decode, first_piece_end, tid
 from firstfault_engine.logs.reading.margins import Margins
 from firstfault_engine.logs.reading.prefixes import Labels, peel, read_header, read_time
 from firstfault_engine.logs.reading.records import Record, read_record
-from firstfault_engine.logs.reading.secrets import mask_secrets
+from firstfault_engine.privacy.secrets import Secrets
 
 _ATTEMPT_FOLDER = lazy_pattern(r"attempt_(\d{1,6})[/\\](\d{1,4})[/\\][^/\\]+$")
 _RANK_IN_NAME = lazy_pattern(r"(?i)(?<![a-z])(local[_-]?|node[_-]?|lora[_-]?)?rank[_.-]?(\d{1,7})(?![\da-z])")
@@ -22,6 +22,7 @@ class Splitter:
     """Holds what the Lines of one source share."""
 
     source: str
+    secrets: Secrets = field(default_factory=Secrets)
     rank: int | None = None
     local_rank: int | None = None
     attempt: int | None = None
@@ -71,12 +72,12 @@ class Splitter:
                 line.text = text[body:margin_end]
                 read_header(line)
                 body = peel(line, text, margin_end, self.labels)
-                prefix = mask_secrets(text[:body])
+                prefix = self.secrets.mask(text[:body])
             self._inherit(line)
             end = first_piece_end(text, body)
             content = text[body:end].rstrip()
             if content:
-                line.text = mask_secrets(content)
+                line.text = self.secrets.mask(content)
                 line.raw = prefix + line.text
                 read_header(line)
                 lines.append(line)

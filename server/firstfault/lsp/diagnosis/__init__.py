@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
 
+from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.clicks import Clicks
 from firstfault.lsp.diagnosis.diagnoser import Diagnoser
 from firstfault.lsp.diagnosis.jobs import Jobs
@@ -28,8 +29,9 @@ def register(server: Server) -> None:
     diagnoser = Diagnoser(server)
     jobs = Jobs(server, diagnoser)
     terminals = Terminals(server, diagnoser, jobs)
-    views = Views(server, diagnoser.history, diagnoser.searches)
-    clicks = Clicks(server, diagnoser.history, diagnoser.searches)
+    applying = Applying(server, diagnoser.history)
+    views = Views(server, diagnoser.history, diagnoser.searches, applying)
+    clicks = Clicks(server, diagnoser.history, diagnoser.searches, applying)
 
     async def open_storage(params: Storage) -> None:
         await diagnoser.open_storage(params.path)

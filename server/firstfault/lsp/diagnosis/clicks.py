@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.diagnoser import evidence_of
 from firstfault.lsp.diagnosis.history import History, Record
 from firstfault.lsp.diagnosis.messages import Act, Click, Effect, InFile, Place, Typed
@@ -16,8 +17,10 @@ from firstfault.render.html.report import PLACEHOLDER
 from firstfault.render.markdown import report_markdown
 from firstfault.render.words import frames
 from firstfault_engine.errors import InputError
-from firstfault_engine.logs.anonymize import anonymize
+from firstfault_engine.logs.advice.job_command import other_steps
 from firstfault_engine.logs.report import Location, Suspect
+from firstfault_engine.privacy.anonymize import anonymize
+from firstfault_engine.privacy.masking import SECRET_PLACEHOLDER
 
 if TYPE_CHECKING:
     from firstfault.lsp.server import Server
@@ -26,10 +29,11 @@ _NOT_IN_REPORT = "That is not part of this report."
 
 
 class Clicks:
-    def __init__(self, server: Server, history: History, searches: Searches) -> None:
+    def __init__(self, server: Server, history: History, searches: Searches, applying: Applying) -> None:
         self._server = server
         self._history = history
         self._searches = searches
+        self._applying = applying
 
     async def act(self, params: Act) -> Effect:
         record, click = self._history.get(params.id), params.click
@@ -39,10 +43,13 @@ class Clicks:
             case "evidence":
                 return Effect(open=self._evidence_place(record, click))
             case "apply":
-                return await self._apply(record, click)
+                return self._apply(record, click)
+            case "save":
+                return Effect(save=self._applying.unsaved_files(record))
             case "verify" if click.path:
                 finding = _suspect(record, click).finding
-                where = InFile(path=Path(finding.path), line=finding.line, shell=params.shell, python=params.python)
+                path = Path(record.unmasked(finding.path))
+                where = InFile(path=path, line=finding.line, shell=params.shell, python=params.python)
                 return await self.verify_fix(where)
             case "verify":
                 return self._verify_report(record, params.shell)
@@ -80,13 +87,13 @@ class Clicks:
                     return Place(path=path, line=max(1, frame.line))
                 raise InputError(f"{frame.path} is not on this machine, and no file in the workspace matches it.")
         finding = _suspect(record, click).finding
-        return Place(path=Path(finding.path), line=finding.line, cell=finding.cell)
+        return Place(path=Path(record.unmasked(finding.path)), line=finding.line, cell=finding.cell)
 
     def _evidence_place(self, record: Record, click: Click) -> Place:
         quoted = [item for item in evidence_of(record.report) if (item.source, item.line) == (click.source, click.line)]
         if not quoted:
             raise InputError(_NOT_IN_REPORT)
-        path, line = Path(quoted[0].source), max(1, quoted[0].line)
+        path, line = Path(record.unmasked(quoted[0].source)), max(1, quoted[0].line)
         if record.first_line is not None:
             path, line = self._history.file(record.id, ".log"), line - record.first_line + 1
             if line < 1:
@@ -95,34 +102,36 @@ class Clicks:
             raise InputError(f"{quoted[0].source} is not a file that can be opened.")
         return Place(path=path, line=line)
 
-    async def _apply(self, record: Record, click: Click) -> Effect:
-        suspect = _suspect(record, click)
-        finding = suspect.finding
-        fix = next((fix for fix in finding.fixes if fix.id == click.fix and finding.rule == click.rule), None)
-        if fix is None:
-            raise InputError(_NOT_IN_REPORT)
-        path = Path(finding.path)
-        changed = await self._server.apply_fix(path, finding.line, finding.cell, finding.rule, fix.id)
-        if changed is None:
-            raise InputError(f"The fix was not applied. {path.name} has changed since this report; diagnose again.")
-        record.report.suspects = [other for other in record.report.suspects if other is not suspect]
-        cell = f"cell {changed.cell}:" if changed.cell else ""
-        record.applied.append(f"{changed.path.name}:{cell}{changed.line}: {fix.title}")
-        self._history.put(record)
-        return Effect(applied=True, open=changed)
+    def _apply(self, record: Record, click: Click) -> Effect:
+        try:
+            suspect = _suspect(record, click)
+            if not (click.rule and click.fix and click.fix in (fix.id for fix in suspect.finding.fixes)):
+                raise InputError(_NOT_IN_REPORT)
+            return self._applying.apply(record, suspect, click.fix)
+        except InputError:
+            if self._applying.is_applied(record, (click.path, click.cell, click.line, click.rule)):
+                return Effect()  # a second click
+            raise
 
     def _verify_report(self, record: Record, shell: str) -> Effect:
-        command = record.report.cause.verify if record.report.cause else None
-        if not command:
+        shown = record.report.cause.verify if record.report.cause else None
+        if not shown:
             raise InputError(_NOT_IN_REPORT)
-        if can_be_typed(command, shell):
-            effect = self._type(command, record.cwd or record.source)
-            if PLACEHOLDER.search(command):
-                effect.message = "Fill in the part in angle brackets, which the log does not show."
-            return effect
-        return Effect(
-            clipboard=command, message="This command cannot be typed safely into your shell, so it was copied."
-        )
+        if repeated := [step for step in other_steps(shown) if step in other_steps(record.subject)]:
+            return Effect(
+                clipboard=shown, message=f"This stored command also runs {repeated[0]}, so it was only copied."
+            )
+        command = record.unmasked(shown)
+        if not can_be_typed(command, shell):
+            message = "This command cannot be typed safely into your shell, so it was copied."
+            return Effect(clipboard=command, message=message)
+        folder = record.cwd or record.source
+        effect = self._type(command, folder and record.unmasked_path(folder))
+        if SECRET_PLACEHOLDER in command:
+            effect.message = f"Fill in each {SECRET_PLACEHOLDER}. firstfault stores none."
+        elif PLACEHOLDER.search(command):
+            effect.message = "Fill in the part in angle brackets, which the log does not show."
+        return effect
 
     def _type(self, command: str, cwd: Path | None) -> Effect:
         if not self._server.trusted:
@@ -138,7 +147,7 @@ class Clicks:
 
 def local_file(frame: Location, record: Record) -> Path | None:
     """The frame's file in the workspace, or else where the log says, if that is on this machine."""
-    path = (record.cwd or Path()) / (frame.local_path or frame.path)
+    path = record.unmasked_path(record.cwd or Path()) / record.unmasked(frame.local_path or frame.path)
     # On Windows, merely looking at `\\host\share` from a log would contact that host.
     is_remote = frame.local_path is None and frame.path.replace("\\", "/").startswith("//")
     return path if not is_remote and path.is_absolute() and os.path.isfile(path) else None

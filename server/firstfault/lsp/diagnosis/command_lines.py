@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from firstfault_engine.logs.advice.shell import is_ordinary, set_up_of, simple_commands
+from firstfault_engine.logs.advice.shell import is_ordinary, simple_commands
 
 _LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "torchx", "vllm", "fabric", "tune", "torch.distributed.run"}
 _IMPORTS_TORCH = re.compile(
@@ -13,7 +13,6 @@ _TORCH_OUTPUT = re.compile(
     r"[/\\]torch[/\\]|\btorch\.\w|\[rank\d+\]:|\bNCCL\b|\bCUDA (?:error|out of)|firstfault-probe"
 )
 _SCRIPT_FRAME = re.compile(r'File "([^"\n]{1,1000}\.py)"')
-_UNDER_PROBE = re.compile(r"^firstfault\s+probe\s(?:.{0,200}?\s)??--\s+")
 _SCRIPT_BYTES = 65_536
 _SCRIPTS_READ = 20
 
@@ -44,12 +43,6 @@ class CommandLine:
             return True
         scripts = dict.fromkeys([*(word for word in words if word.endswith(".py")), *_SCRIPT_FRAME.findall(output)])
         return any(_imports_torch((cwd or Path()) / script) for script in list(scripts)[:_SCRIPTS_READ])
-
-
-def set_up_and_job(text: str) -> tuple[str, str]:
-    """`cd runs && python train.py` in two, so that a variable or the probe can be put before the job itself."""
-    set_up = set_up_of(text)
-    return set_up, _UNDER_PROBE.sub("", text[len(set_up) :])
 
 
 def _imports_torch(script: Path) -> bool:

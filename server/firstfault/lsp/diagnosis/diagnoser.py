@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstfault.diagnosing import report_on_files
-from firstfault.lsp.diagnosis.history import History, Record
+from firstfault.lsp.diagnosis.history import MASKING, History, Record
 from firstfault.lsp.diagnosis.messages import Diagnosis, Forget, Input, Message, Sample
 from firstfault.lsp.diagnosis.searches import Searches
 from firstfault.lsp.diagnosis.transcript import Transcript
@@ -72,7 +72,7 @@ class Diagnoser:
             self._server, f"Following {subject}", lambda work: follow(paths, self._server.catalogue(), work.stop.is_set)
         )
         record = await self.keep(new_record(subject, report))
-        self.announce(record, subject)
+        self.announce(record, record.subject)
         return as_diagnosis(record)
 
     async def _read_job(self, job_id: str) -> Report:
@@ -89,12 +89,13 @@ class Diagnoser:
         catalogue = self._server.catalogue()
         return diagnose(read_text(text, name, catalogue.needles), catalogue, exit_code=exit_code, command=command)
 
-    async def keep(self, record: Record, transcript: Transcript | None = None) -> Record:
+    async def keep(self, record: Record, transcript: Transcript | None = None, command: str = "") -> Record:
         """Puts the record in the history, with the text that its evidence points into, and starts its search."""
-        record.awaits_search = record.report.cause is not None
+        record.awaits_search, record.masking = record.report.cause is not None, MASKING
         text = None
         if transcript:
             record.first_line, text = transcript.first_line, await in_thread(transcript.clean_text)
+            text = await in_thread(record.masked_text, text, command)
         self.history.put(record, text)
         self.searches.stop(record.id)  # for the report that this one replaces
         self.searches.start(record)

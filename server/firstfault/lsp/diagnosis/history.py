@@ -7,13 +7,18 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, PrivateAttr, ValidationError
 
+from firstfault.lsp.diagnosis.applied import AppliedFix
 from firstfault_engine.errors import InputError
 from firstfault_engine.logs.report import Report
 from firstfault_engine.model import Model
+from firstfault_engine.privacy.masking import mask_model
+from firstfault_engine.privacy.secrets import Secrets
+from firstfault_engine.privacy.texts import texts_of
 
 MAX_RECORDS = 100
+MASKING = 1  # raise it when more is masked, and stored records are masked again
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +32,29 @@ class Record(Model):
     cwd: Path | None = None  # where the job ran
     source: Path | None = None  # its code, where that is not the workspace
     first_line: int | None = None  # of the text that is kept beside the record, for input that was not a file
-    applied: list[str] = Field(default=[])  # the fixes that were applied from this report
+    fixes: list[AppliedFix] = Field(default=[])  # that were made from this report
+    applied: list[str] = Field(default=[])  # likewise, where only their titles were stored
     awaits_search: bool = False  # of the workspace, for its frames and suspects
+    masking: int = 0  # the value of MASKING when it and its texts were written
+    _secrets: Secrets = PrivateAttr(default_factory=Secrets.of_job)
+    _originals: dict[str, set[str]] = PrivateAttr(default_factory=dict)
+
+    def mask(self) -> None:
+        for masked, originals in mask_model(self, self._secrets).items():
+            self._originals.setdefault(masked, set()).update(originals)
+
+    def masked_text(self, text: str, command: str = "") -> str:
+        """One of the record's files, masked. Its secrets and the command's are then masked in the record too."""
+        self._secrets.learn(f"{command}\n{text}")
+        return self._secrets.mask(text)
+
+    def unmasked(self, text: str) -> str:
+        """What one of its texts was, for a command or a file that needs it. That is lost when the server stops."""
+        originals = self._originals.get(text, ())
+        return next(iter(originals)) if len(originals) == 1 else text
+
+    def unmasked_path(self, path: Path) -> Path:
+        return Path(self.unmasked(str(path)))
 
 
 class History:
@@ -54,7 +80,11 @@ class History:
             else:
                 logger.warning("%s is damaged or from a newer firstfault. It is left as it is.", file)
                 self._unreadable.add(file.stem)
-        self.storage, self._records = storage, records
+        self.storage = storage
+        for record in records.values():
+            if record.masking < MASKING:
+                self._mask_stored(record)
+        self._records = records
 
     def newest_first(self) -> list[Record]:
         return sorted(self._records.values(), key=lambda record: -record.time)
@@ -68,7 +98,8 @@ class History:
         return self._records[record_id]
 
     def put(self, record: Record, text: str | None = None) -> None:
-        """Adds or replaces a record. On a full disk it lasts until the server stops."""
+        """Masks a record, and adds or replaces it. On a full disk it lasts until the server stops."""
+        record.mask()
         while record.id in self._unreadable:
             record.id += "0"
         self._records[record.id] = record
@@ -80,6 +111,21 @@ class History:
             write_privately(self.file(record.id, ".json"), record.model_dump_json(by_alias=True))
         except (OSError, ValueError) as error:
             logger.warning("The diagnosis could not be saved: %s", error)
+
+    def _mask_stored(self, record: Record) -> None:
+        """The record is written last, so that what is cut short here is done again at the next start."""
+        record.masked_text("\n".join(texts_of(record)))
+        try:
+            for file in filter(Path.is_file, (self.file(record.id, ".log"), self.file(record.id, ".md"))):
+                text = file.read_bytes().decode(errors="replace")
+                if (masked := record.masked_text(text)) != text:
+                    write_privately(file, masked)
+            record.mask()
+            record.masking = MASKING
+            write_privately(self.file(record.id, ".json"), record.model_dump_json(by_alias=True))
+        except (OSError, ValueError) as error:
+            record.mask()
+            logger.warning("The secrets in a stored diagnosis could not be masked: %s", error)
 
     def delete(self, record_id: str) -> None:
         if self._records.pop(record_id, None):

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
+from firstfault.lsp.checked_edits import DocumentEdit
 from firstfault_engine.errors import InputError
 from firstfault_engine.logs.report import Report
 from firstfault_engine.model import Model
@@ -147,7 +148,7 @@ class InFile(Shell):
 
 
 class Click(Message):
-    action: Literal["open", "evidence", "apply", "verify", "copy"]
+    action: Literal["open", "evidence", "apply", "save", "verify", "copy"]
     path: str | None = None
     source: str | None = None
     line: int | None = None
@@ -169,8 +170,9 @@ class Typed(Message):
 class Effect(Message):
     """What the editor is to do after a click."""
 
+    edit: list[DocumentEdit] | None = None
+    save: list[Path] | None = None
     open: Place | None = None
     type: Typed | None = None
     clipboard: str | None = None
     message: str | None = None
-    applied: bool = False

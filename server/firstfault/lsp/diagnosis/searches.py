@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstfault.lsp.checking import in_slices
+from firstfault.lsp.diagnosis.applied import AppliedFix
 from firstfault.lsp.diagnosis.history import History, Record
 from firstfault.lsp.diagnosis.work import in_thread
 from firstfault.suspects import add_suspects, find_frames, source_files
+from firstfault_engine.source.findings import Finding
 from firstfault_engine.source.linter import Linter
 
 if TYPE_CHECKING:
@@ -39,15 +41,17 @@ class Searches:
             await asyncio.wait([task])
 
     async def find_moved_suspects(self, record: Record) -> None:
-        """One fix moves the lines of the others."""
-        wanted = {(suspect.finding.path, suspect.finding.rule) for suspect in record.report.suspects}
+        """One fix moves the lines of the others, and Undo brings its own suspect back."""
+        findings: list[Finding | AppliedFix] = [*(each.finding for each in record.report.suspects), *record.fixes]
+        wanted = {(record.unmasked(finding.path), finding.rule) for finding in findings}
         files = {Path(path): self._linter_for(Path(path).parent) for path, _ in sorted(wanted)}
         report = record.report.model_copy()
         await in_slices(add_suspects(report, files))
         record.report.suspects = [each for each in report.suspects if (each.finding.path, each.finding.rule) in wanted]
+        record.mask()
 
     async def _search(self, record: Record) -> None:
-        folders = [record.source] if record.source else self._server.checker.projects.folders
+        folders = [record.unmasked_path(record.source)] if record.source else self._server.checker.projects.folders
         try:
             files = await in_thread(source_files, [(self._linter_for(folder), folder) for folder in folders])
             find_frames(record.report, files)

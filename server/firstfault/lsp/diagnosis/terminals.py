@@ -8,7 +8,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
-from firstfault.lsp.diagnosis.command_lines import CommandLine, set_up_and_job
+from firstfault.lsp.diagnosis.command_lines import CommandLine
 from firstfault.lsp.diagnosis.diagnoser import Diagnoser, as_diagnosis, as_part_of, new_record
 from firstfault.lsp.diagnosis.history import Record
 from firstfault.lsp.diagnosis.jobs import Jobs
@@ -19,6 +19,7 @@ from firstfault.render.words import shorten
 from firstfault_engine.logs.follow import Watch
 from firstfault_engine.logs.reading import clean_text
 from firstfault_engine.logs.report import Report
+from firstfault_engine.privacy.secrets import Secrets
 
 if TYPE_CHECKING:
     from firstfault.lsp.server import Server
@@ -50,25 +51,14 @@ class Command:
 
     @property
     def name(self) -> str:
-        return shorten(" ".join(clean_text(self.params.command_line).split()), 200) or "The task"
+        """Masked before it is shortened, which could cut a secret beyond recognition."""
+        return shorten(" ".join(Secrets().mask(clean_text(self.params.command_line)).split()), 200) or "The task"
 
     @property
     def has_failed(self) -> bool:
         if self.record:
             return self.record.report.verdict != "no-failure"
         return self.params.exit_code not in (None, 0)
-
-    @property
-    def job(self) -> str | None:
-        """What a report tells the user to run again. Not the `cat` or `tail` that only showed its log."""
-        text = self.params.command_line
-        return (set_up_and_job(text)[1] or None) if CommandLine(text).runs_a_job else None
-
-    def with_set_up(self, report: Report) -> Report:
-        """Puts the `cd` and the like, which came before the job, back before the command that verifies."""
-        if self.job and report.cause and report.cause.verify and self.job in report.cause.verify:
-            report.cause.verify = set_up_and_job(self.params.command_line)[0] + report.cause.verify
-        return report
 
     def has_printed(self, line: str) -> bool:
         return clean_text(line).strip() in self.transcript.clean_text()
@@ -138,10 +128,10 @@ class Terminals:
             spent = time.monotonic() - started
             # Other failures end the command soon, and are then reported with all that the ranks had to say.
             if watch and report and report.cause and report.cause.category == "numerics" and not report.cause.traceback:
-                if command.job and report.state != "stalled":
-                    report = command.with_set_up(await in_thread(watch.finish, None, command.job))
+                if report.state != "stalled":
+                    report = await in_thread(watch.finish, None, command.params.command_line)
                 record = await self._keep(command, report)
-                self._diagnoser.announce(record, f"{shorten(command.name, 60)} went wrong while running")
+                self._diagnoser.announce(record, f"{shorten(record.subject, 60)} went wrong while running")
             read_so_far = command.params
         await asyncio.sleep(spent / _CHECK_SHARE)
         is_unchecked = command.watch and not command.record and command.params is not read_so_far
@@ -159,28 +149,29 @@ class Terminals:
                 self._ended.append(command)
             if not (watch and line.runs_a_job):
                 return
-            report = command.with_set_up(await in_thread(watch.finish, exit_code, command.job))
+            report = await in_thread(watch.finish, exit_code, command.params.command_line)
             if command.record:
                 if command.record.id in self._diagnoser.history:
                     await self._keep(command, report)  # it has had its one notification
             elif await in_thread(_deserves_notice, command, line, report):
-                lead = f"{shorten(command.name, 60)} {'failed' if exit_code else 'went wrong'}"
-                self._diagnoser.announce(await self._keep(command, report), lead)
+                record = await self._keep(command, report)
+                lead = f"{shorten(record.subject, 60)} {'failed' if exit_code else 'went wrong'}"
+                self._diagnoser.announce(record, lead)
                 if command not in self._ended:
                     self._ended.append(command)
 
     async def _record_of(self, command: Command) -> Record:
         if command.record and command.record.id in self._diagnoser.history:
             return command.record
-        transcript, exit_code, job = command.transcript, command.params.exit_code, command.job
-        report = await in_thread(lambda: self._diagnoser.diagnose_text(transcript.text(), SOURCE, exit_code, job))
+        transcript, exit_code, line = command.transcript, command.params.exit_code, command.params.command_line
+        report = await in_thread(lambda: self._diagnoser.diagnose_text(transcript.text(), SOURCE, exit_code, line))
         if transcript.first_line > 1:
             report.notes.append(f"Only the output from line {transcript.first_line:,} on was still at hand.")
-        report = as_part_of(SOURCE, transcript.first_line, command.with_set_up(report))
+        report = as_part_of(SOURCE, transcript.first_line, report)
         if command.params.ended:
             return await self._keep(command, report)
         # A look at a running command must not use up its notification.
-        return await self._diagnoser.keep(new_record(command.name, report, command.params.cwd), transcript)
+        return await self._diagnoser.keep(new_record(command.name, report, command.params.cwd), transcript, line)
 
     async def _keep(self, command: Command, report: Report) -> Record:
         if command.dropped:
@@ -188,7 +179,7 @@ class Terminals:
         record = new_record(command.name, report, command.params.cwd)
         if command.record:
             record = command.record.model_copy(update={"report": report})
-        command.record = await self._diagnoser.keep(record, command.transcript)
+        command.record = await self._diagnoser.keep(record, command.transcript, command.params.command_line)
         return command.record
 
 

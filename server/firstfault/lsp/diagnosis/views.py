@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from lsprotocol import types
 
+from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.clicks import local_file
 from firstfault.lsp.diagnosis.diagnoser import plain_headline
 from firstfault.lsp.diagnosis.history import History, Record, write_privately
@@ -32,10 +33,11 @@ _MARK_CHARACTERS = 100
 
 
 class Views:
-    def __init__(self, server: Server, history: History, searches: Searches) -> None:
+    def __init__(self, server: Server, history: History, searches: Searches, applying: Applying) -> None:
         self._server = server
         self._history = history
         self._searches = searches
+        self._applying = applying
 
     async def history(self, params: Message) -> list[Item]:
         return [self._record_item(record) for record in self._history.newest_first()]
@@ -59,12 +61,13 @@ class Views:
             return Page(title=_tab_title(_entry_item(entry).label), html=entry_html(entry, params.nonce))
         record = self._history.get(params.id)
         self._searches.start(record)  # an earlier server may have stopped half way
-        if record.applied and record.report.suspects:
+        if record.fixes:
             await self._searches.find_moved_suspects(record)
         subject = f"{record.subject} · {_when(record.time)}"
         is_searching = record.awaits_search and may_have_suspects(record.report)
-        html = report_html(record.report, params.nonce, subject, self._repeats(record), _applied(record), is_searching)
-        return Page(title=_tab_title(plain_headline(record.report)), html=html, mark=_mark(record))
+        fixes = self._applying.notices(record)
+        html = report_html(record.report, params.nonce, subject, self._repeats(record), fixes, is_searching)
+        return Page(title=_tab_title(plain_headline(record.report)), html=html, mark=None if fixes else _mark(record))
 
     async def show_markdown(self, record_id: str) -> None:
         """For clients that have no webview."""
@@ -80,11 +83,12 @@ class Views:
     def _record_item(self, record: Record) -> Item:
         cause, earlier = record.report.cause, self._history.earlier_like(record)
         facts = " · ".join([words.badge(record.report), *(words.origin(cause) if cause else [])])
+        fixes = [notice.text for notice in self._applying.notices(record)]
         return Item(
             id=record.id,
             label=words.shorten(plain_headline(record.report), 120),
             description=" · ".join([*([f"again ×{len(earlier) + 1}"] if earlier else []), _when(record.time)]),
-            detail="\n".join([facts, record.subject, *self._repeats(record), *_applied(record)]),
+            detail="\n".join([facts, record.subject, *self._repeats(record), *fixes]),
             group=record.report.verdict,
         )
 
@@ -92,10 +96,6 @@ class Views:
         earlier = self._history.earlier_like(record)
         times = "once" if len(earlier) == 1 else f"{len(earlier)} times"
         return [f"The same failure came {times} before, most recently {_when(earlier[0].time)}."] if earlier else []
-
-
-def _applied(record: Record) -> list[str]:
-    return [f"Applied to {fix}." for fix in record.applied]
 
 
 def _tab_title(title: str) -> str:
@@ -108,8 +108,8 @@ def _entry_item(entry: Entry) -> Item:
 
 
 def _mark(record: Record) -> Mark | None:
-    """The failing line, unless a fix has been applied, or the file has changed and that line is now another."""
-    frame = record.report.cause.location if record.report.cause and not record.applied else None
+    """The failing line, unless the file has changed and that line is now another."""
+    frame = record.report.cause.location if record.report.cause else None
     path = local_file(frame, record) if frame else None
     if not (frame and path and frame.line >= 1 and _holds(path, frame.line, frame.code or "")):
         return None

@@ -1,7 +1,8 @@
 const editor = acquireVsCodeApi();
 document.addEventListener("click", (event) => {
   const data = event.target.closest("[data-action]")?.dataset;
-  if (data) {
+  // By the second click of a double one, another button may have moved under the pointer.
+  if (data && event.detail < 2) {
     editor.postMessage({ ...data, line: data.line && Number(data.line), cell: data.cell && Number(data.cell) });
   }
 });

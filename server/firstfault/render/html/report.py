@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
+from typing import Literal, NamedTuple
 
 from firstfault.render import words
 from firstfault.render.html.charts import plot, rank_strip
@@ -17,12 +18,19 @@ _EVIDENCE_LIMIT = 1_000
 _SEARCHING = "Still looking for code that fits this failure…"
 
 
+class FixNotice(NamedTuple):
+    """Where a fix that was made from the report stands."""
+
+    text: str
+    state: Literal["done", "unsaved", "partial", "unknown"] = "unknown"
+
+
 def report_html(
     report: Report,
     nonce: str | None = None,
     subject: str | None = None,
     notices: Sequence[str] = (),
-    applied: Sequence[str] = (),
+    applied: Sequence[FixNotice] = (),
     is_searching: bool = False,
 ) -> str:
     """With a nonce, links and buttons post `{action, ...}` to the editor. Without, they are plain text.
@@ -33,7 +41,7 @@ def report_html(
     controls = _Controls(live=nonce is not None)
     banners = [tag("p", prose(notice), class_="notice", role="status") for notice in notices]
     in_code = [
-        [tag("p", prose(fix), class_="notice done", role="status") for fix in applied],
+        [_fix_notice(notice, controls) for notice in applied],
         tag("p", _SEARCHING, class_="muted", role="status") if is_searching else None,
         [_suspect(suspect, controls) for suspect in report.suspects],
     ]
@@ -126,6 +134,11 @@ def _evidence(items: Sequence[Evidence], controls: _Controls) -> Markup | None:
     return tag("div", rows, class_="evidence") if rows else None
 
 
+def _fix_notice(notice: FixNotice, controls: _Controls) -> Markup:
+    save = [" ", controls.button("Save", "save")] if notice.state == "unsaved" else None
+    return tag("p", prose(notice.text), save, class_=f"notice {notice.state}", role="status")
+
+
 def _suspect(suspect: Suspect, controls: _Controls) -> Markup:
     finding = suspect.finding
     where: dict[str, str | int | None] = {"path": finding.path, "line": finding.line, "cell": finding.cell}
@@ -146,7 +159,8 @@ def _suspect(suspect: Suspect, controls: _Controls) -> Markup:
         can_be_run = fix.proof or not fix.edits  # a stored report has neither, and so cannot tell
         verify = controls.button("Verify this fix", "verify", None, **where) if can_be_run else None
         buttons = tag("div", apply, verify, class_="row") if controls.live else None
-        parts += [tag("p", tag("strong", prose(fix.title))), diff_block(suspect.diff or "", finding.path), buttons]
+        diff = diff_block(suspect.diff, finding.path) if suspect.diff else tag("p", words.NO_DIFF, class_="muted")
+        parts += [tag("p", tag("strong", prose(fix.title))), diff, buttons]
     return tag("div", parts, class_="card")
 
 

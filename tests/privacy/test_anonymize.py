@@ -1,66 +1,7 @@
 import pytest
 
-from firstfault_engine.logs.anonymize import anonymize
 from firstfault_engine.logs.report import Cause, Evidence, Location, Report
-from reading.helpers import FAILED_RUN, lines_of, report_of
-
-SECRET = "Zq7" * 12
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        "using hf_{}",
-        "key sk-proj-{}",
-        "ghp_{}",
-        "export WANDB_API_KEY={}",
-        "AWS_SECRET_ACCESS_KEY: {}",
-        "python train.py --hf_token {} --fp16",
-        "python train.py --hub-token={}",
-        "['python', 'train.py', '--token', '{}']",
-        "{{'password': '{} and more', 'user': 'a'}}",
-        '{{"api_key": "{}"}}',
-        "Namespace(use_auth_token='{}', lr=0.1)",
-        "  wandb_api_key ................ {}",
-        "cloning https://oauth2:{}@example.org/a.git",
-        "redis://:{}@10.0.0.1:6379",
-        "https://example.org/a?X-Amz-Signature={}&b=1",
-        "Authorization: Bearer {}",
-        "+ wandb login {}",
-        '    login(token="{}")',
-        "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{}",
-        "[rank2]: step 5 loss nan token={}",
-        "HF_\x1b[0mTOKEN=\x1b[1m{}",
-    ],
-)
-def test_secret_is_masked(form):
-    (line,) = lines_of(form.format(SECRET))
-    assert "***" in line.text
-    assert "Zq7" not in line.raw + line.text
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "eos_token='<|endoftext|>', pad_token=endoftext, pad_token_id=50256, max_tokens=4096",
-        "hub_token=<HUB_TOKEN>, use_auth_token=True, token=None",
-        "KeyError: 'model.embed_tokens.weight'",
-        'Missing key(s) in state_dict: "a.weight"',
-        "    tokenizer = AutoTokenizer.from_pretrained(name, token=args.hf_token)",
-        "    next_token = torch.multinomial(probs, num_samples=1)",
-        "Token indices sequence length is longer than the specified maximum",
-        "OSError: pass a token having permission to this repo",
-        "tcp://10.0.0.1:29500 and https://example.org/a",
-    ],
-)
-def test_what_is_no_secret_stays(text):
-    assert lines_of(text)[0].text == text
-
-
-def test_secret_in_a_traceback_reaches_no_report():
-    report = report_of(FAILED_RUN.replace("model(batch)", f"model(batch, api_key='{SECRET}')"))
-    assert "api_key='***'" in report.cause.location.code
-    assert SECRET not in report.model_dump_json()
+from firstfault_engine.privacy.anonymize import anonymize
 
 
 def report_quoting(*texts):
@@ -104,8 +45,45 @@ def test_names_are_replaced_alike_everywhere():
         ("while trying to connect to (zeus, 12355).", "zeus"),
         ("[pod/lm-sft-2/trainer] failed", "lm-sft-2"),
         ("Connection closed by peer [fe80::a00:27ff:fe4e:66a1]:3390", "fe4e"),
+        ('File "/users/9/pavel/a.py"', "pavel"),
+        ("/mnt/lustre/pavel/proj/a.py", "pavel"),
+        ("/gpfs/pavel", "pavel"),
+        ("/gpfs/fs1/scratch/vision/pavel/a.py", "pavel"),
+        ("/home/users/vision/pavel/a.py", "pavel"),
+        ("/lustre/fsw/portfolios/nlp/users/pavel/a.py", "pavel"),
+        ("/work/04321/pavel/a.py", "pavel"),
+        ("/global/homes/p/pavel/a.py", "pavel"),
+        ("--out=/data2/pavel/runs", "pavel"),
+        ("/mnt/petrelfs/pavel.novak/miniconda3/lib/a.py", "novak"),
+        ("cannot open /home/pavel.li", "pavel"),
+        ("/usr/local/google/home/pavel/a.py", "pavel"),
+        ("ls ~pavel/runs", "pavel"),
+        ("/home/Павел/a.py", "Павел"),
+        ("/mnt/lustre/张伟/a.py", "张伟"),
+        ("/Users/émile/a.py", "mile"),
+        ("C:/Users/Jan Novak/a.py", "Novak"),
+        ("/mnt/c/Users/Jan Novak/a.py", "Novak"),
+        (r"D:\\pavel\\proj\\a.py", "pavel"),
+        ("SLURM_JOB_USER=pavel", "pavel"),
+        ("mail to P.Novak@Example.ORG", "Novak"),
+        ("from AA:BB:CC:DD:EE:0F", "BB:CC"),
+        ("from AA-BB-CC-DD-EE-0F", "BB-CC"),
+        ("peer [FE80::A00:27FF:FE4E:66A1]:3390", "FE4E"),
         ("connect to ::ffff:10.2.7.40 failed", "10.2.7.40"),
     ],
 )
 def test_name_is_found(text, name):
     assert name not in anonymize(report_quoting(text)).model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("/usr/lib/python3.11/site-packages/peft/a.py", "/usr/lib/python3.11/site-packages/peft/a.py"),
+        ("/home/marie/.conda/envs/lm/lib/peft/a.py", "/home/user-1/.conda/envs/lm/lib/peft/a.py"),
+        ("/data/llama/x.pt: modeling_llama, llama", "/data/folder-1/x.pt: modeling_llama, llama"),
+        ("https://pytorch.org/docs/stable/a.html 5/8 it/s", "https://pytorch.org/docs/stable/a.html 5/8 it/s"),
+    ],
+)
+def test_what_names_nobody_stays(text, left):
+    assert anonymize(report_quoting(text)).cause.evidence[0].text == left

@@ -4,18 +4,20 @@ import getpass
 import ipaddress
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.logs.report import Report
+from firstfault_engine.privacy.path_names import GENERIC, names_in_paths
+from firstfault_engine.privacy.texts import rewrite_texts, texts_of
 
-_NAME = r"([A-Za-z0-9][\w-]{0,62}(?:\.[A-Za-z0-9][\w-]{0,62}){0,6})"
+_NAME = r"([^\W_][\w-]{0,62}(?:\.[^\W_][\w-]{0,62}){0,6})"
 _USER_PLACES = (
-    rf"[/\\](?:home\d?|homes|[Uu]sers?|scratch|u)[/\\]{{1,2}}(?:(?:users|staff|students|[a-z])/)?{_NAME}",
-    r"\\Users\\{1,2}([^\\/\"':]{1,40})\\",
-    rf"(?:torchinductor_|pytest-of-|logged in as: |\b(?:USER|LOGNAME|UserId|username)=|wandb\.ai/){_NAME}",
+    r"(?i)(?:\\|[a-z]:/|/c/)Users[\\/]{1,2}([^\\/\"':\n]{1,40})[\\/]",  # on Windows it may hold spaces
+    rf"(?:(?<=\.\./)(?:home|[Uu]sers)/|(?<![\w~])~(?=[^\W\d][\w.-]*/)){_NAME}",
+    rf"(?:torchinductor_|pytest-of-|logged in as: |wandb\.ai/){_NAME}",
+    rf"\b(?:(?:SLURM_JOB_|SUDO_)?USER|USERNAME|LOGNAME|UserId|username)={_NAME}",
     rf"(?<![\w.-]){_NAME}@[\w.-]{{1,64}}[: ][~/\w]",
 )
 _HOST_PLACES = (
@@ -29,38 +31,25 @@ _HOST_PLACES = (
     rf"srun: error: {_NAME}: task",
     rf"@{_NAME}:[~/]",
     rf"(?m)^[A-Z][a-z]{{2}} [ \d]\d \d\d:\d\d:\d\d {_NAME} kernel",
-    r"(?<![\w.-])((?:[\w-]{1,63}\.){1,6}(?:internal|local|lan|edu|gov))(?![\w.(/-])",
+    r"(?<![\w.-])((?:[\w-]{1,63}\.){1,6}(?i:internal|local|lan|edu|gov))(?![\w.(/-])",
 )
 _ADDRESS = lazy_pattern(
-    r"(?P<email>(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,5}\.[a-z]{2,10}\b)"
-    r"|(?P<mac>(?<![\w:])(?:[0-9a-f]{2}:){5}[0-9a-f]{2}(?![\w:]))"
+    r"(?i)(?P<email>(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,5}\.[a-z]{2,10}\b)"
+    r"|(?P<mac>(?<![\w:])(?:(?:[0-9a-f]{2}:){5}|(?:[0-9a-f]{2}-){5})[0-9a-f]{2}(?![\w:]))"
     r"|(?P<ip>(?<![\w.])(?<!==)(?<!version )(?<![a-z]-)\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)"
     r"|(?<![\w:])[0-9a-f]{1,4}(?::[0-9a-f]{0,4}){2,7}(?![\w:.]))"
 )
-# These name nobody, and some are words that the advice itself uses.
-_GENERIC = frozenset({
-    "user", "users", "root", "admin", "ubuntu", "runner", "app", "localhost", "none", "null", "data", "train", "test",
-    "work", "shared", "models", "datasets", "checkpoints", "cache", "tmp", "project", "node", "host", "master",
-    "worker",
-})  # fmt: skip
+_VERSION = lazy_pattern(r"[\d.]+")
 _NOT_A_HOST = lazy_pattern(
     r"(?i)[\d.]+|(?:cuda|gpu|rank|fp|bf|float|bfloat|int|sm|[vahtlb]|python|x|mlx|utf)[_-]?[\d._]+s?"
 )
-# Identifiers and fixed vocabulary, which scripts rely on.
-_UNTOUCHED = frozenset({
-    "id", "category", "confidence", "verdict", "state", "role", "comparison", "rule", "severity", "safety", "axis",
-    "lint_rules", "references", "version",
-})  # fmt: skip
 
 
 def anonymize(report: Report) -> Report:
-    fields = report.model_dump()
-    texts: list[str] = []
-    _rewritten(fields, lambda text: texts.append(text) or text)  # type: ignore[func-returns-value]
-    names = _StandIns("\n".join(texts), report.cause.host if report.cause else None)
-    versions = {name: value for name, value in report.environment.items() if re.fullmatch(r"[\d.]+", value)}
-    anonymous = Report.model_validate(_rewritten(fields, names.replace))
-    anonymous.environment |= versions
+    anonymous = report.model_copy(deep=True)
+    names = _StandIns("\n".join(texts_of(report)), report.cause.host if report.cause else None)
+    rewrite_texts(anonymous, lambda _, text: names.replace(text))
+    anonymous.environment |= {name: value for name, value in report.environment.items() if _VERSION.fullmatch(value)}
     return anonymous
 
 
@@ -68,23 +57,26 @@ class _StandIns:
     def __init__(self, text: str, host: str | None) -> None:
         self._stand_ins: dict[str, str] = {}
         self._counts: dict[str, int] = {}
+        in_paths = list(names_in_paths(text))
         users = [name for place in _USER_PLACES for name in re.findall(place, text)]
+        users += [found.name for found in in_paths if found.is_user]
         with suppress(OSError, KeyError):
             users.append(getpass.getuser())
         hosts = [name for place in _HOST_PLACES for name in re.findall(place, text) if not _NOT_A_HOST.fullmatch(name)]
         for name in filter(None, [host, *hosts, platform.node()]):
             short = name.partition(".")[0]
-            if short.lower() not in _GENERIC and not short.isdigit():
+            if short.lower() not in GENERIC and not short.isdigit():
                 self._stand_ins[name] = self._stand_in(short, "host")
         for name in users:
-            if name.lower() not in _GENERIC and len(name) > 1 and not name.isdigit():
+            if name.lower() not in GENERIC and len(name) > 1 and not name.isdigit():
                 self._stand_in(name, "user")
-        names = "|".join(map(re.escape, sorted(self._stand_ins, key=len, reverse=True)))
-        self._names = re.compile(rf"(?<![A-Za-z0-9])(?:{names})(?![A-Za-z0-9])") if names else None
+        names = rf"(?<![A-Za-z0-9])(?:{_any_of(self._stand_ins)})(?![A-Za-z0-9])"
+        # These may be plain words, such as a project's name, so they are replaced only as the name of a folder.
+        folders = {found.name: self._stand_in(found.name, "folder") for found in in_paths if not found.is_user}
+        self._names = re.compile(rf"(?<=[/\\])(?:{_any_of(folders)})(?![\w-]|\.\w)|{names}")
 
     def replace(self, text: str) -> str:
-        text = _ADDRESS.sub(self._address, text)
-        return self._names.sub(lambda found: self._stand_ins[found[0]], text) if self._names else text
+        return self._names.sub(lambda found: self._stand_ins[found[0]], _ADDRESS.sub(self._address, text))
 
     def _address(self, found: re.Match[str]) -> str:
         if found["ip"]:
@@ -103,9 +95,6 @@ class _StandIns:
         return self._stand_ins[name]
 
 
-def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return rewrite(value)
-    if isinstance(value, dict):
-        return {key: item if key in _UNTOUCHED else _rewritten(item, rewrite) for key, item in value.items()}
-    return [_rewritten(item, rewrite) for item in value] if isinstance(value, list) else value
+def _any_of(names: Iterable[str]) -> str:
+    """A pattern for the longest of them."""
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"

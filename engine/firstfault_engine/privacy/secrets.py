@@ -1,0 +1,120 @@
+"""Finds tokens, keys and passwords in text, by their form, their place or their name, and masks them."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from firstfault_engine.lazy_pattern import lazy_pattern
+from firstfault_engine.privacy.named_secrets import NAME_HINTS, named_secrets
+from firstfault_engine.privacy.randomness import is_random
+
+MASK = "***"
+MAX_KNOWN = 100  # values that are looked for again; a data set of passwords must not slow the reading
+
+_LONG_WORD = lazy_pattern(r"[\w.:-]{20}")
+_FORM = lazy_pattern(
+    r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[\dA-F]{2}))"
+    r"(?:hf_(?:oauth_|jwt_)[\w.-]{20,}|(?:hf|api_org|gh[posur]|gsk|r8|npm|[sr]k_(?:live|test))_[A-Za-z0-9]{20,}"
+    r"|(?:sk|xai|nvapi|pplx|tvly|glpat|gl[dr]t)-(?=[a-z-]{0,40}[A-Z\d_]|[a-z]{20})[\w-]{20,}|pypi-AgE[\w-]{20,}"
+    r"|(?:github_pat|dckr_pat|wandb_v\d|lsv2_[a-z]{2}|KGAT)_[\w-]{20,}|(?:dapi|local-)[\da-f]{32,}"
+    r"|x(?:ox[a-z]|app)-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{30,}|(?:ya29\.|GOCSPX-)[\w.-]{20,}"
+    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|(?<=\d{8}:)AA[\w-]{30,}"
+)
+_KEY_LINE = lazy_pattern(r"\s*((?=\S*[a-z])(?=\S*[A-Z])(?=\S*\d)[A-Za-z0-9+/]{64,76}={0,2})")
+# A word that stands alone. In a path or a symbol, such as a cache folder or a C++ name, a hash is no secret.
+_GENERATED_WORD = lazy_pattern(
+    r"(?:(?<![\w/\\.+-])|(?<=\\[nrt]))(?!_+Z|_?N\d)"
+    r"[A-Za-z0-9_+-][\w+/-]{31,500}={0,2}(?![\w/\\+-]|\.\w)"
+)
+_MIXED_RUN = lazy_pattern(r"(?<![A-Za-z0-9])(?=[A-Z\d]*[a-z])(?=[a-z\d]*[A-Z])(?=[A-Za-z]*\d)[A-Za-z0-9]{20,}")
+_PLACE_HINTS = ("://", "bearer ", "login", "curl ", "sshpass", "mysql", "redis-cli", "auth", "cookie:", "private key")
+_PLACE = lazy_pattern(
+    r"(?i)://[^\s/:]{0,100}:(?!\d{1,5}[/?,'\"])([^\s'\"]{1,200})(?=@(?!sha256:)[\w\[])"
+    r"|://([\w-]{20,200})(?=@)"
+    r"|[?&](?:sig|signature|x-amz-(?:signature|credential)|x-goog-signature|key)=([^\s&'\"]+)"
+    r"|authorization['\"]?[:=] ?['\"]?(?:basic|token) ([\w.~+/=-]{8,})"
+    r"|bearer ((?=[a-z]{0,40}[\d_.-])[\w.~+/=-]{8,}|\w{20,})"
+    r"|(?:wandb|swanlab) login (?:--\S+ )*([\w-]{20,})"
+    r"|login\((?:key=)?['\"]([\w-]{16,})"
+    r"|\b(?:login|sshpass)(?: [^\s;&|]+){0,6}? -p ?['\"]?([^\s'\"$]\S*?)['\"]?(?!\S)"
+    r"|\bmysql\w*(?: [^\s;&|]+){0,8}? (?-i:-p)([^\s$]\S*)"
+    r"|\bredis-cli(?: [^\s;&|]+){0,8}? -a ([^\s$]\S*)"
+    r"|\bcurl(?: [^\s;&|]+){0,12}? (?:-u|--user) ['\"]?[^\s:]{0,100}:([^\s'\"$][^\s'\"]*)"
+    r"|auth=?\(['\"][^'\"]{0,100}['\"], ?['\"]([^'\"]+)"
+    r"|\bcookie: ([\w-]{1,60}=[^'\"]+)"
+    r"|(?:hooks\.slack\.com/[a-z]+|discord(?:app)?\.com/api/webhooks|/bot/v2/hook|office\.com/webhookb2)/([\w/@-]+)"
+    r"|PRIVATE KEY-----([^-]{16,})"
+)
+# Masking a password such as `postgres` or `1234` wherever it stands would garble the report, and so give it away.
+_DISTINCTIVE = lazy_pattern(r"(?=.*[A-Za-z])(?=.*[^A-Za-z_. /-]).{6,500}|[A-Za-z]{16,500}|\d{10,500}")
+
+
+class Secrets:
+    """Masks text, and remembers the values that it has found, to mask them also where they stand bare."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+
+    @classmethod
+    def of_job(cls, command: str | None = None) -> "Secrets":
+        """Knows those of the job's command, and of our own environment, which is often the job's too."""
+        secrets = cls()
+        secrets._known.update(_in_environment())
+        secrets.learn(command or "")
+        return secrets
+
+    def learn(self, text: str) -> None:
+        for line in text.split("\n"):
+            self._find(line)
+
+    def mask(self, text: str) -> str:
+        if "\n" in text:
+            return "\n".join(map(self.mask, text.split("\n")))
+        spans = self._find(text)
+        for value in self._known:
+            if value in text:
+                spans += [found.span() for found in re.finditer(re.escape(value), text)]
+        return _masked(text, spans) if spans else text
+
+    def _find(self, line: str) -> list[tuple[int, int]]:
+        spans = [(start, end) for start, end in _spans_in(line) if line[start:end] != MASK]
+        for start, end in spans:
+            if len(self._known) < MAX_KNOWN and _DISTINCTIVE.fullmatch(line, start, end):
+                self._known.add(line[start:end])
+        return spans
+
+
+def _spans_in(line: str) -> Iterator[tuple[int, int]]:
+    """Most lines hold no secret, so each search is behind a cheap test."""
+    if _LONG_WORD.search(line) or "/" in line:
+        if key_line := _KEY_LINE.fullmatch(line):
+            yield key_line.span(1)
+        yield from (found.span() for found in _FORM.finditer(line))
+        for word in _GENERATED_WORD.finditer(line):
+            if any(map(is_random, _MIXED_RUN.findall(word[0]))):
+                yield word.span()
+    lower = line.lower()
+    if any(hint in lower for hint in _PLACE_HINTS):
+        yield from (found.span(found.lastindex or 0) for found in _PLACE.finditer(line))
+    if any(hint in lower for hint in NAME_HINTS):
+        yield from named_secrets(line)
+
+
+def _masked(text: str, spans: list[tuple[int, int]]) -> str:
+    pieces, position = [], 0
+    for start, end in sorted(spans):
+        if start >= position:
+            pieces += [text[position:start], MASK]
+        position = max(position, end)
+    return "".join([*pieces, text[position:]])
+
+
+@cache
+def _in_environment() -> frozenset[str]:
+    secrets = Secrets()
+    for name, value in os.environ.items():
+        if any(hint in name.lower() for hint in NAME_HINTS) or "@" in value:
+            secrets.learn(f"{name}='{value}'")
+    return frozenset(secrets._known)

@@ -1,0 +1,22 @@
+"""An edit that names the very text that it was made for. The other side is extension/src/edits.ts."""
+
+import hashlib
+import re
+
+from firstfault_engine.model import Model
+
+
+class Replacement(Model):
+    range: tuple[int, int, int, int]  # the line and character of its start and of its end, as LSP counts them
+    text: str
+
+
+class DocumentEdit(Model):
+    uri: str
+    digest: str
+    replacements: list[Replacement]
+
+
+def digest_of(text: str) -> str:
+    """A version number would not do: a file that is not open has none. Editors change line ends as they load it."""
+    return hashlib.sha256(re.sub(r"\r\n?", "\n", text).encode("utf-16-le", "surrogatepass")).hexdigest()

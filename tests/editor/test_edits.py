@@ -1,0 +1,123 @@
+"""Edits in real VS Code: each is made once, to the text that it was made for, and the screen says what is on disk."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from editor import programs
+from lsp.helpers import ATTENTION, HALVED
+
+pytestmark = [pytest.mark.editor, pytest.mark.xdist_group("editor")]
+
+SDPA = "scaled_dot_product_attention"
+FIX_ON_SAVE = {"editor.codeActionsOnSave": {"source.fixAll.firstfault": "explicit"}}
+
+
+@pytest.fixture(scope="module")
+def shared_window(code_server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("edits")
+    (folder / "pyproject.toml").write_text('[tool.firstfault]\nexclude = ["third_party/"]\n')
+    (folder / ".vscode").mkdir()
+    (folder / "third_party").mkdir()
+    with code_server.open(folder) as window:
+        window.wait_for_server()
+        yield window
+
+
+def diagnose_nan(window, remark):
+    """The remark makes it a diagnosis of its own."""
+    window.copy(f"{remark}\n{programs.NAN}")
+    window.run("firstfault: Diagnose Clipboard")
+    return window.report.get_by_role("button", name="Apply")
+
+
+def test_two_clicks_on_apply_make_the_edit_once(window):
+    model = window.write("twice.py", ATTENTION + HALVED)
+    apply = diagnose_nan(window, "twice")
+    # As two separate clicks, which the page cannot tell from two that are meant.
+    apply.evaluate(
+        """button => {
+            const copy = button.cloneNode(true);
+            button.click();
+            button.click();
+            return new Promise(done => setTimeout(() => {
+                document.body.append(copy);
+                copy.click();
+                copy.remove();
+                done();
+            }, 150));
+        }"""
+    )
+    expect(window.report.locator(".notice.done")).to_contain_text("Applied to twice.py")
+    window.report.get_by_role("button", name="Copy as Markdown").click()
+    window.toast("Copied as Markdown")  # by now the server has answered every click
+    expect(window.toasts).to_have_count(1)
+    expect(window.page.locator(".tab.dirty")).to_have_count(0)
+    fixed = model.read_text()
+    assert (fixed.count(SDPA), fixed.count("    return "), fixed.endswith(HALVED)) == (1, 1, True)
+    compile(fixed, "twice.py", "exec")
+
+
+def test_the_report_follows_undo_and_saving(window):
+    model = window.write("undone.py", ATTENTION + HALVED)
+    apply, notice = diagnose_nan(window, "undo"), window.report.locator("section .notice")
+    apply.dblclick(delay=75)
+    expect(notice).to_contain_text("Applied to undone.py")
+    expect(window.code).to_contain_text(SDPA)
+
+    window.code.click()
+    window.page.keyboard.press("Control+z")
+    expect(notice).to_contain_text("Undone, not saved")
+    assert SDPA in model.read_text()
+    window.page.keyboard.press("Control+s")
+    expect(notice).to_have_count(0)
+    assert model.read_text() == ATTENTION + HALVED
+
+    window.page.keyboard.press("Control+End")
+    window.page.keyboard.insert_text("# my own work")
+    apply.click()
+    expect(notice).to_contain_text("Until you save undone.py, a run uses the old code")
+    assert model.read_text() == ATTENTION + HALVED
+    notice.get_by_role("button", name="Save").click()
+    expect(notice).to_contain_text("Applied to undone.py")
+    assert SDPA in model.read_text()
+
+
+def test_a_quick_fix_that_reaches_another_file_saves_it(window):
+    window.write("layers.py", ATTENTION)
+    run = window.write("run_layers.py", "import torch\nfrom layers import attend\n" + HALVED)
+    window.open("layers.py")
+    window.problems().filter(has_text="attention-overflow").filter(has_text="Ln 6").first.dblclick()
+    expect(window.page.locator(".squiggly-warning").first).to_be_attached()
+    window.apply_quick_fix("bf16")
+    window.until(lambda: ".bfloat16()" in run.read_text())
+    expect(window.page.locator(".tab.dirty")).to_have_count(0)
+
+
+def test_a_file_that_the_editor_decodes_wrongly_is_not_saved(window):
+    data = f"# coding: latin-1\n# caf\xe9\n{ATTENTION}{HALVED}".encode("latin-1")
+    (window.folder / "latin.py").write_bytes(data)
+    diagnose_nan(window, "latin").click()
+    window.toast("latin.py is not UTF-8")
+    assert (window.folder / "latin.py").read_bytes() == data
+
+
+def test_fix_on_save_leaves_an_excluded_file_alone(window):
+    settings = window.write(".vscode/settings.json", json.dumps(FIX_ON_SAVE))
+    ours = window.write("ours.py", ATTENTION + HALVED)
+    vendored = window.write("third_party/vendored.py", ATTENTION + HALVED)
+    try:
+        for file in (ours, vendored):
+            window.open(file.name)
+            if file is ours:
+                expect(window.page.locator(".squiggly-warning").first).to_be_attached()
+            window.page.keyboard.press("Control+End")
+            window.page.keyboard.insert_text("# saved")
+            window.page.keyboard.press("Control+s")
+            window.until(lambda file=file: "# saved" in file.read_text())
+        assert "float" in ours.read_text()
+        assert vendored.read_text() == f"{ATTENTION}{HALVED}# saved"
+        expect(window.page.locator(".squiggly-warning")).to_have_count(0)
+    finally:
+        settings.unlink()
