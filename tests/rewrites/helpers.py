@@ -5,6 +5,7 @@ import io
 import textwrap
 import tokenize
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
@@ -91,6 +92,8 @@ def warnings_in(folder, source, *rules):
 
 
 def offered(finding, fix_id):
+    if fix_id == "sdpa" and torch.__version__ < (2, 5) and any("torch 2." in fix.reason for fix in finding.withheld):
+        pytest.skip("this torch has no SDPA that cures it")
     return next((fix for fix in finding.fixes if fix.id == fix_id), None)
 
 

@@ -21,6 +21,7 @@ FIXABLE = EXPRESSIBLE | INEXPRESSIBLE
 def test_sdpa_keeps_the_meaning(tmp_path, name):
     source = model_source(EXPRESSIBLE[name])
     [finding] = warnings_in(tmp_path, source, RULE)
+    assert offered(finding, "sdpa")
     assert [(fix.id, fix.safety) for fix in finding.fixes[:2]] == [("sdpa", "unsafe"), ("fp32-attention", "safe")]
     assert_cures(source, fixed(tmp_path, source, RULE, "sdpa"))
 

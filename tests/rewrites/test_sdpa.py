@@ -116,6 +116,7 @@ SELF_ATTENTION = [
     "q, k, v = self.split(self.proj(x)), self.split(x), self.split(x)",
     "qkv = self.qkv(x).view(B, T, 3, self.heads, self.head_dim).permute(2, 0, 3, 1, 4)\n"
     "q, k, v = qkv[0], qkv[1], qkv[2]",
+    "q, k, v = (t.view(B, -1, self.heads, self.head_dim).transpose(1, 2) for t in (self.proj(x), x * 2, x))",
 ]
 TRIANGLES = [
     "s = s.masked_fill(torch.ones(T, T, dtype=torch.bool, device=x.device).triu(1), torch.finfo(s.dtype).min)",
@@ -124,6 +125,7 @@ TRIANGLES = [
     "s = s + torch.full((T, T), float('-inf')).triu(1)",
     "n = torch.arange(q.size(-2))\ns = s.masked_fill(n[None, :] > n[:, None], -math.inf)",
     "s = s.masked_fill(~self.past[..., :T, :T].bool(), -1e9)",
+    "s += nn.Transformer.generate_square_subsequent_mask(T)",
     f"if self.is_decoder:\n    {CAUSAL}",
 ]
 
@@ -136,6 +138,15 @@ def test_causal_self_attention_needs_no_mask_no_scale_and_no_caveat(tmp_path, pa
     assert call.options == {"is_causal": True}
     assert "masked" not in fix.title
     assert "triu" not in "".join(edit.new_text for edit in fix.edits)
+
+
+def test_a_rotation_keeps_the_lengths(tmp_path):
+    rotated = """
+def rotate(t, cos):
+    return t * cos + torch.cat((-t[..., 4:], t[..., :4]), dim=-1) * cos
+table = torch.outer(torch.arange(T), torch.ones(8)).cos().type_as(x)
+q, k = rotate(q, table), rotate(k, table)"""
+    assert rewritten(tmp_path, attention(HEADS + rotated, mask=CAUSAL))[1].options["is_causal"]
 
 
 @pytest.mark.parametrize("mask", [CAUSAL, *TRIANGLES[1:4]])

@@ -45,7 +45,7 @@ def sdpa_fix(site: Site, meeting: Sequence[Site]) -> Fix:
     layout = read_layout(site.tracer, chain, ending)
     check_project(site.tracer.context, chain)
     replaced = [*chain.statements, *find_dead(site.tracer, chain)[0]]
-    shortcuts = take_shortcuts(site.tracer, chain, layout)
+    shortcuts = take_shortcuts(site.tracer, chain, ending, layout)
     _Writer(rewrite, chain, ending, layout, shortcuts).write()
     roles: dict[ast.expr, Role] = {
         tensor_of(site.tracer, layout.value.node): "value",

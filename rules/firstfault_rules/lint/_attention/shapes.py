@@ -24,10 +24,13 @@ from firstfault_rules.lint._tracing.operations import ARITHMETIC, CASTS, Operati
 from firstfault_rules.lint._tracing.ranks import rank_of
 from firstfault_rules.lint._tracing.tracer import Tracer
 
+SUBSEQUENT_MASK = "generate_square_subsequent_mask"  # of nn.Transformer
+
 _SAME_SHAPE = CASTS | {
     "contiguous", "clone", "detach", "cuda", "cpu", "bool", "long", "int", "byte", "logical_not", "tril", "triu",
     "dropout", "identity", "normalize", "layer_norm", "relu", "gelu", "silu", "tanh", "abs", "Parameter", "ones_like",
     "zeros_like", "full_like", "randn_like", "rand_like", "fill", "softmax", "setitem",
+    "flip", "roll", "cos", "sin", "exp",
 }  # fmt: skip
 _BROADCASTING = ARITHMETIC | {"and", "or", "logical_and", "logical_or", "masked_fill", "where", "eq", "ne"}
 _SAME_SHAPE_LAYERS = {"LayerNorm", "RMSNorm", "GroupNorm", "ReLU", "GELU", "SiLU"}
@@ -264,6 +267,11 @@ class Shapes:
             return None
         if name == "arange":
             return Shape((self.number(args[0]),)) if len(args) == 1 and "end" not in operation.keywords else None
+        if name == SUBSEQUENT_MASK:
+            return Shape((self.number(args[-1]),) * 2) if len(args) == 1 else None
+        if name == "cat" and (parts := self._pieces(operation.subject, None)):
+            place = parts[0].place(literal(operation.argument(1, "dim") or ast.Constant(0)))
+            return None if place is None else parts[0].with_axes(place, place + 1, unknown(self, operation.node))
         if name in _BROADCASTING:
             return self._broadcast([*args, *operation.keywords.values()])
         if name == "getitem" and self._tracer.name_of(args[0]) in ("chunk", "split", "unbind"):
@@ -357,8 +365,10 @@ def _place_in_unpacking(binding: Binding) -> tuple[int, int] | None:
 
 
 def _size_at(shape: Shape | None, axis: ast.expr) -> Size | None:
-    place = shape.place(literal(axis)) if shape else None
-    return None if shape is None or place is None else shape.sizes[place]
+    if shape is None or not isinstance(index := literal(axis), int):
+        return None
+    place = shape.place(index)
+    return unknown(shape, index) if place is None else shape.sizes[place]
 
 
 def _with_axes_moved(shape: Shape, name: str, axes: list[int] | None) -> Shape | None:

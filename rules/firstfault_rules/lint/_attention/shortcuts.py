@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from firstfault_engine.source.findings import Proof
 from firstfault_engine.source.module import last_name
-from firstfault_rules.lint._attention.chain import Chain, Step
+from firstfault_rules.lint._attention.chain import Chain, Ending, Step
 from firstfault_rules.lint._attention.hiding import survives_scaling
 from firstfault_rules.lint._attention.layout import Layout, Operand
 from firstfault_rules.lint._attention.levels import hides_key
@@ -29,7 +29,7 @@ class Shortcuts:
         return [*self.scales, *filter(None, [self.causal])]
 
 
-def take_shortcuts(tracer: Tracer, chain: Chain, layout: Layout) -> Shortcuts:
+def take_shortcuts(tracer: Tracer, chain: Chain, ending: Ending, layout: Layout) -> Shortcuts:
     """Takes such steps out of the chain, and their operands out of the code."""
     given: dict[Variable, tuple[Shape, Size]] = {}
     shapes = Shapes(tracer, given=given)
@@ -38,8 +38,11 @@ def take_shortcuts(tracer: Tracer, chain: Chain, layout: Layout) -> Shortcuts:
         scores = unknown_shape(chain.product.node, None)
         scores = scores.with_axes(-2, len(scores.sizes), rows, columns)
         given |= {binding: (scores, unknown(binding)) for binding in chain.bindings}
+    # There are as many values as keys, and they seldom go through what hides the keys' shape, such as a rotation.
+    lengths = [columns, *([] if ending.product.pattern else [_size_of(shapes, layout.value, -2)])]
+    is_square = any(are_equal(rows, length) for length in lengths) and not layout.is_turned
     found = Shortcuts(
-        causal=_causal_mask(tracer, shapes, chain, rows) if are_equal(rows, columns) and not layout.is_turned else None,
+        causal=_causal_mask(tracer, shapes, chain, lengths) if is_square else None,
         scales=_default_scale(tracer, shapes, chain, layout),
     )
     chain.steps = [step for step in chain.steps if step not in found.steps]
@@ -105,7 +108,7 @@ def _default_scale(tracer: Tracer, shapes: Shapes, chain: Chain, layout: Layout)
     return steps if is_default and all(_is_left_alone(tracer, factor) for factor in factors.values()) else []
 
 
-def _causal_mask(tracer: Tracer, shapes: Shapes, chain: Chain, length: Size) -> Step | None:
+def _causal_mask(tracer: Tracer, shapes: Shapes, chain: Chain, lengths: list[Size]) -> Step | None:
     """SDPA takes no other mask beside `is_causal`."""
     masks = chain.of_kind("bias", "fill")
     triangle = triangle_of(tracer, masks[0]) if len(masks) == 1 else None
@@ -121,11 +124,16 @@ def _causal_mask(tracer: Tracer, shapes: Shapes, chain: Chain, length: Size) -> 
     # An axis of length 1 is broadcast, and then hides nothing. One that is made ahead of the call is not that short.
     is_made_ahead = tracer.module.function_of(triangle.matrix) is not tracer.module.function_of(chain.product.node)
     spans = [
-        are_equal(part, length)
-        or (whole != ONE and (is_made_ahead or whole.whole is not None) and part in (whole, smaller(whole, length)))
+        any(part.if_divisible() == length.if_divisible() or are_equal(part, length) for length in lengths)
+        or (whole != ONE and (is_made_ahead or whole.whole is not None) and _is_cut_to(part, whole, lengths))
         for whole, part in zip(made, used, strict=False)
     ]
     return step if spans == [True, True] and _is_left_alone(tracer, mask) else None
+
+
+def _is_cut_to(part: Size, whole: Size, lengths: list[Size]) -> bool:
+    cuts = (smaller(whole, size) for length in lengths for size in (length, length.if_divisible()))
+    return part == whole or part in cuts
 
 
 def _is_left_alone(tracer: Tracer, value: Node, seen: frozenset[Node] = frozenset()) -> bool:

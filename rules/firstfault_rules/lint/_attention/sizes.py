@@ -35,12 +35,27 @@ class Size:
         return self * other**-1
 
     def floor(self) -> "Size":
-        return unknown("floor", self) if self.powers or not math.isfinite(self.factor) else Size(self.factor // 1)
+        if self.powers or not math.isfinite(self.factor):
+            return Size(1.0, frozenset([(_Floor(self), 1.0)]))
+        return Size(self.factor // 1)
+
+    def if_divisible(self) -> "Size":
+        """What it is if no `//` in it has a remainder."""
+        parts = (
+            name.of**power if isinstance(name, _Floor) else Size(1.0, frozenset([(name, power)]))
+            for name, power in self.powers
+        )
+        return Size(self.factor) * product(parts)
 
     @property
     def whole(self) -> int | None:
         """Its value, if that is a known integer."""
         return int(self.factor) if not self.powers and float(self.factor).is_integer() else None
+
+
+@dataclass(frozen=True)
+class _Floor:
+    of: Size
 
 
 ONE, INFERRED = Size(), Size(-1)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from firstfault_rules.lint._attention.chain import Step
 from firstfault_rules.lint._attention.levels import hides_key
+from firstfault_rules.lint._attention.shapes import SUBSEQUENT_MASK
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.operations import CASTS, Operation, literal
 from firstfault_rules.lint._tracing.tracer import Tracer
@@ -55,6 +56,8 @@ def _of_mask(tracer: Tracer, mask: ast.expr | None, is_kept: bool) -> Triangle |
 
 def _of_bias(tracer: Tracer, bias: ast.expr) -> Triangle | None:
     operation = tracer.operation(_made_at(tracer, bias))
+    if operation and operation.name == SUBSEQUENT_MASK and not operation.is_method:
+        return Triangle(operation.node, 0)
     inner = tracer.operation(_made_at(tracer, operation.subject)) if operation else None
     if operation is None or inner is None:
         return None
