@@ -1,5 +1,6 @@
 import pytest
 
+from firstfault_engine.source.editing import apply_edits
 from rewrites.helpers import assert_cures, findings_in, fixed, model_source, run, warnings_in
 
 RULE = "mask-overflow"
@@ -56,6 +57,23 @@ QUIET = {
 def test_finfo_keeps_the_meaning(tmp_path, name):
     source = model_source(LOGITS + FILLS[name])
     assert_cures(source, fixed(tmp_path, source, RULE, "finfo-min"), gain=1.0)
+
+
+@pytest.mark.parametrize("name", FILLS)
+def test_what_is_written_for_torchscript_keeps_it_too(tmp_path, name):
+    (tmp_path / "export.py").write_text("from torch.jit import script\n")
+    source = model_source(LOGITS + FILLS[name])
+    after = fixed(tmp_path, source, RULE, "finfo-min")
+    assert ("finfo" in after) == ("finfo" in source)
+    assert not findings_in(tmp_path, after, RULE, assume_fp16=True)
+    assert_cures(source, after, gain=1.0)
+
+
+def test_a_choice_by_dtype_is_not_warned_of_where_the_dtype_is_unknown(tmp_path):
+    (tmp_path / "export.py").write_text("from torch.jit import script\n")
+    source = "import torch\nLOW = -1e9\n\ndef hide(x, keep):\n    return x.masked_fill(~keep, LOW)\n"
+    [finding] = findings_in(tmp_path, source, RULE)
+    assert not findings_in(tmp_path, apply_edits(source, finding.fixes[0].edits), RULE)
 
 
 def test_an_additive_mask_stays_finite(tmp_path):

@@ -202,6 +202,10 @@ def _is_added_mask(tracer: Tracer, term: Node, mask: ast.expr) -> bool:
 
 def _numbers(tracer: Tracer, value: ast.expr) -> list[float]:
     """The constants that it can be, unless it is already bounded by a tensor's dtype."""
+    match value:
+        case ast.IfExp(test=ast.Compare(ops=[ast.Eq()], comparators=[dtype]), body=in_fp16):
+            if tracer.module.qualified(dtype) in ("torch.float16", "torch.half"):
+                value = in_fp16
     if not _may_be_large(tracer, value):
         return []
     for origin in filter(None, tracer.origins(value)):
