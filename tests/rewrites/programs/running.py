@@ -35,7 +35,7 @@ def outcome_of(run, folder, scratch):
         try:
             with device:
                 runpy.run_path(str(folder / run.script), run_name="__main__")
-        except Exception as raised:
+        except (Exception, SystemExit) as raised:
             error = _described(raised)
         saved = {}
         for path in [*scratch.glob("*.*"), *scratch.glob("*/*.safetensors")]:
