@@ -44,7 +44,8 @@ def diagnose_text(
     """The report on a log held in a string. The job's `exit_code` and `command`, where known, sharpen it."""
     catalogue = project_catalogue(source)
     job = read_text(text, name, catalogue.needles)
-    return finish_report(diagnosis.diagnose(job, catalogue, exit_code=exit_code, command=command), source, command)
+    report = diagnosis.diagnose(job, catalogue, exit_code=exit_code, command=command)
+    return finish_report(report, source, f"{command}\n{text}" if command else "")
 
 
 def diagnose_job(
@@ -97,8 +98,8 @@ def project_catalogue(source: PathLike | None = None) -> Catalogue:
     return load_catalogue([project / name for name in load_settings(project).catalogue] if project else [])
 
 
-def finish_report(report: Report, source: PathLike | None, command: str | None = None) -> Report:
-    """The report as it is given out: with what the job's code adds to it, and with its secrets masked."""
+def finish_report(report: Report, source: PathLike | None, inputs: str = "") -> Report:
+    """The report as it is given out: with what the job's code adds, and its secrets and those of `inputs` masked."""
     if source is not None and report.cause is not None:
         from firstfault.linting import linters_for
         from firstfault.suspects import with_suspects
@@ -107,5 +108,7 @@ def finish_report(report: Report, source: PathLike | None, command: str | None =
         folder = Path(os.path.abspath(source))
         [(linter, _)] = linters_for([source], default_project=None if folder.is_relative_to(Path.cwd()) else folder)
         report = with_suspects(report, [(linter, folder)])
-    mask_model(report, Secrets.of_job(command))
+    secrets = Secrets.of_environment()
+    secrets.learn(inputs)
+    mask_model(report, secrets)
     return report

@@ -24,7 +24,9 @@ def verify_of(line, log=LOG):
         ("python t.py || rm -rf out", "python t.py"),
         ("rm -r out || true; python t.py", "python t.py"),
         ("git reset --hard && ./clean.sh && torchrun t.py; sudo shutdown now", "torchrun t.py"),
-        ("shred notes.txt && ./launch.sh 8", "./launch.sh 8"),
+        ("python clean.py --all && bash train.sh", "bash train.sh"),
+        ("source clean.sh && make clean && make train", "make train"),
+        ('eval "$(conda shell.bash hook)"; . env.sh; ./t.sh', 'eval "$(conda shell.bash hook)"; . env.sh; ./t.sh'),
         ("python prepare.py --force && python fit.py && python upload.py", "python fit.py"),
         ("python prepare.py --force && python train.py", "python train.py"),
         ("python t.py 2>&1 | tee run.log", "python t.py"),
@@ -59,6 +61,9 @@ def test_the_job_is_offered_with_only_what_sets_up_its_shell(line, command):
         "cat list.txt | python t.py",
         "rm -rf out && python t.py 'open",
         "cat old.log",
+        "python clean.py --all && ./launch.sh",
+        "srun rm -rf out && bash run.sh",
+        "aws s3 rm --recursive s3://runs && sbatch --wait job.sh",
     ],
 )
 def test_a_line_that_cannot_be_taken_apart_is_not_repeated(line):

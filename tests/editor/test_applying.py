@@ -94,6 +94,20 @@ async def test_applying_one_fix_keeps_the_next_one_usable(tmp_path):
         assert "softmax" not in model.read_text()
 
 
+async def test_a_fix_that_was_taken_out_does_not_come_back_with_its_twin(tmp_path):
+    model = tmp_path / "model.py"
+    before = ATTENTION + ATTENTION.partition("\n\n")[2].replace("attend", "again") + HALVED + "again(x, x, x)\n"
+    model.write_text(before)
+    async with extension_in(tmp_path) as editor:
+        diagnosis = await editor.ask("diagnose", text=programs.NAN)
+        for index in (0, 1):
+            model.write_text(before)
+            button = (await editor.buttons(diagnosis, "apply"))[index]
+            model.write_text(edited(before, *(await editor.click(diagnosis, button)).edit))
+            [notice] = await notices(editor, diagnosis)
+            assert notice.startswith(f"Applied to model.py:{button['line']}:")
+
+
 @pytest.mark.parametrize("change", [("** 0.5", "** 0.25"), ("def attend", "# moved\ndef attend")])
 async def test_a_fix_other_than_the_one_shown_is_not_applied(tmp_path, change):
     model = tmp_path / "model.py"

@@ -64,6 +64,16 @@ def test_names_are_replaced_alike_everywhere():
         ("C:/Users/Jan Novak/a.py", "Novak"),
         ("/mnt/c/Users/Jan Novak/a.py", "Novak"),
         (r"D:\\pavel\\proj\\a.py", "pavel"),
+        ("/pscratch/sd/p/pavel/a.py", "pavel"),
+        ("/oak/uni/groups/smith/pavel/a.py", "pavel"),
+        ("/lustre/orion/csc569/scratch/pavel", "pavel"),
+        ("/var/scratch/pavel/a.py", "pavel"),
+        ("/opt/pavel/miniconda3/bin/python", "pavel"),
+        ("/mnt/lustre/pavel.doe", "pavel"),
+        ("s3://bucket/users/pavel/a.pt", "pavel"),
+        (r"\\fs01\home\pavel", "pavel"),
+        ("PATH=/usr/bin:/home/pavel/bin", "pavel"),
+        ("/scratch/pavel/a.pt: quota exceeded for pavel, see run_pavel.log", "pavel"),
         ("SLURM_JOB_USER=pavel", "pavel"),
         ("mail to P.Novak@Example.ORG", "Novak"),
         ("from AA:BB:CC:DD:EE:0F", "BB:CC"),
@@ -81,9 +91,13 @@ def test_name_is_found(text, name):
     [
         ("/usr/lib/python3.11/site-packages/peft/a.py", "/usr/lib/python3.11/site-packages/peft/a.py"),
         ("/home/marie/.conda/envs/lm/lib/peft/a.py", "/home/user-1/.conda/envs/lm/lib/peft/a.py"),
-        ("/data/llama/x.pt: modeling_llama, llama", "/data/folder-1/x.pt: modeling_llama, llama"),
         ("https://pytorch.org/docs/stable/a.html 5/8 it/s", "https://pytorch.org/docs/stable/a.html 5/8 it/s"),
     ],
 )
 def test_what_names_nobody_stays(text, left):
     assert anonymize(report_quoting(text)).cause.evidence[0].text == left
+
+
+def test_a_folder_that_is_a_plain_word_stays_in_the_advice():
+    cause = anonymize(report_quoting("/data/version/x.pt")).cause
+    assert (cause.evidence[0].text, "cuDNN version" in cause.explanation) == ("/data/folder-1/x.pt", True)

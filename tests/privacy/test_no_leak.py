@@ -98,10 +98,11 @@ async def test_the_editor_shows_and_stores_none_and_still_applies_and_reruns(pro
 
 
 @pytest.mark.asyncio
-async def test_stored_history_is_masked_when_it_is_opened_and_loses_nothing_else(tmp_path):
+@pytest.mark.parametrize("form", ["rm -rf out && firstfault probe -- {}", 'bash -c "rm -rf out && {}"'])
+async def test_stored_history_is_masked_when_it_is_opened_and_loses_nothing_else(tmp_path, form):
     def with_command(command, probed):
         record = json.loads(STORED.read_text())
-        record["subject"], record["report"]["cause"]["verify"] = command, f"rm -rf out && firstfault probe -- {probed}"
+        record["subject"], record["report"]["cause"]["verify"] = command, form.format(probed)
         return record
 
     masked = "HF_TOKEN=*** python train.py --db-password '***' --lr 0.125"

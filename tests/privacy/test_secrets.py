@@ -59,6 +59,9 @@ SECRET = "Zq7" * 12
         "nvapi-{}",
         "somenewvendor_live_{}",
         "a bare {} word",
+        "Invalid token '{}' for user bob",
+        "--wandb_api {}",
+        "vendor_token={}",
         "Cookie: theme=dark; session={}",
         "https://discord.com/api/webhooks/1/{}",
         "HF_\x1b[0mTOKEN=\x1b[1m{}",
@@ -93,6 +96,9 @@ def test_secret_is_masked(form):
         "    def login(token: str, password: Optional[str] = None):",
         "        self.distillation_token = nn.Parameter(torch.zeros(1, 1, 8))",
         "    name = whoami(token=token)['name']",
+        "size mismatch for encoder.camera_token: torch.Size([1, 1, 768]), n_pass=3 target_token=photograph",
+        "Unable to locate credentials: timed out. Invalid API key: expected 40 characters",
+        "could not read HF_TOKEN: FileNotFoundError: raised in my_pass: RuntimeError: bad",
         "FATAL: password authentication failed for user",
         "undefined symbol: _ZN3c104cuda9SetDeviceEi2at4_ops5zeros4callEN3c108ArrayRefINS2_6SymIntEEE",
         "commit 8f14e45fceea167a5a36dedd4bea2543c9f0f895 in /tmp/x/Zq7Zq7Zq7Zq7Zq7Zq7Zq7Zq7Zq7Zq7Zq7/k.so",
@@ -107,7 +113,7 @@ def test_what_is_no_secret_stays(text):
 
 
 @pytest.mark.parametrize(
-    "password", ["hunter", "a&b/c+d", "p@ss:w0rd!", "x;y,z)w", "ab(cd", "123456", "$up3r#pw", "my_password"]
+    "password", ["hunter", "a&b/c+d", "p@ss:w0rd!", "x;y,z)w", "ab(cd", "123456", "2024/x", "$up3r#pw", "my_password"]
 )
 @pytest.mark.parametrize(
     "form",
@@ -130,6 +136,13 @@ def test_a_password_is_masked_whole_whatever_it_is_made_of(form, password):
     [
         "sshpass -p {} ssh a",
         "docker login -u me -p {} example.org",
+        "echo {} | docker login --password-stdin",
+        "--export=HF_HOME=/data/hf,AWS_SECRET_ACCESS_KEY={}",
+        """bash -c 'python t.py --db-password '"'"'{}'"'"''""",
+        r"bash -c 'python t.py --db-password '\''{}'\'''",
+        "- name: DB_PASSWORD\n  value: {}\n- name: EPOCHS\n  value: 3",
+        "wandb_api_key:\n  value: {}\ntext_key:\n  value: caption",
+        "['t.py',\n '--hf_token',\n '{}',\n '--fp16']",
         "mysql -u me -p{} runs",
         "curl -s -u me:{} example.org",
         "get(url, auth=('me', '{}'))",
@@ -139,7 +152,7 @@ def test_a_password_is_masked_whole_whatever_it_is_made_of(form, password):
     ],
 )
 def test_a_password_is_masked_by_its_place(form):
-    assert Secrets().mask(form.format("horse-and-cart")) == form.replace(" battery staple", "").format("***")
+    assert Secrets().mask(form.format("horse/and-cart")) == form.replace(" battery staple", "").format("***")
 
 
 def test_generated_keys_are_masked_and_masking_twice_changes_nothing():
@@ -158,6 +171,16 @@ def test_a_secret_that_was_named_once_is_masked_where_it_stands_bare():
     for log, command in [("DB_PASS=tr0ub4dor\n" + failed, None), (failed, "python t.py --db-password tr0ub4dor")]:
         report = firstfault.diagnose_text("password=postgres\n" + log, command=command).model_dump_json()
         assert ("me/*** refused by postgres" in report, "tr0ub4dor" in report) == (True, False)
+
+
+def test_a_secret_that_only_the_log_names_is_masked_in_the_command():
+    report = firstfault.diagnose_text("db_password: tr0ub4dor\n" + FAILED_RUN, command="python t.py -p tr0ub4dor")
+    assert report.cause.verify.endswith("python t.py -p <secret>")
+
+
+def test_a_word_that_is_taken_for_a_secret_does_not_change_the_diagnosis():
+    before = "my_pass: RuntimeError\napi_key: Traceback\npassword=torch.float16\n"
+    assert report_of(before + FAILED_RUN).cause.traceback == report_of(FAILED_RUN).cause.traceback
 
 
 @pytest.mark.timeout(60)  # a kill switch: a quadratic pattern would take many minutes

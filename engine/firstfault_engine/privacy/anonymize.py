@@ -39,6 +39,7 @@ _ADDRESS = lazy_pattern(
     r"|(?P<ip>(?<![\w.])(?<!==)(?<!version )(?<![a-z]-)\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)"
     r"|(?<![\w:])[0-9a-f]{1,4}(?::[0-9a-f]{0,4}){2,7}(?![\w:.]))"
 )
+_QUOTING = ("text", "traceback", "source", "title")  # the fields that hold the log's own words
 _VERSION = lazy_pattern(r"[\d.]+")
 _NOT_A_HOST = lazy_pattern(
     r"(?i)[\d.]+|(?:cuda|gpu|rank|fp|bf|float|bfloat|int|sm|[vahtlb]|python|x|mlx|utf)[_-]?[\d._]+s?"
@@ -48,7 +49,7 @@ _NOT_A_HOST = lazy_pattern(
 def anonymize(report: Report) -> Report:
     anonymous = report.model_copy(deep=True)
     names = _StandIns("\n".join(texts_of(report)), report.cause.host if report.cause else None)
-    rewrite_texts(anonymous, lambda _, text: names.replace(text))
+    rewrite_texts(anonymous, names.replace)
     anonymous.environment |= {name: value for name, value in report.environment.items() if _VERSION.fullmatch(value)}
     return anonymous
 
@@ -71,12 +72,14 @@ class _StandIns:
             if name.lower() not in GENERIC and len(name) > 1 and not name.isdigit():
                 self._stand_in(name, "user")
         names = rf"(?<![A-Za-z0-9])(?:{_any_of(self._stand_ins)})(?![A-Za-z0-9])"
-        # These may be plain words, such as a project's name, so they are replaced only as the name of a folder.
-        folders = {found.name: self._stand_in(found.name, "folder") for found in in_paths if not found.is_user}
-        self._names = re.compile(rf"(?<=[/\\])(?:{_any_of(folders)})(?![\w-]|\.\w)|{names}")
+        # These may be plain words, such as a project's name. So the advice loses them only where they name a folder.
+        folders = _any_of({each.name: self._stand_in(each.name, "folder") for each in in_paths if not each.is_user})
+        self._in_advice = re.compile(rf"(?<=[/\\])(?:{folders})(?![\w-]|\.\w)|{names}")
+        self._in_quotes = re.compile(rf"(?<![A-Za-z0-9])(?:{folders})(?![A-Za-z0-9])|{names}")
 
-    def replace(self, text: str) -> str:
-        return self._names.sub(lambda found: self._stand_ins[found[0]], _ADDRESS.sub(self._address, text))
+    def replace(self, field: str, text: str) -> str:
+        names = self._in_quotes if field in _QUOTING else self._in_advice
+        return names.sub(lambda found: self._stand_ins[found[0]], _ADDRESS.sub(self._address, text))
 
     def _address(self, found: re.Match[str]) -> str:
         if found["ip"]:

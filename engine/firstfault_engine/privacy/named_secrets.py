@@ -8,18 +8,19 @@ from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.privacy.randomness import has_random_part
 
 # Every name that can be a secret's holds one of these.
-NAME_HINTS = ("token", "key", "secret", "pass", "pw", "cred", "auth", "cookie", "_pat", "jwt", "signature")
+NAME_HINTS = ("token", "key", "secret", "pass", "pw", "cred", "auth", "cookie", "_pat", "_api", "jwt", "signature")
 
 _Kind = Literal["password", "key", "doubtful"]  # the last is a secret only if its value looks generated
 
 _PASSWORD = lazy_pattern(r".*(?:password|passwd|passphrase|passcode|[^n]pwd)|pwd|(?:db|ssh|smtp|user|admin)?pass")
 _KEY = lazy_pattern(r".*(?:secret|credentials?|(?:api|access|auth|secret|private)(?:key|token))|creds")
-_DOUBTFUL = lazy_pattern(r".*(?:keys?|tokens?)|auth|authorization|cookies?|pat|pw|jwt|signature|secrets|passwords")
+_DOUBTFUL = lazy_pattern(r".*(?:keys?|tokens?)|auth|authorization|cookies?|pat|api|pw|jwt|signature|secrets|passwords")
 # What a credential is for. Any other `key` is more likely a dictionary's.
 _GRANTS = frozenset({
     "access", "account", "admin", "anthropic", "api", "app", "auth", "client", "comet", "deploy", "encryption", "hf",
     "kaggle", "licence", "license", "master", "openai", "private", "secret", "service", "signing", "storage",
-    "subscription", "wandb",
+    "subscription", "wandb", "hub", "huggingface", "github", "gitlab", "gh", "git", "slack", "bearer", "refresh",
+    "session", "oauth", "security", "user", "write", "read",
 })  # fmt: skip
 # Before `token`, `pass` or `key`, these make a term of machine learning.
 _TERMS = frozenset({
@@ -27,7 +28,7 @@ _TERMS = frozenset({
     "image", "video", "audio", "start", "end", "stop", "next", "last", "first", "second", "new", "per", "max", "min",
     "num", "unexpected", "invalid", "unknown", "placeholder", "initializer", "instance", "prefix", "suffix", "blank",
     "delimiter", "forward", "backward", "fwd", "bwd", "single", "multi", "one", "two", "low", "high", "band", "pre",
-    "post", "custom", "grad", "graph", "fusion", "compiler", "optimization", "eval", "train", "cache", "hash", "public",
+    "post", "custom", "grad", "graph", "fusion", "compiler", "optimization", "eval", "train", "fx", "n",
 })  # fmt: skip
 # A name that ends so is about a secret, and holds none.
 _DESCRIPTIONS = frozenset({
@@ -45,20 +46,26 @@ _SEPARATOR = lazy_pattern(
     r"""|(?P<aligns>\t[ \t]{0,120}|[ ]{2,120})"""
     r"""|(?P<says>(?: [a-z]{2,12}){1,3}: | is | )"""
 )
+_JOINED = r"""'"'"'|'\\''"""  # a single quote within a shell's single quotes
 _QUOTED = lazy_pattern(
-    r"""(?:SecretStr\(|[bruf]|\[)?(?P<quote>\\?['"`])(?P<value>(?:(?!(?P=quote))(?:\\.|.)){0,4000})"""
+    rf"""(?:SecretStr\(|[bruf]|\[)?(?P<quote>(?P<joined>{_JOINED})|\\?['"`])"""
+    rf"""(?P<value>(?:(?(joined)(?!)|(?:{_JOINED})(?=\w))|(?!(?P=quote))(?:\\.|.)){{0,4000}})"""
 )
 _UNQUOTED = lazy_pattern(r"(?:(?i:basic|bearer|token) )?(?P<value>\S{1,4000}(?:(?<=\\) \S{1,200})*)")
 _PHRASE = lazy_pattern(r"(?P<value>[^\s=:#(]{1,200}(?: [^\s=:#(]{1,200}){1,10})(?:\s+#.*)?")
 _CLOSERS = ",;)]}'\"`"
 _NO_VALUE = lazy_pattern(
     r"(?i)none|null|nil|true|false|yes|no|unset|not|str|bool|any|\*+|-+|\.+|[\[({]*|<[^<>]{1,40}>|\[[a-z_]{1,20}\]?"
-    r"|\d+\.\d+(?:e[-+]?\d+)?[a-z%/]{0,5}|\$\{.*|\$\(.*|\$env:\w+|\{+[a-z_][\w.]*(?:[}\[(].*)?|%s|(?-i:\$[A-Z_\d]+)"
+    r"|\d+\.\d+(?:e[-+]?\d+)?[a-z%/]{0,5}|\$\{.*|\$\(.*|\$env:\w+|\{+[a-z_][\w.]*(?:[}\[(].*)?|%s|(?-i:\$(?:[A-Z_]+|\d))"
+    r"|\d{1,3}|torch\..*|tensor\(.*|[\w.]*(?:error|exception|warning):"
 )
 _SETTING = lazy_pattern(r"(?:self|cls|args|opts?|cfg|conf|config|settings|os)\.[A-Za-z_]")
 _EXPRESSION = lazy_pattern(r"(?P<variable>[A-Za-z_][A-Za-z_.]*)(?:\d*[\[(]|(?P<end>[,):}]|\s|$))|\{")
 _PATH = lazy_pattern(r"(?:~|\.{0,2}|[A-Z]:)[/\\].*")
-_IN_PATH = lazy_pattern(r"/[\w.,=+-]+$|:\\[\w\\.,=+-]+$")  # Hydra names a run's folder after its overrides
+# Hydra names a run's folder after its overrides.
+_IN_PATH = lazy_pattern(r"""(?<![^\s'"(])[\w.~:-]*[/\\][\w./\\,=+-]*$""")
+_IN_SENTENCE = lazy_pattern(r"[A-Za-z] $")
+_LINE_START = lazy_pattern(r"^\s*$|[\]:|-] +$")  # or the end of a logger's prefix
 _NUMBER = lazy_pattern(r"-?\d{1,7}")
 
 
@@ -79,6 +86,8 @@ def _secret_after(name: re.Match[str], separator: re.Match[str]) -> tuple[int, i
     if kind is None:
         return None
     is_flag = name[0].startswith("-")
+    if kind == "key" and separator[0] == ": " and name[0].isalpha() and _IN_SENTENCE.search(before):
+        kind = "doubtful"  # "Unable to locate credentials: timed out"
     if not separator["assigns"]:
         if is_flag and text[separator.end() :].lstrip("\\'\"").startswith("--"):
             return None
@@ -90,7 +99,7 @@ def _secret_after(name: re.Match[str], separator: re.Match[str]) -> tuple[int, i
     start, end = _unquoted_span(text, separator, before)
     if _is_code(text, start, separator[0], before) or not _is_secret(text[start:end], name[0], kind):
         return None
-    is_own_line = kind == "password" and not is_flag and name.start() == len(text) - len(text.lstrip())
+    is_own_line = kind == "password" and not is_flag and _LINE_START.search(before)
     phrase = _PHRASE.fullmatch(text, start) if is_own_line and separator[0].endswith(" ") else None
     return phrase.span("value") if phrase else (start, end)
 
@@ -138,10 +147,12 @@ def _kind_of(name: str, before: str) -> _Kind | None:
             return "password"
         is_named = is_compound or name.startswith("-")
         return "password" if is_named and not is_term else "doubtful"
-    if _KEY.fullmatch(last) or (last == "key" and qualifier in _GRANTS) or (last == "token" and not is_term):
-        return "key"
-    if is_term and last in ("key", "token", "tokens"):
+    if qualifier in ("cache", "hash", "public"):
         return None
+    if _KEY.fullmatch(last) or (last in ("key", "token") and qualifier in _GRANTS):
+        return "key"
+    if last == "token" and not is_term and (name.isupper() or not is_compound):
+        return "key"
     if name.isupper() and any(word in ("password", "secret") for word in words):  # SECRET_KEY_BASE, PASSWORD_PROD
         return "key"
     is_related = any(kind.fullmatch(word) for word in words for kind in (_PASSWORD, _KEY, _DOUBTFUL))

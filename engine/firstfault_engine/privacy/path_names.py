@@ -16,8 +16,9 @@ GENERIC = frozenset({
 })  # fmt: skip
 
 _PATH = lazy_pattern(
-    r"(?:(?<![\w./~>)}*-])|(?<=file://)|(?<=\\n)|(?<=\s-[IL]))"
-    r"(?:/|[A-Za-z]:[/\\]{1,2})((?:[\w.@+=-]{1,100}[/\\]{1,2}){1,40}[\w.@+=-]{0,100})"
+    r"(?:(?:(?<![\w./~>)}*:-])|(?<=\\n)|(?<=\s-[IL])|(?<=:)(?!//))(?:/|\\\\|[A-Za-z]:[/\\]{1,2})"
+    r"|\b(?:file|s3a?|gs|hdfs|oss|az)://(?:[\w.-]+:\d+)?/?)"
+    r"((?:[\w.@+=-]{1,100}[/\\]{1,2}){1,40}[\w.@+=-]{0,100})"
 )
 _SYSTEM = frozenset({
     "usr", "opt", "etc", "lib", "lib64", "bin", "sbin", "proc", "sys", "dev", "run", "var", "root", "pytorch", "__w",
@@ -30,9 +31,14 @@ _STORAGE = lazy_pattern(
     r"|disk|ssd|hdd|nvme|raid|nas|ceph|weka|vast|work(?:space|dir)?|projects?|groups?|labs?|share|data|local|staff"
     r"|students?|grads?|faculty|[a-z])[_-]?\d*|\d+"
 )
-_INSTALLATION = lazy_pattern(r"\..+|(?:ana|mini|micro)?(?:conda|forge|mamba)\d?|v?envs?|lib(?:64)?|\w+-packages")
-_SUFFIX = lazy_pattern(r"\.[a-z]{1,11}\d?$")
-_OWNERS = 2  # a group's folder, and then a user's
+_AREA = lazy_pattern(r"(?i)scratch\d*|work(?:space)?|media|shm|groups|projects?")  # is divided among its users
+_CONDA = lazy_pattern(r"(?:ana|mini|micro)(?:conda|forge|mamba)\d?")
+_INSTALLATION = lazy_pattern(r"\..+|conda|v?envs?|lib(?:64)?|\w+-packages")
+_FILE = lazy_pattern(
+    r".*\.(?:pyc?|ipynb|sh|log|out|err|txt|jsonl?|ya?ml|csv|pth?|bin|ckpt|safetensors|so[.\d]*|cpp|cu|h)"
+)
+_OWNERS_IN_HOME = 2  # a group's folder, and then a user's
+_OWNERS = 4  # elsewhere a site's and a project's may come first
 
 
 class PathName(NamedTuple):
@@ -43,24 +49,20 @@ class PathName(NamedTuple):
 def names_in_paths(text: str) -> Iterator[PathName]:
     for path in dict.fromkeys(_PATH.findall(text)):
         *folders, last = re.split(r"[/\\]+", path.rstrip("."))
-        if folders[0] not in _SYSTEM or any(map(_is_home, folders)):
-            is_file = _SUFFIX.search(last) and not _is_home(folders[-1])  # /home/jo.li is none
-            yield from _owners(folders if is_file else [*folders, last])
+        yield from _owners(list(filter(None, folders if _FILE.fullmatch(last) else [*folders, last])))
 
 
 def _owners(folders: list[str]) -> Iterator[PathName]:
-    """The first folders that are no part of the storage's own layout, and the first after each `home` or `users`."""
+    """The first folders that are no part of the storage's own layout, and the first after each `home` or `scratch`."""
     left, is_in_home = 0 if folders[0] in _SYSTEM else _OWNERS, False
-    for folder in filter(None, folders):
-        if _is_home(folder):
-            left, is_in_home = _OWNERS, True
-        elif _INSTALLATION.fullmatch(folder):
+    for folder, following in zip(folders, [*folders[1:], ""], strict=True):
+        if _HOME.fullmatch(folder):
+            left, is_in_home = _OWNERS_IN_HOME, True
+        elif _AREA.fullmatch(folder):
+            left = max(left, _OWNERS_IN_HOME)
+        elif _INSTALLATION.fullmatch(folder) or _CONDA.fullmatch(folder):
             return
-        elif left and not _STORAGE.fullmatch(folder):
-            if folder.lower() not in GENERIC:
+        elif (left or _CONDA.fullmatch(following)) and not _STORAGE.fullmatch(folder):
+            if folder.lower() not in GENERIC and folder not in _SYSTEM:
                 yield PathName(folder, is_in_home)
-            left, is_in_home = left - 1, False
-
-
-def _is_home(folder: str) -> bool:
-    return bool(_HOME.fullmatch(folder))
+            left, is_in_home = max(left - 1, 0), False

@@ -12,6 +12,7 @@ from firstfault_engine.privacy.randomness import is_random
 MASK = "***"
 MAX_KNOWN = 100  # values that are looked for again; a data set of passwords must not slow the reading
 
+_NAME_HINT = lazy_pattern("|".join(NAME_HINTS))
 _LONG_WORD = lazy_pattern(r"[\w.:-]{20}")
 _FORM = lazy_pattern(
     r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[\dA-F]{2}))"
@@ -29,9 +30,11 @@ _GENERATED_WORD = lazy_pattern(
     r"[A-Za-z0-9_+-][\w+/-]{31,500}={0,2}(?![\w/\\+-]|\.\w)"
 )
 _MIXED_RUN = lazy_pattern(r"(?<![A-Za-z0-9])(?=[A-Z\d]*[a-z])(?=[a-z\d]*[A-Z])(?=[A-Za-z]*\d)[A-Za-z0-9]{20,}")
-_PLACE_HINTS = ("://", "bearer ", "login", "curl ", "sshpass", "mysql", "redis-cli", "auth", "cookie:", "private key")
+_PLACE_HINT = lazy_pattern(r"://|bearer |login|curl |sshpass|mysql|redis-cli|auth|cookie:|private key|-stdin")
 _PLACE = lazy_pattern(
-    r"(?i)://[^\s/:]{0,100}:(?!\d{1,5}[/?,'\"])([^\s'\"]{1,200})(?=@(?!sha256:)[\w\[])"
+    r"(?i)(?:(?<!http)(?<!https)|(?!://[^\s/:]*:\d{1,5}[/?]))"  # on the web, that is a port before a path
+    r"://[^\s/:]{0,100}:([^\s'\"]{1,200})(?=@(?!sha256:)[\w\[])"
+    r"|\becho (?:-n )?['\"]?([^\s'\"$]\S*?)['\"]? ?\|[^|]{0,200}(?:--password-stdin|--with-token)"
     r"|://([\w-]{20,200})(?=@)"
     r"|[?&](?:sig|signature|x-amz-(?:signature|credential)|x-goog-signature|key)=([^\s&'\"]+)"
     r"|authorization['\"]?[:=] ?['\"]?(?:basic|token) ([\w.~+/=-]{8,})"
@@ -47,8 +50,10 @@ _PLACE = lazy_pattern(
     r"|(?:hooks\.slack\.com/[a-z]+|discord(?:app)?\.com/api/webhooks|/bot/v2/hook|office\.com/webhookb2)/([\w/@-]+)"
     r"|PRIVATE KEY-----([^-]{16,})"
 )
-# Masking a password such as `postgres` or `1234` wherever it stands would garble the report, and so give it away.
-_DISTINCTIVE = lazy_pattern(r"(?=.*[A-Za-z])(?=.*[^A-Za-z_. /-]).{6,500}|[A-Za-z]{16,500}|\d{10,500}")
+_OPEN_NAME = lazy_pattern(r"""(?<![\w.-])([\w.-]{1,80})['"]?[:,]?\s*$""")
+_CONTINUATION = lazy_pattern(r"""\s*(?:['"]?value['"]?: ?|(?=['"][^'"]*['"],?\s*$))""")
+# Masked wherever it stands, a password such as `postgres` or `1234` would garble the log, and so give itself away.
+_DISTINCTIVE = lazy_pattern(r"(?=.*[A-Za-z])(?=.*[\d!@#$%^&*])[^\s(\[]{6,500}|[a-z]{16,500}|\d{10,500}")
 
 
 class Secrets:
@@ -56,13 +61,13 @@ class Secrets:
 
     def __init__(self) -> None:
         self._known: set[str] = set()
+        self._open_name: str | None = None  # that ended the last line
 
     @classmethod
-    def of_job(cls, command: str | None = None) -> "Secrets":
-        """Knows those of the job's command, and of our own environment, which is often the job's too."""
+    def of_environment(cls) -> "Secrets":
+        """Knows those of our own environment, which is often the job's too."""
         secrets = cls()
         secrets._known.update(_in_environment())
-        secrets.learn(command or "")
         return secrets
 
     def learn(self, text: str) -> None:
@@ -79,11 +84,21 @@ class Secrets:
         return _masked(text, spans) if spans else text
 
     def _find(self, line: str) -> list[tuple[int, int]]:
-        spans = [(start, end) for start, end in _spans_in(line) if line[start:end] != MASK]
+        spans = [span for span in (*self._continued(line), *_spans_in(line)) if line[slice(*span)] != MASK]
         for start, end in spans:
             if len(self._known) < MAX_KNOWN and _DISTINCTIVE.fullmatch(line, start, end):
                 self._known.add(line[start:end])
         return spans
+
+    def _continued(self, line: str) -> list[tuple[int, int]]:
+        """The value of a name on the line before, as Kubernetes, W&B's config.yaml and a printed list have it."""
+        name, ending = self._open_name, line[-100:]
+        found = _OPEN_NAME.search(ending) if _NAME_HINT.search(ending.lower()) else None
+        self._open_name = found[1] if found else None
+        if not (name and (value := _CONTINUATION.match(line)) and (value[0].strip() or name.startswith("--"))):
+            return []
+        shift = value.end() - len(name) - 1
+        return [(start + shift, end + shift) for start, end in named_secrets(f"{name}={line[value.end() :]}")]
 
 
 def _spans_in(line: str) -> Iterator[tuple[int, int]]:
@@ -96,9 +111,9 @@ def _spans_in(line: str) -> Iterator[tuple[int, int]]:
             if any(map(is_random, _MIXED_RUN.findall(word[0]))):
                 yield word.span()
     lower = line.lower()
-    if any(hint in lower for hint in _PLACE_HINTS):
+    if _PLACE_HINT.search(lower):
         yield from (found.span(found.lastindex or 0) for found in _PLACE.finditer(line))
-    if any(hint in lower for hint in NAME_HINTS):
+    if _NAME_HINT.search(lower):
         yield from named_secrets(line)
 
 
@@ -115,6 +130,6 @@ def _masked(text: str, spans: list[tuple[int, int]]) -> str:
 def _in_environment() -> frozenset[str]:
     secrets = Secrets()
     for name, value in os.environ.items():
-        if any(hint in name.lower() for hint in NAME_HINTS) or "@" in value:
+        if _NAME_HINT.search(name.lower()) or "@" in value:
             secrets.learn(f"{name}='{value}'")
     return frozenset(secrets._known)

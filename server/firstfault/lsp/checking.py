@@ -93,10 +93,10 @@ class Checker:
         """With fixes for what the files hold now. A closed one may have changed where the client watches nothing."""
         if self.projects.is_excluded(path):
             return []
-        self._notice_changes({path})
+        self.notice_changes({path})
         findings = self.linter_for(path.parent).lint_file(path).findings
         edited = {Path(edit.path) for finding in findings for fix in finding.fixes for edit in fix.edits}
-        return self.linter_for(path.parent).lint_file(path).findings if self._notice_changes(edited) else findings
+        return self.linter_for(path.parent).lint_file(path).findings if self.notice_changes(edited) else findings
 
     def positions(self, text: str) -> Positions:
         return Positions(text, self._server.workspace.position_codec)
@@ -113,7 +113,7 @@ class Checker:
         findings = self.findings_to_fix(file.path) if file else []
         return self._located(uri, [item for item in findings if item.cell == cell])
 
-    def _notice_changes(self, paths: set[Path]) -> bool:
+    def notice_changes(self, paths: set[Path]) -> bool:
         """Reads the closed ones again, unless they are as at the last call. Says whether it did."""
         stamps = {path: _stamp(path) for path in paths if path not in self.documents.files}
         changed = [path for path, stamp in stamps.items() if self._stamps.get(path) != stamp]

@@ -19,17 +19,17 @@ _TOKEN = lazy_pattern(
 )
 # What these change lasts only as long as the shell, and the job may not start without it.
 _SET_UP = lazy_pattern(
-    r"(?i)(?:cd|pushd|popd|chdir|set-location|\.|source|module|ml|export|setenv|set|unset|ulimit|umask|workon"
+    r"(?i)(?:cd|pushd|popd|chdir|set-location|module|ml|export|setenv|set|unset|ulimit|umask|workon"
     r"|(?:conda|mamba|micromamba) (?:de)?activate|pyenv (?:shell|activate)|spack load)(?: .*)?"
-    r"|\S*activate(?:\.\w+)?|\$env:\w+ ?=.*"
+    r"|(?:\.|source) \S*(?:activate|env|rc\b|profile|conda|set_?up|vars|module|init|secret).*"
+    r"|eval \"\$\(\S+ (?:shell|init)\b.*|\S*activate(?:\.\w+)?|\$env:\w+ ?=.*"
 )
 _ASSIGNMENT = lazy_pattern(r"\w+=")
 _KEYWORDS = frozenset({"for", "foreach", "while", "until", "if", "case", "{", "function"})
 _NEEDLESS_PREFIXES = frozenset({"exec", "nohup", "time"})
 _SHELLS = frozenset({"bash", "sh", "zsh", "dash", "fish", "ssh", "cmd", "powershell", "pwsh"})
-_LAUNCHER = lazy_pattern(
-    r"i?python[\d.]*|py|torchrun|torch\.distributed\..*|accelerate|deepspeed|srun|mpirun|mpiexec|vllm|.*\.py"
-)
+_SUBMITTERS = frozenset({"pytest", "sbatch"})  # are not run again, but may be the step that ran the job
+_TRAINS = lazy_pattern(r"(?:run_|pre)?(?:train|finetun).*|torchrun|torch\.distributed\..*|accelerate|deepspeed")
 _SCRIPT = lazy_pattern(r"[\w.-]+\.(?:py|sh)\b")
 _UNDER_PROBE = lazy_pattern(r"^firstfault\s+probe\s(?:.{0,200}?\s)??--\s+")
 
@@ -78,8 +78,10 @@ def job_command(line: str, log: str) -> JobCommand | None:
 
 
 def other_steps(line: str) -> list[str]:
-    """The steps that are neither a job nor its set-up, such as `rm -rf out`."""
-    return [step.text for step in _steps(line) if not step.is_set_up and step.command and is_ordinary(step.command)]
+    """The steps that are neither a job nor its set-up, such as `rm -rf out`, also those inside `bash -c`."""
+    steps = _steps(line)
+    inner = [text for step in steps if (script := _inline_script(step)) for text in other_steps(script)]
+    return [*(step.text for step in steps if not step.is_set_up and step.command and is_ordinary(step.command)), *inner]
 
 
 def _steps(line: str) -> list[_Step]:
@@ -110,16 +112,14 @@ def _tokens(line: str) -> Iterator[tuple[str | None, str]]:
 
 
 def _job_among(steps: list[_Step], log: str) -> _Step | None:
-    """Narrows them down by ever weaker signs, until one is left."""
-    jobs = [step for step in steps if not step.is_set_up and step.command and not is_ordinary(step.command)]
-    for sign in (
-        lambda step: any(script in log for script in _SCRIPT.findall(step.text)),
-        lambda step: _LAUNCHER.fullmatch(step.command[0]),
-        lambda step: _SCRIPT.search(step.text),
-        lambda step: re.search("train|finetun", " ".join(_SCRIPT.findall(step.text))),
-    ):
-        jobs = [step for step in jobs if sign(step)] or jobs
-    return jobs[0] if len(jobs) == 1 else None
+    """Of several, the one that the log names or that is named for training. A guess could be the clean-up."""
+    jobs = [step for step in steps if step.command and not step.is_set_up]
+    jobs = [step for step in jobs if step.command[0] in _SUBMITTERS or not is_ordinary(step.command)]
+    jobs = [step for step in jobs if any(script in log for script in _SCRIPT.findall(step.text))] or jobs
+    jobs = [
+        step for step in jobs if any(_TRAINS.fullmatch(PureWindowsPath(word).name) for word in step.command[:2])
+    ] or jobs
+    return jobs[0] if len(jobs) == 1 and not is_ordinary(jobs[0].command) else None
 
 
 def _inline_script(step: _Step) -> str | None:

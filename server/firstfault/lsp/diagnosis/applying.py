@@ -48,8 +48,8 @@ class Applying:
         applied = AppliedFix(
             path=finding.path, cell=finding.cell, line=finding.line, rule=finding.rule, label=label, changes=changes
         )
-        others = [each for each in record.fixes if each.place != applied.place or self._is_in_editor(record, each)]
-        record.fixes = [*others, applied]
+        # One that was undone would seem to be back, if this one writes the same lines elsewhere.
+        record.fixes = [*(each for each in record.fixes if self._is_in_editor(record, each)), applied]
         self._history.put(record)
         return Effect(edit=checked, open=start)
 

@@ -36,7 +36,7 @@ class Record(Model):
     applied: list[str] = Field(default=[])  # likewise, where only their titles were stored
     awaits_search: bool = False  # of the workspace, for its frames and suspects
     masking: int = 0  # the value of MASKING when it and its texts were written
-    _secrets: Secrets = PrivateAttr(default_factory=Secrets.of_job)
+    _secrets: Secrets = PrivateAttr(default_factory=Secrets.of_environment)
     _originals: dict[str, set[str]] = PrivateAttr(default_factory=dict)
 
     def mask(self) -> None:

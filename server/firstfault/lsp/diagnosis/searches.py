@@ -44,6 +44,7 @@ class Searches:
         """One fix moves the lines of the others, and Undo brings its own suspect back."""
         findings: list[Finding | AppliedFix] = [*(each.finding for each in record.report.suspects), *record.fixes]
         wanted = {(record.unmasked(finding.path), finding.rule) for finding in findings}
+        self._server.checker.notice_changes({Path(path) for path, _ in wanted})
         files = {Path(path): self._linter_for(Path(path).parent) for path, _ in sorted(wanted)}
         report = record.report.model_copy()
         await in_slices(add_suspects(report, files))
