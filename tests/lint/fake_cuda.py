@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 
 def on_the_cpu(function, args, kwargs):
@@ -45,7 +45,7 @@ class WithRealChecks(TorchDispatchMode):
     """A fake kernel takes most mixes of dtypes, so each mix that autocast lets through goes to a real one too."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
+        tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, FakeTensor)]
         if len({tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point}) > 1:
             on_the_cpu(function, args, kwargs or {})
         return function(*args, **(kwargs or {}))

@@ -231,6 +231,8 @@ def test_it_reads_as_if_written_so(tmp_path):
 @pytest.mark.parametrize("name", ["layernorm-half", "optimizer-half", "missing-grad-scaler", "clip-before-unscale"])
 def test_the_first_fix_makes_the_good_example_of_the_bad(tmp_path, name):
     rule = rule_named(name)
+    if "GradScaler" in rule.good and torch.__version__ < (2, 3):
+        pytest.skip("the examples are written for a torch that has torch.amp.GradScaler")
     fixed = next(iter(fixes(tmp_path, rule.bad, name).values()))
     assert [line.partition("  #")[0] for line in fixed.splitlines()] == rule.good.splitlines()
 

@@ -55,6 +55,10 @@ WITHHELD = {
     "assert x.dtype in (torch.float16, torch.bfloat16)": (["bf16"], "checks a dtype"),
     "assert y.dtype == torch.float16": (["autocast"], "checks a dtype"),
     "assert next(model.parameters()).element_size() == 2": ([], "checks a dtype"),
+    "assert all(p.dtype == torch.half for p in model.parameters())": ([], "checks a dtype"),
+    "def is_half(t):\n    return t.dtype == torch.half\nassert is_half(x)": ([], "checks a dtype"),
+    "name = str(x.dtype)\nassert name.endswith('.float16')": ([], "checks a dtype"),
+    "import numpy as np\nassert x.numpy().dtype == np.float16": ([], "line 13"),
     "assert str(x.dtype) == 'torch.float16'": ([], "checks a dtype"),
     "is_half = x.dtype == torch.half\nassert is_half": ([], "checks a dtype"),
     "if x.dtype != torch.float16:\n    raise TypeError": ([], "checks a dtype"),
@@ -64,6 +68,7 @@ WITHHELD = {
     "import serving\nserving.start({'model': model})": ([], "is not known to take"),
     "x.numpy()": (["autocast"], "would get bf16, which it does not take"),
     "import numpy as np\nnp.asarray(x)": (["autocast"], "which it does not take"),
+    "import numpy as np\nnp.savez('all', **{k: p.detach() for k, p in model.named_parameters()})": ([], "saves would"),
     "torch.save(model, 'whole.pt')": ([], "saves would change"),
     "model.register_forward_hook(print)": ([], "register_forward_hook"),
     "model(torch.load('half.pt'))": (["autocast"], "a dtype that the code does not show and bf16"),
@@ -78,6 +83,8 @@ def offers(folder, source, rule="layernorm-half", **others):
 
 
 def on_cuda(source):
+    if torch.__version__ < (2, 13):
+        pytest.skip("fake CUDA tensors are known to work without a GPU only from this release")
     with fake_cuda():
         return run(source.replace('device = "cpu"', 'device = "cuda"'))
 
@@ -188,11 +195,30 @@ def test_a_notebook_is_mended_and_its_cells_are_named(tmp_path):
 def test_what_was_saved_in_fp16_still_is(tmp_path, monkeypatch, saving):
     def dtypes(source):
         run(source)
-        return [getattr(leaf, "dtype", leaf) for leaf in torch.utils._pytree.tree_leaves(torch.load("saved.pt"))]
+        return [getattr(leaf, "dtype", leaf) for leaf in torch.utils._pytree.tree_flatten(torch.load("saved.pt"))[0]]
 
     monkeypatch.chdir(tmp_path)
     fixed, _ = offers(tmp_path, HEAD + saving)
     assert dtypes(fixed["autocast"]) == dtypes(fixed["bf16"]) == dtypes(HEAD + saving)
+
+
+@needs_cpu_autocast
+@pytest.mark.parametrize("fix", ["autocast", "bf16"])
+def test_a_flag_still_decides_what_is_saved(tmp_path, fix):
+    source = dedent("""\
+        import torch
+
+        def export(path, half=False):
+            model, x = torch.nn.LayerNorm(4), torch.randn(2, 4)
+            if half:
+                model, x = model.half(), x.half()
+            model(x)
+            torch.save(model.state_dict(), path)
+    """)
+    export = run(offers(tmp_path, source)[0][fix])["export"]
+    for half, dtype in ((True, torch.float16), (False, torch.float32)):
+        export(tmp_path / "saved.pt", half)
+        assert torch.load(tmp_path / "saved.pt")["weight"].dtype == dtype
 
 
 TRAINING = """\
@@ -260,7 +286,39 @@ def test_only_what_the_pinned_torch_has_is_written(tmp_path, pin, device, made):
 def test_no_scaler_is_given_fp16_parameters(tmp_path):
     loss = "with torch.autocast('cuda'):\n        loss = model(x).mean()"
     fixed, [reason] = offers(tmp_path, TRAINING.format(loss), "missing-grad-scaler")
-    assert [*fixed] == ["bf16"] and "`GradScaler`" in reason
+    assert [*fixed] == ["bf16"] and "takes only fp32 parameters" in reason
+
+
+def test_gradients_are_not_unscaled_where_the_step_may_be_skipped(tmp_path):
+    source = TRAINING.format("loss = model(x).mean()").replace(
+        "    optimizer.step()",
+        "    nn.utils.clip_grad_norm_(model.parameters(), 1)\n    if step % 2:\n        continue\n    optimizer.step()",
+    )
+    fixed, [reason] = offers(tmp_path, source, "optimizer-half")
+    assert [*fixed] == ["bf16"] and "unscaled only once" in reason
+
+
+@needs_cpu_autocast
+def test_a_method_changes_between_two_changes_to_the_top_level(tmp_path):
+    source = dedent("""\
+        import torch
+
+        model, x = torch.nn.Linear(4, 1), torch.randn(2, 4)
+        model, x = model.half(), x.half()
+
+        class Learner:
+            def __init__(self):
+                self.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+            def fit(self):
+                loss = model(x).mean()
+                loss.backward()
+                self.optimizer.step()
+
+        Learner().fit()
+        result = model(x)
+    """)
+    assert run(offers(tmp_path, source, "optimizer-half")[0]["autocast"])["result"].isfinite().all()
 
 
 LOADED = """\
@@ -297,6 +355,35 @@ def test_an_fp16_checkpoint_is_trained_in_fp32(tmp_path, monkeypatch, loading):
     GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)).half().save_pretrained("saved")
     fixed, _ = offers(tmp_path, LOADED.format(loading), "optimizer-half")
     assert run(fixed["autocast"])["model"].dtype == torch.float32
+
+
+@needs_cpu_autocast
+def test_a_scaler_is_not_given_the_dtype_of_a_checkpoint(tmp_path, monkeypatch):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    monkeypatch.chdir(tmp_path)
+    GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)).half().save_pretrained("saved")
+    source = LOADED.format("model = AutoModelForCausalLM.from_pretrained('saved')")
+    source = source.replace("loss = ", "with torch.autocast('cpu', torch.float16):\n    loss = ")
+    assert run(offers(tmp_path, source, "missing-grad-scaler")[0]["grad-scaler"])["model"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "script", ["loss = torchmetrics.Accuracy()(model(x), y)", "loss = model(x)\n    wandb.log({'': loss})"]
+)
+def test_a_library_that_takes_any_dtype_withholds_nothing(tmp_path, script):
+    fixed, _ = offers(tmp_path, "import torchmetrics, wandb\n" + TRAINING.format(script), "optimizer-half")
+    assert [*fixed] == ["autocast", "bf16"]
+
+
+def test_generated_text_has_no_dtype(tmp_path):
+    source = """
+        import ours
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+        model = AutoModelForSeq2SeqLM.from_pretrained("t5-3b").half()
+        ours.store(AutoTokenizer.from_pretrained("t5-3b").decode(model.generate(ours.ids)[0]).strip())
+    """
+    assert "bf16" in offers(tmp_path, dedent(source), "pretrained-half")[0]
 
 
 def test_a_trained_model_may_be_saved_in_fp32_and_the_title_says_so(tmp_path):

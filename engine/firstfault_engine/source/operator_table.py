@@ -169,7 +169,7 @@ LAYER_FUNCTIONS = {
 # by the name of a method where the object is unknown.
 TOLERANT_LIBRARIES = (
     "builtins.", "logging.", "warnings.", "pprint.", "tqdm.", "loguru.", "wandb.", "mlflow.", "torchinfo.",
-    "transformers.", "accelerate.", "peft.", "trl.", "diffusers.", "timm.", "einops.",
+    "transformers.", "accelerate.", "peft.", "trl.", "diffusers.", "timm.", "einops.", "torchmetrics.",
     "torch.nn.init.", "torch.nn.utils.", "torch.optim.", "torch.utils.data.", "torch.utils.tensorboard.",
     "torch.autograd.grad", "torch.autograd.backward", "torch.is_", "torch.cuda.", "torch.distributed.all_reduce",
     "torch.distributed.broadcast", "torch.distributed.reduce",

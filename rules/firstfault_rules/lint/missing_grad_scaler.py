@@ -76,7 +76,8 @@ Not flagged: bf16; Trainer, accelerate, Lightning and DeepSpeed, which scale the
 of a loop that has a scaler; a loss that is scaled by hand.
 
 The fix makes a GradScaler beside the optimizer, and unscales before any clipping. Before torch 2.3 it \
-writes `torch.cuda.amp.GradScaler`. It is withheld where the parameters are in 16 bits, which a GradScaler refuses.""",
+writes `torch.cuda.amp.GradScaler`. It is withheld where the parameters are in 16 bits, which a GradScaler refuses, \
+and adds `.float()` to a model that would take the dtype of its checkpoint.""",
     bad="""\
 import torch
 from torch import nn

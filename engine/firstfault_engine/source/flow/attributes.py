@@ -6,6 +6,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from firstfault_engine.source.flow.library.configuration import holds_settings, section_item
+from firstfault_engine.source.flow.library.demands import note_read
 from firstfault_engine.source.flow.library.dtypes import library_value
 from firstfault_engine.source.flow.library.modules import module_attribute
 from firstfault_engine.source.flow.library.tensors import tensor_attribute
@@ -45,6 +46,8 @@ _TABLE_METHODS = frozenset({"get", "pop", "items", "keys", "values", "update", "
 
 def attribute(machine: Machine, value: Value, name: str, node: ast.expr | None = None) -> Value:
     """The attribute as a value. `method` gives it where it is about to be called."""
+    if machine.audit:
+        note_read(machine, value, name)
     if type(value) is Instance:
         return _own(machine, value, name) or module_attribute(value, name)
     if type(value) is Library:
@@ -79,6 +82,8 @@ def attribute(machine: Machine, value: Value, name: str, node: ast.expr | None =
 
 
 def method(machine: Machine, value: Value, name: str, node: ast.expr | None = None) -> Value:
+    if machine.audit:
+        note_read(machine, value, name)
     if type(value) is Instance:
         return _own(machine, value, name) or Method(value, name)
     if type(value) is Either:

@@ -144,11 +144,12 @@ def _was_so_before(use: Use, earlier: Sequence[Use]) -> bool:
     """The program ran, so what it already did is no fault of the edit."""
     is_known = [dtype != "unknown" for dtype, _ in use.dtypes]
     if not earlier:
-        return not any(is_known) and use.objection != "refused"
+        return not any(is_known) and use.objection not in ("refused", "unsupported")
     alike = [use.dtypes]
     if use.objection == "mixed" and all(is_known) and all(dtype != "fp16" for dtype, _ in use.dtypes):
         alike.append(tuple(("fp16" if dtype == "bf16" else dtype, varies) for dtype, varies in use.dtypes))
-    return any(old.objection == use.objection and old.dtypes in alike for old in earlier)
+    comparable = [old for old in earlier if use.is_switched_off or not old.is_switched_off] or earlier
+    return any(old.objection == use.objection and old.dtypes in alike for old in comparable)
 
 
 def _line_origins(old_text: str, new_text: str) -> dict[int, int]:

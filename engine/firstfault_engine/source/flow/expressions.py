@@ -118,6 +118,8 @@ def _call(machine: Machine, node: ast.Call) -> Value:
             table = _as_table(machine, value)
             keywords |= {key: item for key, item in table.entries.items() if type(key) is str}
             is_open |= not table.exact
+            if machine.audit and (unnamed := [item for key, item in table.entries.items() if type(key) is not str]):
+                keywords["**"] = Items(unnamed, exact=False)
     return machine.call(callee, Call(node, positional.items, keywords, is_open))
 
 

@@ -83,7 +83,6 @@ def follow_for_audit(
         _run(machine, definitions)
         if not (machine.has_left_out_a_branch and trace.is_complete):
             break
-    audit.states.clear()
     return trace.is_complete
 
 

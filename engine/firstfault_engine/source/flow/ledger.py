@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from firstfault_engine.source.flow.values import Table
+from firstfault_engine.source.flow.values import Opaque, Table
 from firstfault_engine.source.module import Module
 from firstfault_engine.source.precision import DTypeName, Place
 
@@ -31,6 +31,7 @@ class Use(NamedTuple):
     calls: tuple[Place, ...]
     operands: tuple[Operand, ...]
     objection: Objection | None
+    is_switched_off: bool  # it is on the pass that leaves out the branches that bring in 16 bits
 
     @property
     def dtypes(self) -> tuple[tuple[DTypeName, bool], ...]:
@@ -54,5 +55,7 @@ class Audit:
     torch_version: tuple[int, int] | None
     uses: dict[Use, None] = field(default_factory=dict)
     states: dict[Table, Place] = field(default_factory=dict)  # where each state_dict was taken
+    makers: dict[Opaque, str] = field(default_factory=dict)  # the library call that gave each unknown object
+    reads: list[Operand] = field(default_factory=list)  # the values whose dtype has been asked for
     arrays: list[Operand] = field(default_factory=list)  # the tensors that numpy arrays were made of
     needed_device: bool = False

@@ -8,7 +8,7 @@ from firstfault_engine.source.flow.conditions import Condition, branch, conditio
 from firstfault_engine.source.flow.expressions import record
 from firstfault_engine.source.flow.library.casts import assign_data
 from firstfault_engine.source.flow.library.configuration import ENVIRONMENT, set_environment_variable
-from firstfault_engine.source.flow.library.demands import Argument, note_check, note_operator, note_unknown
+from firstfault_engine.source.flow.library.demands import Argument, checked_condition, note_operator, note_unknown
 from firstfault_engine.source.flow.library.managers import Block
 from firstfault_engine.source.flow.library.operators import binary
 from firstfault_engine.source.flow.machine import NO_GRADIENTS, Call, Exit, Machine
@@ -142,10 +142,9 @@ def _return(machine: Machine, node: ast.Return) -> Exit:
 
 
 def _if(machine: Machine, node: ast.If) -> Exit:
-    test = condition(machine, node.test)
-    for arm, truth in ((node.body, True), (node.orelse, False)) if machine.audit else ():
-        if arm and _stops(arm[-1]):
-            note_check(machine, node.test, may_fail=test.truth in (truth, None), must_fail=False)
+    arms = ((True, node.body), (False, node.orelse)) if machine.audit else ()
+    stops_if = [truth for truth, arm in arms if arm and _stops(arm[-1])]
+    test = checked_condition(machine, node.test, stops_if) if stops_if else condition(machine, node.test)
     return branch(machine, test, lambda: execute(machine, node.body), lambda: execute(machine, node.orelse))
 
 
@@ -237,8 +236,7 @@ def _delete(machine: Machine, node: ast.Delete) -> None:
 def _assert(machine: Machine, node: ast.Assert) -> None:
     """Outside an audit, only a comparison with a text is followed, as where a precision is refused."""
     if machine.audit:
-        truth = condition(machine, node.test).truth
-        note_check(machine, node.test, may_fail=truth is not True, must_fail=truth is False)
+        checked_condition(machine, node.test, [False])
     match node.test:
         case ast.Compare(comparators=[ast.Constant(value=str())]):
             for lesson in condition(machine, node.test).if_true:

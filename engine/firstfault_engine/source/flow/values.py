@@ -201,6 +201,7 @@ LAYERS = "<layers>"  # the Items or Table in a container module
 AUTOCAST = "<autocast>"  # what a framework switches on around a module's forward
 MASTER_WEIGHTS = "<master weights>"  # set if the optimizer may see other parameters than the forward pass does
 HALVED = "<halved>"  # true from a cast to fp16 until the module is saved
+LOADED = "<loaded>"  # set if it takes the dtype of a checkpoint; with the place of the call, if a cast can follow it
 HAS_RUN = "<has run>"
 
 

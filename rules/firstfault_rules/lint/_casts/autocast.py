@@ -48,12 +48,12 @@ def autocast_fix(context: Context, precision: Precision) -> Fix:
             _compute_ahead(changes, [site[-1] for site in sites if site[-1].statement is statement], headers[statement])
         else:
             rewrite.enclose(statement, headers[statement])
+    flag = next((Spot(s.spot.context, s.flag) for _, s in blocks.values() if s.flag), None)
     unscaled = [call for call in backward_calls if not is_scaled(call)]
     for backward in unscaled:
-        flag = next((Spot(s.spot.context, s.flag) for _, s in blocks.values() if s.flag), None)
         add_scaler(changes, backward, flag, device="cuda" if _is_on_cuda(casts) else None)
     title = f"Keep fp32 weights and inputs, and run under torch.autocast{' with a GradScaler' if unscaled else ''}"
-    edits, remark = checked(context, changes.edits(), reach.is_trained)
+    edits, remark = checked(context, changes.edits(), reach.is_trained, flag)
     return Fix(id="autocast", title=title + remark, safety="unsafe", edits=edits)
 
 

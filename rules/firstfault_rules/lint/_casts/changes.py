@@ -1,8 +1,11 @@
 """One fix's changes to several functions and files."""
 
 import ast
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
+from firstfault_engine.source.editing.edits import by_text
 from firstfault_engine.source.findings import TextEdit
 from firstfault_engine.source.module import Module, last_name, span_of
 from firstfault_engine.source.precision import Place, Precision, Reach
@@ -81,10 +84,25 @@ class Changes:
         return reach
 
     def edits(self) -> list[TextEdit]:
-        edits: list[TextEdit] = []
-        for rewrite in self._rewrites.values():
-            edits += [edit for edit in rewrite.edits() if edit not in edits]
+        edits = distinct(edit for rewrite in self._rewrites.values() for edit in rewrite.edits())
+        if _overlap(edits):  # one edit of the top level can span functions that change too
+            edits = distinct(
+                rewrite.module.edit(*change)
+                for rewrite in self._rewrites.values()
+                for change in (*rewrite.names.import_changes(rewrite.lines), *rewrite.changes())
+            )
+        if _overlap(edits):
+            raise Withheld("a statement that has to go holds a function that has to change")
         return edits
+
+
+def distinct(edits: Iterable[TextEdit]) -> list[TextEdit]:
+    return list({(edit.path, edit.cell, edit.start, edit.end, edit.new_text): edit for edit in edits}.values())
+
+
+def _overlap(edits: list[TextEdit]) -> bool:
+    spans = (sorted((edit.start, edit.end) for edit in each) for each in by_text(edits).values())
+    return any(first[1] > second[0] for each in spans for first, second in pairwise(each))
 
 
 def _names_fp16(cast: ast.Call) -> bool:

@@ -12,13 +12,14 @@ from firstfault_engine.source.module import Module, last_name
 from firstfault_engine.source.operator_table import OPERATORS
 from firstfault_engine.source.precision import WIDE, Place
 from firstfault_engine.source.rule import Context
-from firstfault_rules.lint._casts.changes import where
+from firstfault_rules.lint._casts.changes import Spot, distinct, where
+from firstfault_rules.lint._casts.switches import means_the_same
+from firstfault_rules.lint._rewriting.rewrite import as_primary
 from firstfault_rules.lint._rewriting.withheld import Withheld, need
 
 _MAX_ROUNDS = 4  # a cast can change what later uses are given
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 _PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Slice, ast.Tuple, ast.UnaryOp, ast.USub, ast.Load)
-_AS_FP16 = "{name: value.half() if value.is_floating_point() else value for name, value in "
 
 
 class Checked(NamedTuple):
@@ -31,10 +32,11 @@ class _Written(NamedTuple):
     node: ast.expr
 
 
-def checked(context: Context, edits: list[TextEdit], is_trained: bool) -> Checked:
+def checked(context: Context, edits: list[TextEdit], is_trained: bool, flag: Spot | None = None) -> Checked:
     """The edits, with the casts that the program needs after them. Raises Withheld for a use that none mends.
 
-    A model that is trained may be saved in its new dtype, where the old one cannot be kept.
+    A model that is trained may be saved in its new dtype, where the old one cannot be kept. `flag` is the
+    condition under which the original is in fp16, if it has one.
     """
     for _ in range(_MAX_ROUNDS):
         auditor = context.auditor(edits)
@@ -42,7 +44,7 @@ def checked(context: Context, edits: list[TextEdit], is_trained: bool) -> Checke
         casts: dict[Place, list[TextEdit]] = {}
         remark = ""
         for conflict in conflicts:
-            if mended := _Mending(context, auditor.edited, conflict).casts():
+            if mended := _Mending(context, auditor.edited, conflict, flag).casts():
                 casts.setdefault(conflict.use.place, mended)
             elif is_trained and conflict.use.objection == "saved":
                 remark = f"; {where(context, conflict.place)} then saves {_dtypes(_changed(conflict))}"
@@ -50,16 +52,13 @@ def checked(context: Context, edits: list[TextEdit], is_trained: bool) -> Checke
                 raise Withheld(_reason(context, conflict))
         if not casts:
             return Checked(edits, remark)
-        edits = composed(edits, list({_key(cast): cast for each in casts.values() for cast in each}.values()))
+        edits = composed(edits, distinct(cast for each in casts.values() for cast in each))
     raise Withheld(_reason(context, conflicts[0]))
 
 
-def _key(edit: TextEdit) -> object:
-    return edit.path, edit.cell, edit.start, edit.new_text
-
-
 class _Mending:
-    def __init__(self, context: Context, edited: dict[Path, Module], conflict: Conflict) -> None:
+    def __init__(self, context: Context, edited: dict[Path, Module], conflict: Conflict, flag: Spot | None) -> None:
+        self._flag = flag
         self._context = context
         self._edited = edited
         self._conflict = conflict
@@ -71,6 +70,9 @@ class _Mending:
         operator = OPERATORS.get(use.name.rstrip("_"))
         if use.objection == "saved":
             return self._as_they_were_saved()
+        if use.name == "GradScaler":  # the model is loaded in the dtype of its checkpoint
+            loadings = [self._written(operand) for operand in self._operands]
+            return [cast for each in loadings if each for cast in _call_on(each, ".float()")] if all(loadings) else []
         # A product or a norm that is given a mix has been left out of the change, and a cast would only hide that.
         if use.objection != "mixed" or operator is None or operator.role in ("multiplies", "normalizes"):
             return []
@@ -101,16 +103,41 @@ class _Mending:
         return self._cast(changed, ".half()") if is_halved else self._like(kept)
 
     def _as_they_were_saved(self) -> list[TextEdit]:
-        changed, casts = _changed(self._conflict), []
-        for operand in changed:
-            index, written = self._operands.index(operand), self._written(operand)
+        casts = []
+        for operand in _changed(self._conflict):
+            index, written, count = self._operands.index(operand), self._written(operand), len(self._operands)
             earlier = {
-                use.dtypes[index] if len(use.dtypes) == len(self._operands) else () for use in self._conflict.earlier
+                (use.is_switched_off, use.dtypes[index] if len(use.dtypes) == count else None)
+                for use in self._conflict.earlier
             }
-            if written is None or earlier != {("fp16", False)}:
+            was_fp16 = {is_switched_off: True for is_switched_off, _ in earlier}
+            was_fp16 |= {is_switched_off: False for is_switched_off, dtype in earlier if dtype != ("fp16", False)}
+            if written is None or not was_fp16.get(False):
                 return []
-            casts += _around(written, _AS_FP16, ".items()}") if operand.is_state else _call_on(written, ".half()")
+            if not operand.is_state and all(was_fp16.values()):
+                casts += _call_on(written, ".half()")
+            elif operand.is_state and (test := self._was_halved(written, operand, all(was_fp16.values()))):
+                casts += _around(written, f"{{k: v.half() if {test} else v for k, v in ", ".items()}")
+            else:
+                return []
         return casts
+
+    def _was_halved(self, state: _Written, operand: Operand, is_always: bool) -> str | None:
+        """A test for the values `v` of a state_dict that the original had in fp16."""
+        if operand.dtype == "bf16":
+            alias = next((name for name, target in state.module.imports.items() if target == "torch"), None)
+            return alias and f"v.dtype == {alias}.bfloat16"
+        if is_always:
+            return "v.is_floating_point()"
+        flag, place = self._flag, self._conflict.place
+        if flag is None or place.path != flag.module.path or state.module.path != place.path:
+            return None
+        call = next((call for call in flag.module.nodes(ast.Call) if call.lineno == place.span[0]), None)
+        there = Spot(flag.context, call) if call else None
+        hides_a_name = any(isinstance(node, ast.Name) and node.id in ("k", "v") for node in ast.walk(flag.node))
+        if there is None or hides_a_name or not means_the_same(flag, there, there.statement):
+            return None
+        return f"{as_primary(ast.unparse(flag.node))} and v.is_floating_point()"
 
     def _cast(self, operands: Sequence[Operand], method: str) -> list[TextEdit]:
         use, casts = self._conflict.use, []
@@ -181,6 +208,8 @@ def _reason(context: Context, conflict: Conflict) -> str:
             return f"{name} on {place} needs one dtype, and would get {_dtypes(use.operands)}"
         case "refused":
             return f"{name} on {place} would run under autocast, which fails for it on the CPU or on CUDA"
+        case "unsupported" if use.name == "GradScaler":
+            return f"a GradScaler takes only fp32 parameters, and those that {place} updates have {changed}"
         case "unsupported":
             return f"{name} on {place} would get {changed}, which it does not take"
         case "checked":

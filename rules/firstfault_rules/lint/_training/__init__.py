@@ -3,7 +3,7 @@
 import ast
 import re
 
-from firstfault_engine.source.module import Module, last_name
+from firstfault_engine.source.module import Module, last_name, statements
 from firstfault_engine.source.rule import Context
 
 CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clip_grad_norm")
@@ -29,10 +29,16 @@ def optimizer_steps(context: Context, scope: ast.AST) -> list[ast.Call]:
 
 
 def runs_once_before(module: Module, first: ast.expr, second: ast.expr) -> bool:
-    """Whether `first` runs at most once for each time that `second` does: at the same depth, or in an `if` there."""
+    """Whether `first` runs at most once for each time that `second` does: at the same depth, or in an `if` there.
+
+    No jump may lie between them.
+    """
     inner: ast.AST = module.statement_of(first)
     last = module.statement_of(second)
     block = module.block_of(last)
     while inner not in block and isinstance(outer := module.parent(inner), ast.If | ast.With):
         inner = outer
-    return inner in block and block.index(inner) < block.index(last)
+    between = block[block.index(inner) : block.index(last)] if inner in block else []
+    return bool(between) and not any(
+        isinstance(node, ast.Continue | ast.Break | ast.Return) for node in statements(between)
+    )

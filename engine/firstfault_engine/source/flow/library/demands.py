@@ -4,13 +4,17 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from firstfault_engine.source.flow.conditions import Condition, condition
 from firstfault_engine.source.flow.ledger import Objection, Operand, Use
 from firstfault_engine.source.flow.library.autocast import policy_of
 from firstfault_engine.source.flow.library.casts import descendants
 from firstfault_engine.source.flow.machine import Call, Machine
 from firstfault_engine.source.flow.values import (
     FOREIGN,
+    LOADED,
+    MASTER_WEIGHTS,
     WEIGHTS,
+    Const,
     DType,
     Function,
     Instance,
@@ -135,21 +139,40 @@ def note_model(machine: Machine, weights: Tensor, call: Call) -> None:
                 note_operator(machine, "layer_norm", [given, Argument(weights)], call.node)
 
 
-def note_check(machine: Machine, test: ast.expr, may_fail: bool, must_fail: bool) -> None:
-    """A condition on which the program stops."""
-    operands = [Operand("other")] if must_fail else []
-    for node in ast.walk(test):
-        if isinstance(node, ast.Attribute) and node.attr in _TELL_THE_DTYPE:
-            operands += _held(machine, Argument(machine.evaluate(node.value)), with_arrays=True)
-        elif isinstance(node, ast.Name) and type(value := machine.evaluate(node)) is DType:
-            operands.append(Operand(value.dtype, value.varies))
-    _note(machine, "assert", test, operands, "checked" if may_fail else None)
+def note_read(machine: Machine, owner: Value, name: str) -> None:
+    """An attribute or method that may tell a dtype."""
+    if machine.audit and name in _TELL_THE_DTYPE and (name != "type" or type(owner) is Tensor):
+        machine.audit.reads += _held(machine, Argument(owner), with_arrays=True)
+
+
+def checked_condition(machine: Machine, test: ast.expr, stops_if: Sequence[bool]) -> Condition:
+    """Evaluates a condition on which the program may stop, and notes the dtypes that it reads."""
+    assert machine.audit is not None
+    first = len(machine.audit.reads)
+    result = condition(machine, test)
+    named = (machine.evaluate(node) for node in ast.walk(test) if isinstance(node, ast.Name))
+    operands = machine.audit.reads[first:] + [Operand(v.dtype, v.varies) for v in named if type(v) is DType]
+    if result.truth in stops_if and isinstance(test, ast.Name):  # it was worked out earlier
+        operands.append(Operand("other"))
+    may_stop = result.truth is None or result.truth in stops_if
+    _note(machine, "assert", test, list(dict.fromkeys(operands)), "checked" if may_stop else None)
+    return result
 
 
 def note_unscaling(machine: Machine, parameters: Iterable[Tensor], node: ast.expr | None) -> None:
-    """A GradScaler refuses gradients of 16 bits."""
-    narrow = [Operand(tensor.dtype) for tensor in parameters if tensor.dtype in NARROW]
-    _note(machine, "GradScaler", node, narrow, "unsupported")
+    """A GradScaler refuses gradients of 16 bits, which a model has if its checkpoint does."""
+    narrow: list[Operand] = []
+    for parameter in parameters:
+        parts = [] if parameter.owner is None else descendants(machine.instances[parameter.owner])
+        if not parts and parameter.dtype in NARROW:
+            narrow.append(Operand(parameter.dtype))
+        for part in parts if all(MASTER_WEIGHTS not in part.attributes for part in parts) else ():
+            dtype, loaded = weights_of(part).dtype, part.attributes.get(LOADED)
+            if dtype in NARROW:
+                narrow.append(Operand(dtype))
+            elif dtype == "unknown" and type(loaded) is Const:
+                narrow.append(Operand(dtype, place=loaded.place))
+    _note(machine, "GradScaler", node, list(dict.fromkeys(narrow)), "unsupported")
 
 
 def arguments_of(call: Call, name: str) -> tuple[list[Argument], dict[str, Argument]]:
@@ -186,9 +209,9 @@ def _note(
     machine: Machine, name: str, node: ast.expr | None, operands: Sequence[Operand], objection: Objection | None
 ) -> None:
     if machine.audit and operands:
-        place = machine.place(node) if node or not machine.running else (machine.running[-1][1] or [None])[-1]
-        use = Use(name, place or machine.place(None), machine.frame.situation.calls, tuple(operands), objection)
-        machine.audit.uses[use] = None
+        site = machine.running[-1][1] if machine.running and node is None else ()  # a layer in a Sequential
+        place, calls = site[-1] if site else machine.place(node), machine.frame.situation.calls
+        machine.audit.uses[Use(name, place, calls, tuple(operands), objection, machine.avoids_fp16_branches)] = None
 
 
 def _operands(machine: Machine, argument: Argument) -> Iterator[Operand]:

@@ -22,6 +22,7 @@ from firstfault_engine.source.flow.values import (
     ANY_DTYPE,
     AUTOCAST,
     FOREIGN,
+    LOADED,
     NONE,
     NUMBER,
     RANK,
@@ -61,6 +62,7 @@ _TENSOR_NAMESPACES = frozenset(
 _NOT_OPERATIONS = re.compile(r"^(?:is_|get_|set_|use_|[A-Z])|_(?:grad|mode|seed)$|^(?:load|from_numpy|pack|unpack)$")
 _MODEL_MAKER = re.compile(r"from_pretrained$|from_config$|^timm\.create_model|^torchvision\.models\.|\.pipeline$")
 _NOT_A_MODEL = re.compile(r"Tokenizer|Config\.|Processor|Extractor|Scheduler|_Weights")
+_SETS_THE_DTYPE = re.compile(r"dtype|quantiz|load_in_")
 _LIMITS = {"fp16": (65504.0, 2**-10, 2**-14), "bf16": (3.39e38, 2**-7, 1.18e-38), "fp32": (3.4e38, 2**-23, 1.18e-38)}
 _COMPLEX_RESULTS = ("stft", "istft", "view_as_complex", "complex", "polar")
 
@@ -158,12 +160,19 @@ def call_unknown(machine: Machine, callee: Value, call: Call, library: str = "")
         parameters = Tensor(weights.dtype, weights.origin, guessed=True, varies=weights.varies)
         note_model(machine, parameters, call)
         return unknown_result(machine, Call(call.node, [parameters]))
-    note_unknown(machine, library or name, call)
+    note_unknown(machine, library or _maker_of(machine, callee) or name, call)
     if isinstance(weights, Tensor | DType) and weights.dtype == "fp16":
         result = Tensor("fp16", weights.origin, guessed=True)
         note_work(machine, [result, *filter(None, map(as_tensor, call.args))], call.node)
         return result
-    return unknown_result(machine, call, name)
+    made = unknown_result(machine, call, name)
+    if machine.audit and library and type(made) is Opaque:
+        machine.audit.makers[made] = library
+    return made
+
+
+def _maker_of(machine: Machine, value: Value) -> str:
+    return machine.audit.makers.get(value, "") if machine.audit and type(value) is Opaque else ""
 
 
 def _may_move(name: str, call: Call) -> bool:
@@ -195,7 +204,7 @@ def _call_on_instance(machine: Machine, instance: Instance, name: str, call: Cal
         optimizers.step(machine, instance, call.node)
     elif instance.library.endswith("GradScaler"):
         if machine.audit and type(first) is Instance:
-            note_unscaling(machine, optimizers.updated_by(machine, first), call.node)
+            note_unscaling(machine, optimizers.parameters_of(first), call.node)
         return first._replace(unscaled=None) if type(first) is Tensor else Opaque(name)
     elif instance.library == command_line.PARSER:
         return command_line.call_parser(machine, instance, name, call)
@@ -228,7 +237,8 @@ def _call_on_unknown(machine: Machine, receiver: Value, name: str, call: Call) -
     if name == "get" and type(key := call.get(0)) is Const:
         return join_all([machine.attribute(receiver, str(key.value)), *call.args[1:]])
     if name.rstrip("_") not in OPERATIONS:
-        return call_unknown(machine, Opaque(name), call)
+        maker = _maker_of(machine, receiver)
+        return call_unknown(machine, Opaque(name), call, maker and f"{maker}.{name}")
     result = operate(machine, name, call._replace(args=[receiver, *call.args]))
     if name in CAST_METHODS and type(result) is Tensor:  # if it is a module, it has changed in place
         machine.write(receiver.attributes, WEIGHTS, DType(result.dtype, result.origin))
@@ -240,6 +250,8 @@ def _loaded(machine: Machine, model: Instance, call: Call) -> Instance:
     is_derived = model.kind is not None and model.library.startswith("transformers.")
     if dtype or is_derived or model.library.endswith(("from_pretrained", "from_config", "pipeline")):
         cast_module(machine, model, dtype or ANY_DTYPE, call.node)  # transformers takes the checkpoint's by default
+        is_plain = call.node and not call.is_open and not any(map(_SETS_THE_DTYPE.search, call.keywords))
+        model.attributes[LOADED] = Const(True, machine.place(call.node) if is_plain else None)
     return model
 
 

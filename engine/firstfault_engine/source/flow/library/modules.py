@@ -29,7 +29,9 @@ from firstfault_engine.source.flow.values import (
     AUTOCAST,
     HALVED,
     HAS_RUN,
+    INTEGERS,
     LAYERS,
+    LOADED,
     NONE,
     NUMBER,
     UNKNOWN,
@@ -63,6 +65,7 @@ _RETURN_SELF = frozenset(
     {"eval", "train", "cuda", "cpu", "xpu", "requires_grad_", "to_empty", "share_memory", "merge_and_unload"}
 )
 _RUN_THE_MODEL = re.compile(r"forward|generate|predict|encode|decode|sample|__call__")
+_LANGUAGE_MODEL = re.compile(r"^transformers\..*(?:CausalLM|Seq2Seq|LMHead|T5For|BartFor|WhisperFor)")
 _CHANGES_DTYPES = re.compile(r"half|float|dtype")
 
 
@@ -180,7 +183,8 @@ def _forward(machine: Machine, layer: Instance, call: Call) -> Value:
     given = as_tensor(value) or UNKNOWN
     if not layer.library.startswith("torch.nn.") or "Transformer" in kind:
         note_use(machine, layer.library, layer.made_at, call.node, given, weights)
-        return _result_of_unknown_model(machine, layer, call)
+        result = _result_of_unknown_model(machine, layer, call)
+        return Opaque() if layer.library == "transformers.pipeline" else result  # it gives texts and numbers
     if "Embedding" in kind:
         note_work(machine, [weights], call.node)
         return Tensor(weights.dtype, weights.origin, bounded=True, varies=weights.varies)
@@ -238,7 +242,7 @@ def _through_weights(given: Tensor, weights: Tensor) -> Tensor:
     return Tensor(leader.dtype, leader.origin, unscaled=given.unscaled, product=True, varies=leader.varies)
 
 
-def _result_of_unknown_model(machine: Machine, model: Instance, call: Call) -> Value:
+def _result_of_unknown_model(machine: Machine, model: Instance, call: Call) -> Tensor:
     weights, given = parameter_of(model), as_tensor(unknown_result(machine, call)) or UNKNOWN
     note_work(machine, [given, weights], call.node)
     note_model(machine, weights, call)
@@ -280,13 +284,16 @@ def call_module_method(machine: Machine, module: Instance, name: str, call: Call
         note_unknown(machine, name, Call(call.node, [module]))
     elif name == "load_state_dict" and constants(call.get(2, "assign")) == [True]:
         cast_module(machine, module, _dtype_of_state(call), call.node)
+        machine.write(module.attributes, LOADED, Const(True))
     elif LAYERS in module.attributes and name in ("append", "extend", "insert", "update", "items", "keys", "values"):
         return machine.call(machine.method(module.attributes[LAYERS], name), call)
     elif name in ("forward", "__call__"):
         return call_layer(machine, module, call)
     elif _RUN_THE_MODEL.search(name) and not machine.running:
         note_model(machine, parameter_of(module), call)
-        return machine.call(module, Call(call.node, is_open=True))
+        result = machine.call(module, Call(call.node, is_open=True))
+        gives_ids = name == "generate" and "return_dict_in_generate" not in call.keywords
+        return INTEGERS if gives_ids and _LANGUAGE_MODEL.search(module.library) else result
     elif type(value := module.attributes.get(name)) is not Opaque and value is not None:
         return machine.call(value, call)
     elif module.library.endswith("ModuleDict"):

@@ -31,17 +31,19 @@ def make_optimizer(machine: Machine, name: str, call: Call) -> Instance:
 
 def step(machine: Machine, optimizer: Instance, node: ast.expr | None) -> None:
     optimizer.attributes[HAS_RUN] = Const(True)
-    if half := next((tensor for tensor in updated_by(machine, optimizer) if tensor.dtype == "fp16"), None):
-        note_use(machine, optimizer.library, optimizer.made_at, node, UNKNOWN, half)
+    for parameter in parameters_of(optimizer):
+        now = parameter if parameter.owner is None else trained_weights(machine.instances[parameter.owner])
+        if now.dtype == "fp16":
+            note_use(machine, optimizer.library, optimizer.made_at, node, UNKNOWN, now)
+            return
 
 
-def updated_by(machine: Machine, optimizer: Instance) -> Iterator[Tensor]:
-    """An optimizer's parameters as they are now. None of them, if it may have been given copies."""
+def parameters_of(optimizer: Instance) -> list[Tensor]:
+    """As they were handed to it. None of them, if it may have been given copies."""
     parameters = optimizer.attributes.get(PARAMETERS)
-    if MASTER_WEIGHTS not in optimizer.attributes and type(parameters) is Items:
-        for parameter in parameters.items:
-            if type(parameter) is Tensor:
-                yield parameter if parameter.owner is None else trained_weights(machine.instances[parameter.owner])
+    if MASTER_WEIGHTS in optimizer.attributes or type(parameters) is not Items:
+        return []
+    return [parameter for parameter in parameters.items if type(parameter) is Tensor]
 
 
 def hand_over(machine: Machine, value: Value) -> None:

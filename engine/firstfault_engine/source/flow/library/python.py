@@ -23,6 +23,7 @@ from firstfault_engine.source.flow.values import (
     RANK,
     Class,
     Const,
+    DType,
     Function,
     Instance,
     Items,
@@ -310,7 +311,9 @@ def first_argument(machine: Machine, call: Call) -> Value:
 
 
 def _last_argument(machine: Machine, call: Call) -> Value:
-    return call.args[-1] if call.args and type(call.args[-1]) is Const else NUMBER
+    """In an audit, the name of a dtype stands for it."""
+    kept = (Const, DType) if machine.audit else (Const,)
+    return call.args[-1] if call.args and type(call.args[-1]) in kept else NUMBER
 
 
 FUNCTIONS: dict[str, Callable[[Machine, Call], Value]] = {
