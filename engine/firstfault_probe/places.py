@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import torch
 
@@ -20,6 +20,9 @@ USER, LIBRARY, TORCH, PLUMBING = range(4)
 PROBE_FOLDER = os.path.dirname(__file__) + os.sep
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 DEFINITIONS = ("def ", "class ")
+
+RawFrame = Optional[tuple[CodeType, int]]
+RawPlace = tuple[RawFrame, RawFrame, Optional[Layer]]
 
 
 class Frame(NamedTuple):
@@ -52,6 +55,10 @@ class Place(NamedTuple):
     library: Frame | None
     layer: Layer | None
 
+    @staticmethod
+    def from_raw(raw: RawPlace) -> Place:
+        return Place(_frame(raw[0]), _frame(raw[1]), raw[2])
+
     @property
     def innermost(self) -> Frame | None:
         """The line that spells the operation: torch's own wrappers do not count."""
@@ -72,8 +79,13 @@ class Place(NamedTuple):
 
 
 def here(layer: Layer | None) -> Place:
-    """The place of the running operation. It is called for most operations, so it stops at the user's frame."""
-    frame: FrameType | None = sys._getframe(1)
+    """The place of the running operation."""
+    return Place.from_raw(raw_here(layer))
+
+
+def raw_here(layer: Layer | None) -> RawPlace:
+    """The same in plain tuples, which are quicker to make. It is called for most operations."""
+    frame: FrameType | None = sys._getframe(2)
     library = in_torch = None
     while frame is not None:
         owner = _owner(frame.f_code.co_filename)
@@ -84,7 +96,9 @@ def here(layer: Layer | None) -> Place:
         elif owner == TORCH:
             in_torch = in_torch or frame
         frame = frame.f_back
-    return Place(_frame(frame), _frame(library or in_torch), layer)
+    library = library or in_torch
+    user = (frame.f_code, frame.f_lineno) if frame else None
+    return user, (library.f_code, library.f_lineno) if library else None, layer
 
 
 def is_called_by_user() -> bool:
@@ -125,8 +139,8 @@ def _cell_name(path: str) -> str | None:
     return " ".join(name) if name else None
 
 
-def _frame(frame: FrameType | None) -> Frame | None:
-    return None if frame is None else Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+def _frame(raw: RawFrame) -> Frame | None:
+    return None if raw is None else Frame(raw[0].co_filename, raw[1], raw[0].co_name)
 
 
 @functools.cache

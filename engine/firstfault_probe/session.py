@@ -7,6 +7,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +16,13 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from firstfault_probe.compiling import CAN_STAY_COMPILED, is_compiling, run_eagerly
+from firstfault_probe.compiling import (
+    CAN_STAY_COMPILED,
+    COMPILES_HOOKS_IN,
+    hook_compiled_modules,
+    is_compiling,
+    run_eagerly,
+)
 from firstfault_probe.deepspeed import follow_deepspeed
 from firstfault_probe.exporting import step_aside_for_export
 from firstfault_probe.full.headroom import Headroom
@@ -123,9 +130,20 @@ class Session:
         self._skip_step(new_scale)
 
     def _hook_modules(self) -> None:
+        # Functions, since the Dynamo of torch 2.3 cannot trace a hook that is a method.
+        def before(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if not is_compiling():
+                self._before_module(module, inputs, sys._getframe(1))
+
+        def after(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            if not is_compiling():
+                self._after_module(module, output)
+
         undo = self._unhook_modules
-        undo.callback(module_hooks.register_module_forward_pre_hook(self._before_module).remove)
-        undo.callback(module_hooks.register_module_forward_hook(self._after_module, always_call=True).remove)
+        undo.callback(module_hooks.register_module_forward_pre_hook(before).remove)
+        undo.callback(module_hooks.register_module_forward_hook(after, always_call=True).remove)
+        if COMPILES_HOOKS_IN:
+            undo.callback(hook_compiled_modules(before, after))
         if not CAN_STAY_COMPILED:
             undo.callback(run_eagerly())
 
@@ -148,23 +166,19 @@ class Session:
         self.run.note("torch.compile is switched off: before torch 2.3, no probe can leave a model compiled")
         return compile(*args, **{**kwargs, "disable": True})
 
-    def _before_module(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if is_compiling():
-            return
+    def _before_module(self, module: nn.Module, inputs: tuple[Any, ...], caller: FrameType) -> None:
         run = self.run
         if not run.layers.running and not run.backward_depth:
             run.has_gradients = run.in_optimizer = False
             run.steps.pass_began()
             run.layers.enter(module)
             # Global hooks are not given keyword arguments, and a batch usually arrives as those.
-            self._watcher.model_called(module, inputs, sys._getframe(1).f_locals.get("kwargs", {}))
+            self._watcher.model_called(module, inputs, caller.f_locals.get("kwargs", {}))
         else:
             run.layers.enter(module)
         self._watcher.module_called(inputs)
 
-    def _after_module(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if is_compiling():
-            return
+    def _after_module(self, module: nn.Module, output: Any) -> None:
         run = self.run
         layer = run.layers.leave(module)
         if layer is None or run.backward_depth:
@@ -199,7 +213,7 @@ class Session:
         self.run.steps.has_optimizer = True
         add(*args, **kwargs)
 
-    def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_compiling() or _is_skipping(optimizer):
             return
         self.run.steps.optimizer_called(optimizer)
@@ -208,6 +222,8 @@ class Session:
         self._watcher.gradients_ready()
         self.run.step_taken(optimizer)
         self.run.in_optimizer = self._is_stepping = True
+        if not any(map(callable, [*args[1:], *kwargs.values()])):
+            self._watcher.optimizer_called(optimizer)
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         # An optimizer that calls another, or its base class, has ended with that one.

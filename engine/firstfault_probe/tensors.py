@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from firstfault_probe.record import number
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 WIDE_FLOATS = FLOATS - {torch.float16}
 FLOAT8S = frozenset(dtype for name, dtype in vars(torch).items() if name.startswith(("float8_e4m3", "float8_e5m2")))
+ALL_FLOATS = FLOATS | FLOAT8S
 PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 PRECISIONS.update(dict.fromkeys(FLOAT8S, "fp8"))
 FP16_MAX = 65504.0
@@ -57,7 +59,7 @@ def is_checkable(value: object) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether it has values in memory of its own, unlike a fake, sparse, sharded, meta or empty tensor."""
     return (
-        not has_own_dispatch(type(tensor))
+        (type(tensor) is Tensor or not has_own_dispatch(type(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested)
         and tensor.numel() > 0
@@ -80,6 +82,8 @@ def tensors_in(value: Any, depth: int = MAX_NESTING) -> list[Tensor]:
 def all_tensors_in(value: Any, depth: int = MAX_NESTING) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, Mapping)):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if depth and isinstance(value, (tuple, list, Mapping)):
         items = value.values() if isinstance(value, Mapping) else value
         return [tensor for item in items for tensor in all_tensors_in(item, depth - 1)]

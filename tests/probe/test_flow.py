@@ -118,6 +118,24 @@ def replaced_by_a_branch():
 
 
 @healthy
+def a_term_that_a_branch_leaves_out_of_the_loss():
+    model = small_model()
+    for _ in range(2):
+        out = model(torch.randn(2, 4, 8))
+        extra = out[out > 1e9].mean()
+        (out.mean() + (0 if extra.isnan() else extra)).backward()
+    return model[0].weight.grad
+
+
+@healthy
+def collected_in_a_buffer():
+    scores = torch.zeros(3, 2)
+    for row in range(3):
+        scores[row] = iou()
+    return scores.nanmean()
+
+
+@healthy
 def replaced_in_place():
     scores = iou()
     scores[scores != scores] = 0
@@ -491,6 +509,19 @@ def test_a_model_s_output_is_judged_while_the_loop_still_runs():
             model(torch.full((2,), float(step != 3)))
 
     assert (fault_of(infer).step, steps[-1]) == (3, 4)
+
+
+def test_a_loop_with_no_model_is_stopped_too(monkeypatch):
+    monkeypatch.setattr("firstfault_probe.full.checker.MAX_TAPE_LENGTH", 1000)
+    rounds = []
+
+    def loop():
+        half(300).pow(2)
+        while len(rounds) < 100:
+            rounds.append(other_work())
+
+    assert fault_of(loop).kind == "square-overflow"
+    assert len(rounds) < 10
 
 
 def test_going_on_does_not_report_the_harmless():

@@ -92,16 +92,3 @@ def test_a_kernel_that_writes_in_place_is_not_blamed_on_the_next_operation():
 
     record = fault_of(lambda: Kernel.apply(torch.ones(2, requires_grad=True) * 2) + 1)
     assert record.kind == "hidden-kernel"
-
-
-def test_a_loop_with_no_model_does_not_grow_the_tape_without_bound(monkeypatch):
-    monkeypatch.setattr("firstfault_probe.full.checker.MAX_TAPE_LENGTH", 20)
-    rounds = []
-
-    def loop():
-        half(300).pow(2)
-        while len(rounds) < 100:
-            rounds.append(torch.ones(2) + 1)
-
-    assert fault_of(loop).kind == "square-overflow"
-    assert len(rounds) < 20

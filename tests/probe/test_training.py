@@ -255,3 +255,61 @@ def test_the_exception_names_the_fault_s_line_and_its_traceback_ends_in_the_job(
     assert caught.value.record.get("code") == "scores = q @ k.mT"
     assert caught.value.record.get("at") in str(caught.value)
     assert caught.traceback[-1].path.name in ("helpers.py", "test_training.py")
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (lambda group: group["params"][0].grad.fill_(1e25), "runaway-values"),
+        (lambda group: group["params"][0].grad.fill_(torch.nan), "bad-input"),
+        (lambda group: group.update(eps=0.0), "division-by-zero"),
+        (lambda group: group.update(lr=1e30), "runaway-values"),
+    ],
+)
+def test_adam_is_watched_in_any_later_step_that_could_break_it(change, kind, foreach):
+    weight = nn.Parameter(torch.full((2,), 1e15))
+    optimizer = torch.optim.AdamW([weight], foreach=foreach)
+
+    def run():
+        for step in range(1, 5):
+            weight.grad = torch.tensor([0.0, 1.0])
+            if step == 4:
+                change(optimizer.param_groups[0])
+            optimizer.step()
+
+    record = fault_of(run)
+    assert (record.kind, record.step, record.get("phase")) == (kind, 4, "optimizer")
+
+
+def test_the_probe_goes_on_after_an_optimizer_has_raised():
+    model = small_model()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def run():
+        train(model, 2, optimizer=optimizer)
+        optimizer.state[model[0].weight]["exp_avg"] = torch.zeros(3)
+        with pytest.raises(RuntimeError):
+            train(model, 1, optimizer=optimizer)
+        model(torch.randn(2, 4, 8) * 1e30)
+
+    assert fault_of(run).kind == "runaway-values"
+
+
+class Standardised(torch.utils.data.Dataset):
+    def __init__(self, values):
+        self.values = values
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.values / self.values.nan_to_num().std()
+
+
+@pytest.mark.parametrize(("values", "is_fault"), [([0.0, 0.0], True), ([1.0, torch.nan], False)])
+def test_a_worker_reports_the_nan_that_it_makes_and_not_the_one_that_it_is_given(values, is_fault, capfd):
+    data = Standardised(torch.tensor(values))
+    loader = torch.utils.data.DataLoader(data, 2, num_workers=1, multiprocessing_context="fork")
+    assert records_of(lambda: [batch.nan_to_num() for batch in loader]) == []
+    assert ("process: a DataLoader worker" in capfd.readouterr().err) == is_fault

@@ -7,7 +7,6 @@ stall on each, so there every call goes on a tape with its checks still on the d
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import threading
 import weakref
@@ -18,20 +17,30 @@ import torch
 from torch import Tensor
 
 from firstfault_probe.full.call import Call, Purpose, Use
+from firstfault_probe.full.fast_path import FastPath
 from firstfault_probe.full.flow import Flow
 from firstfault_probe.full.forward_places import ForwardPlaces
 from firstfault_probe.full.headroom import Headroom
 from firstfault_probe.full.host_filters import caller_filters_nan
-from firstfault_probe.full.operations import ALLOCATE, CAST, COMMUNICATE, COMPUTE, READ, SKIP, Operation, flatten
+from firstfault_probe.full.operations import ALLOCATE, CAST, COMMUNICATE, COMPUTE, READ, SKIP, Operation
 from firstfault_probe.full.provenance import Provenance
-from firstfault_probe.full.recorder import ALL_FLOATS, Before, Recorder, has_values
+from firstfault_probe.full.recorder import Before, Recorder
 from firstfault_probe.record import NumericFault
 from firstfault_probe.run import Run
-from firstfault_probe.tensors import FLOATS, SeenTensors, all_tensors_in, extent, is_dense, is_finite, unobserved
+from firstfault_probe.tensors import (
+    ALL_FLOATS,
+    FLOATS,
+    WIDE_FLOATS,
+    all_tensors_in,
+    is_dense,
+    unobserved,
+)
 
 # Read back early rather than grow without bound in a loop that has no model and no optimizer.
 MAX_TAPE_LENGTH = 50_000
+OPERATIONS_BETWEEN_VERDICTS = 1000
 
+other_modes = torch._C._len_torch_dispatch_stack  # The probe's own is off the stack while it runs.
 without_overrides = torch._C.DisableTorchFunction
 
 
@@ -50,9 +59,10 @@ class Checker:
         self._recorder = Recorder(run, self._forward_places, self.provenance)
         self._reader, self._memories = self._recorder.reader, self._recorder.memories
         self._flow = Flow(run)
-        self._operations: dict[Any, Operation] = {}
-        self._optimized = SeenTensors()
+        self._operations: dict[int, Operation] = {}  # by id, since an operator hashes slowly
+        self._fast_path = FastPath(run, self._recorder)
         self._tape: list[Call | Use] = []
+        self._followed = 0
         self._lock = threading.RLock()
         # Both need the tensors themselves.
         self._may_defer = not (headroom or run.options.save)
@@ -60,20 +70,31 @@ class Checker:
             start_afresh = weakref.WeakMethod(self._start_afresh)
             os.register_at_fork(after_in_child=lambda: (method := start_afresh()) and method())
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no value is being followed, and no tape kept."""
+        return not (self._flow.ends or self._reader.is_deferring)
+
     def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        operation = self._operations.get(func) or self._learn(func)
-        if operation is None or operation.role == SKIP or not self.is_on or self._run.stopped:
+        operation = self._operations.get(id(func)) or self._learn(func)
+        if operation is None:
             return func(*args, **kwargs)
+        if operation.role == SKIP or not self.is_on or self._run.stopped:
+            return operation.run(*args, **kwargs)
         before: Before = {}
-        if operation.written or operation.asserts:
-            with self.guarded(operation.title):
-                before = self._look_before(operation, args, kwargs)
-        returned = func(*args, **kwargs)
-        try:  # The same as `guarded`, which is too slow for every operation.
+        # Each `try` is the same as `guarded`, which is too slow for every operation.
+        if operation.needs_look_before:
+            try:
+                with unobserved(), without_overrides():
+                    before = self._look_before(operation, args, kwargs)
+            except Exception as error:
+                self._note_failure(operation.title, error)
+        returned = operation.run(*args, **kwargs)
+        try:
+            if operation.is_ordinary and self._is_plainly_finite(operation, args, returned):
+                return returned
             with unobserved(), without_overrides():
                 self._look_after(operation, args, kwargs, returned, before)
-        except NumericFault:
-            raise
         except Exception as error:
             self._note_failure(operation.title, error)
         return returned
@@ -84,8 +105,6 @@ class Checker:
         try:
             with unobserved(), _untraced(), torch._C._DisableFuncTorch(), without_overrides(), torch.no_grad():
                 yield
-        except NumericFault:
-            raise
         except Exception as error:
             self._note_failure(subject, error)
 
@@ -95,7 +114,7 @@ class Checker:
                 self._add([self._recorder.use(purpose, all_tensors_in(value))])
 
     def note_shown(self, tensor: Tensor) -> None:
-        if self._flow.has_ends or self._reader.is_deferring:
+        if not self.is_idle:
             if tensor.dtype is torch.bool:
                 self.note_use(Purpose.BRANCH, ())
             elif tensor.dtype in FLOATS:
@@ -125,39 +144,41 @@ class Checker:
 
     def _learn(self, func: Any) -> Operation | None:
         with self.guarded(str(func)):
-            self._operations[func] = Operation(func)
-        return self._operations.get(func)
+            self._operations[id(func)] = Operation(func)
+        return self._operations.get(id(func))
 
     def _note_failure(self, subject: str, error: Exception) -> None:
+        if isinstance(error, NumericFault):
+            raise error
         self._run.note(f"some results of {subject} were not checked: {type(error).__name__}")
 
+    def _is_plainly_finite(self, operation: Operation, args: tuple[Any, ...], result: Any) -> bool:
+        """The commonest case, in few calls: each costs much after a large kernel has emptied the caches."""
+        if type(result) is not Tensor or self._flow.ends or self._reader.is_deferring or self._headroom:
+            return False
+        if other_modes() or result.dtype not in WIDE_FLOATS or must_wait_for(result) or not is_dense(result):
+            return False
+        if not self._fast_path.passes(operation, args, result):
+            return False
+        self._forward_places.note_operation()
+        if not self._run.backward_depth:
+            self._note_provenance(operation, args, result)
+        return True
+
+    def _note_provenance(self, operation: Operation, args: tuple[Any, ...], result: Tensor) -> None:
+        if not self._run.in_optimizer:
+            self.provenance.note(operation, args, result, bool(self._run.layers.running))
+
     def _look_before(self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Before:
-        arguments = operation.named(args, kwargs)
         if operation.asserts:
             self.note_use(Purpose.REQUIRED, args)
             self.settle()
-        if operation.role in (ALLOCATE, COMMUNICATE):
-            return {}
-        updated = flatten([arguments.get(name) for name in operation.updated])
-        if outputs := flatten([arguments.get(name) for name in operation.overwritten]):
-            inputs = flatten([value for name, value in arguments.items() if name not in operation.unread])
-            updated += [output for output in outputs if any(output is tensor for tensor in inputs)]
-        updated = [tensor for tensor in updated if tensor.dtype in ALL_FLOATS and is_dense(tensor)]
+        updated = [
+            each for each in operation.updated_tensors(args, kwargs) if each.dtype in ALL_FLOATS and is_dense(each)
+        ]
         if self._defers(updated) or self._run.options.save:
             return self._recorder.before_update(updated)
-        before: Before = {}
-        for tensor in updated:
-            if self._memories.is_marked(tensor):
-                before.update(self._recorder.before_update([tensor]))
-            elif self._is_known_finite(tensor) or operation.is_bounded(args):
-                before[id(tensor)] = None
-            else:
-                before[id(tensor)] = extent(tensor)
-        return before
-
-    def _is_known_finite(self, tensor: Tensor) -> bool:
-        """The optimizer updates the same tensors over and over, and each update is checked. Once is enough before."""
-        return self._run.in_optimizer and tensor.dtype is not torch.float16 and not self._optimized.add(tensor)
+        return self._fast_path.before_update(operation, args, updated)
 
     def _look_after(
         self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any, before: Before
@@ -175,35 +196,24 @@ class Checker:
         is_deferring = self._defers(results)
         if role == ALLOCATE:
             self._recorder.allocated(returned)
-        elif is_deferring or self._needs_judging(operation, args, kwargs, results):
+        elif is_deferring or self._fast_path.needs_judging(operation, args, kwargs, results, bool(self._flow.ends)):
             with self._lock:
                 self._add(self._recorder.calls(operation, args, kwargs, returned, before))
-        if len(results) == 1 and not (run.backward_depth or run.in_optimizer):
-            self.provenance.note(operation, args, results[0], bool(run.layers.running))
+        if self._flow.ends and not is_deferring:
+            self._follow_up(results)
+        if len(results) == 1 and not run.backward_depth:
+            self._note_provenance(operation, args, results[0])
         if self._headroom and role in (COMPUTE, CAST) and not run.backward_depth and (layer := run.layers.current):
             for result in results:
                 self._headroom.computed(layer, operation, result)
 
-    def _needs_judging(
-        self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]
-    ) -> bool:
-        """The fast path: False for an operation that made nothing bad, and touched nothing that is being followed."""
-        role = operation.role
-        computes = (
-            not operation.is_bounded(args) if role == COMPUTE else role == CAST and operation.can_overflow(args, kwargs)
-        )
-        if computes:
-            for result in results:
-                if result.dtype in ALL_FLOATS and is_dense(result) and not is_finite(result):
-                    return True
-            if not (operation.written or self._flow.has_ends):
-                return False
-        elif any(type(value) is float and not math.isfinite(value) for value in (*args, *kwargs.values())):
-            return True
-        elif operation.name == "lift_fresh":
-            return args[0].dtype in FLOATS and has_values(args[0]) and not is_finite(args[0])
-        is_marked = self._memories.is_marked
-        return any(is_dense(tensor) and is_marked(tensor) for tensor in flatten((*args, *kwargs.values())))
+    def _follow_up(self, results: list[Tensor]) -> None:
+        """Come to a verdict also where there is no model and no optimizer to ask for one."""
+        if torch.utils.data.get_worker_info() is not None:
+            self.note_use(Purpose.BATCHED, [each for each in results if is_dense(each) and each.is_shared()])
+        self._followed += 1
+        if self._followed % OPERATIONS_BETWEEN_VERDICTS == 0:
+            self.settle()
 
     def _defers(self, tensors: list[Tensor]) -> bool:
         """From the first tensor on a device, all calls go on the tape, so that they stay in order."""
@@ -229,8 +239,6 @@ class Checker:
         for entry in tape:
             try:
                 self._flow.follow(entry)
-            except NumericFault:
-                raise
             except Exception as error:
                 self._note_failure(entry.operation.title if isinstance(entry, Call) else entry.purpose.value, error)
 

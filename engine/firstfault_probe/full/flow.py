@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from typing import Optional
 
 from firstfault_probe.full import limits, operations
 from firstfault_probe.full.call import BACKWARD, FORWARD, OPTIMIZER, Call, Purpose, Use
-from firstfault_probe.full.classify import Birth, classify, origin_of
+from firstfault_probe.full.classify import Birth, classify, origin_of, strongest
 from firstfault_probe.full.describe import INNOCENT, fault_record, loss_record
 from firstfault_probe.full.saving import Operands
 from firstfault_probe.full.snapshot import Snapshot
@@ -15,6 +16,8 @@ from firstfault_probe.places import Frame
 from firstfault_probe.record import Record
 from firstfault_probe.run import Run
 
+Line = tuple[Optional[Frame], Optional[Frame]]
+
 GUARD_NOTE = "the code replaces the value, but its gradient is still NaN"
 
 
@@ -22,14 +25,12 @@ class Flow:
     def __init__(self, run: Run) -> None:
         self._run = run
         # The tensors that hold a suspect value which no operation has taken further, oldest first.
-        self._ends: dict[Taint, Memory] = {}
-        self._untested: list[Taint] = []  # tested since Python last asked for a bool
+        self.ends: dict[Taint, Memory] = {}
+        self._tested: list[Taint] = []  # since Python last asked for a bool
+        self._branched_on: list[Taint] = []  # parts of a loss that Python may have left out of it
         self._went_on_at = 0  # the order of the latest model output or loss
-        self._unneeded: set[tuple[Frame | None, Frame | None]] = set()  # lines whose value the job has done without
-
-    @property
-    def has_ends(self) -> bool:
-        return bool(self._ends)
+        self._unread: dict[Line, Taint] = {}  # freed unread since then
+        self._unneeded: set[Line] = set()  # lines whose value the job has done without
 
     def follow(self, entry: Call | Use) -> None:
         if isinstance(entry, Use):
@@ -41,13 +42,13 @@ class Flow:
 
     def judge_ends(self, gradients: bool = False, updates: bool = False) -> None:
         """Judge the values that can go no further: those that are freed, and the gradients or updates if told so."""
-        for taint, memory in list(self._ends.items()):
+        for taint, memory in list(self.ends.items()):
             is_due = (gradients and taint.in_gradients) or (updates and taint.in_optimizer)
             if is_due or memory.taint is not taint or memory.is_freed:
                 self._judge_end(taint, is_last_word=is_due)
 
     def finish(self, has_failed: bool) -> None:
-        for taint in list(self._ends):
+        for taint in sorted([*self.ends, *self._unread.values()], key=lambda taint: taint.order):
             if has_failed:  # The test for NaN may be what ended the job.
                 taint.is_handled = False
             self._judge_end(taint, is_last_word=True)
@@ -67,8 +68,8 @@ class Flow:
         elif is_last_word:
             self._report(taint)
         else:
-            return
-        self._ends.pop(taint, None)
+            self._unread.setdefault(line, taint)
+        self.ends.pop(taint, None)
 
     def _called(self, call: Call) -> None:
         suspects = [(each, taint) for each in call.operands if (taint := each.memory.taint) and taint.origin.is_suspect]
@@ -77,14 +78,14 @@ class Flow:
         # A checkpoint's second forward pass may stop short of the code that removes the value.
         is_end = not call.moment.is_replayed
         if call.operation.name == "abs":  # The first half of isfinite, which may look at what has been dealt with.
-            is_end &= any(taint in self._ends for _, taint in suspects)
+            is_end &= any(taint in self.ends for _, taint in suspects)
         for result, taint in zip(results, taints):
             self._write(call, result, taint, is_end)
         for operand, taint in suspects:
             if operand.is_finite:
-                self._ends.pop(taint, None)  # The code took a slice that leaves it out.
+                self.ends.pop(taint, None)  # The code took a slice that leaves it out.
             elif any(new and new.origin.source >= Source.UNDEFINED for new in taints):
-                self._ends.pop(taint, None)
+                self.ends.pop(taint, None)
             elif results or (call.results and call.operation.role == operations.CAST):
                 self._removed(call, operand, taint)
             else:
@@ -120,11 +121,12 @@ class Flow:
     def _born(self, birth: Birth, call: Call, result: Snapshot) -> Origin:
         source = Source.OVERFLOW if birth.is_overflow else Source.UNDEFINED
         origin = Origin(source, call.moment.place, functools.partial(self._record, birth, call, result))
+        origin.was_only_met = birth.kind in INNOCENT
         if result.held is not None:  # The tensors are here now, and must not be kept.
             record = self._record(birth, call, result)
             origin.make_record = lambda: record
         # Whatever else reads the same tensor has met the same value.
-        for operand in call.bad_operands if birth.kind in INNOCENT else ():
+        for operand in call.bad_operands if origin.was_only_met else ():
             operand.memory.taint = Taint(origin)
         return origin
 
@@ -146,11 +148,17 @@ class Flow:
         if old is not None and call.operation.overwritten and taint is None:
             is_lost = old.origin.source is Source.OVERFLOW or old.in_gradients
             if not (is_lost and result.is_whole):  # The code has put values of its own in that place.
-                self._ends.pop(old, None)
-        if result.is_whole or (taint and (old is None or taint.origin.source >= old.origin.source)):
+                self.ends.pop(old, None)
+        if taint and old and not result.is_whole:  # One taint stands for all the slices of a storage.
+            is_old_first = old.origin.source > taint.origin.source or (
+                old in self.ends and strongest([old.origin, taint.origin]) is old.origin
+            )
+            self.ends.pop(old, None)
+            taint = old if is_old_first else taint
+        if result.is_whole or taint:
             memory.taint = taint
             if taint and taint.origin.is_suspect and is_end:
-                self._ends[taint] = memory
+                self.ends[taint] = memory
 
     def _removed(self, call: Call, operand: Snapshot, taint: Taint) -> None:
         """The operation took the value in, and none of its results holds it."""
@@ -159,37 +167,36 @@ class Flow:
             self._report(taint)
         elif call.results[0].dtype.is_floating_point or not operand.has_nan:  # As an integer, NaN is garbage.
             origin.removed_at = next_order()
-            self._ends.pop(taint, None)
+            self.ends.pop(taint, None)
 
     def _inspected(self, call: Call, operand: Snapshot, taint: Taint) -> None:
         """The operation gave bools or indices."""
         is_overflow = taint.origin.source is Source.OVERFLOW
         if call.operation.role == operations.MOVE and call.results and call.results[0].memory is operand.memory:
-            self._ends.pop(taint, None)  # It was never a number, and is read as bytes again.
+            self.ends.pop(taint, None)  # It was never a number, and is read as bytes again.
         elif _tests_for_nan(call) or is_overflow:
             taint.is_tested = True
-            if not is_overflow and not operand.requires_grad and not taint.from_model and not taint.in_gradients:
-                self._untested.append(taint)
+            taint.is_trained_on = operand.requires_grad and call.moment.place.layer is None
+            if not (is_overflow or taint.from_model or taint.in_gradients):
+                self._tested.append(taint)
         elif not operand.has_nan or taint.is_tested or (call.operation.is_pointwise and not taint.from_model):
             # An infinity compares and sorts as it should, and NaN fails a comparison, as a filter wants.
             taint.origin.removed_at = next_order()
-            self._ends.pop(taint, None)
+            self.ends.pop(taint, None)
 
     def _sent(self, call: Call) -> None:
         for operand in call.operands:
             taint = operand.memory.taint
-            if taint is None or taint not in self._ends or any(each.memory is operand.memory for each in call.results):
+            if taint is None or taint not in self.ends or any(each.memory is operand.memory for each in call.results):
                 continue
             for result in call.results:
                 result.memory.taint = taint
-                self._ends[taint] = result.memory
+                self.ends[taint] = result.memory
 
     def _used(self, use: Use) -> None:
         purpose = use.purpose
         if purpose is Purpose.BRANCH:
-            for tested in self._untested:
-                tested.is_handled = True
-            self._untested.clear()
+            self._branched()
         for value in use.values:
             taint = value.memory.taint
             if taint is None or not taint.origin.is_suspect:
@@ -198,15 +205,34 @@ class Flow:
             elif purpose is Purpose.OUTPUT:
                 taint.from_model = True
             elif value.is_finite:
-                self._ends.pop(taint, None)
+                self.ends.pop(taint, None)
+            elif purpose is Purpose.BATCHED:
+                if not taint.origin.was_only_met:  # The data's own NaN is judged in the process that trains.
+                    self._report(taint)
             elif purpose in (Purpose.LOSS, Purpose.REQUIRED) or _is_no_metric(taint, value):
                 self._report(taint)
             else:
                 taint.is_shown = True
                 taint.is_handled |= purpose is Purpose.FILTERED and not (taint.from_model or value.requires_grad)
         if purpose in (Purpose.LOSS, Purpose.OUTPUT):
-            self._went_on_at = next_order()
-            self._untested.clear()
+            self._went_on(to_loss=purpose is Purpose.LOSS)
+
+    def _branched(self) -> None:
+        for taint in self._tested:
+            if taint.is_trained_on:
+                self._branched_on.append(taint)
+            else:
+                taint.is_handled = True
+        self._tested.clear()
+
+    def _went_on(self, to_loss: bool) -> None:
+        # A loop that leaves a term out goes on to its loss. One that skips the batch calls the model again.
+        for taint in self._branched_on:
+            taint.is_handled = to_loss
+        self._went_on_at = next_order()
+        self._unneeded.update(self._unread)
+        for pending in (self._tested, self._branched_on, self._unread):
+            pending.clear()
 
     def _reached_loss(self, use: Use, loss: Snapshot) -> None:
         """The last net: a value that was excused all the way must not reach the loss."""
@@ -217,7 +243,7 @@ class Flow:
 
     def _report(self, taint: Taint) -> None:
         origin = taint.origin
-        self._ends.pop(taint, None)
+        self.ends.pop(taint, None)
         make_record, origin.make_record, origin.source = origin.make_record, None, Source.REPORTED
         if make_record is None:
             return

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from firstfault_probe.places import Place, here
+from firstfault_probe.places import Place, RawPlace, raw_here
 from firstfault_probe.run import Run
 
 MAX_REMEMBERED_NODES = 2**17
@@ -21,8 +21,8 @@ class ForwardPlaces:
         self._run = run
         self._latest = -1
         # Nodes are numbered per thread, and a checkpoint is recomputed on the device's, so those are kept apart.
-        self._forward: dict[int, Place] = {}
-        self._recomputed: dict[int, Place] = {}
+        self._forward: dict[int, RawPlace] = {}
+        self._recomputed: dict[int, RawPlace] = {}
 
     def note_operation(self) -> None:
         """Autograd has made the operation's node, if it needs one, just before the probe sees it."""
@@ -31,7 +31,7 @@ class ForwardPlaces:
             return
         self._latest = number
         places = self._recomputed if self._run.backward_depth else self._forward
-        places[number % MAX_REMEMBERED_NODES] = here(self._run.layers.current)
+        places[number % MAX_REMEMBERED_NODES] = raw_here(self._run.layers.current)
 
     def of(self, node: Any) -> Place | None:
         places = self._recomputed if self._run.backward_depth > 1 else self._forward
@@ -39,4 +39,4 @@ class ForwardPlaces:
         if number >= 2**63:  # AccumulateGrad has no forward operation.
             return None
         nearby = (places.get((number - back) % MAX_REMEMBERED_NODES) for back in range(NEIGHBOURS))
-        return next((place for place in nearby if place), None)
+        return next((Place.from_raw(place) for place in nearby if place), None)

@@ -76,6 +76,7 @@ class Operation:
     def __init__(self, func: Any) -> None:
         schema = func._schema
         self.func = func
+        self.run = func._op if type(func) is torch._ops.OpOverload else func  # which saves a frame
         self.namespace, _, spelled = schema.name.partition("::")
         self.title = f"{self.namespace}.{spelled}"
         self.name = spelled.removesuffix("_")
@@ -97,6 +98,8 @@ class Operation:
         self.is_random = torch.Tag.nondeterministic_seeded in func.tags
         self.asserts = self.name in ASSERTS
         self.role = self._role(is_view=not written and any(result.alias_info for result in schema.returns))
+        self.is_ordinary = self.role == COMPUTE and not self.written
+        self.needs_look_before = self.asserts or (bool(self.written) and self.role not in (ALLOCATE, COMMUNICATE))
 
     def _role(self, is_view: bool) -> int:
         if self.namespace in COLLECTIVE_NAMESPACES:
@@ -143,6 +146,17 @@ class Operation:
         keywords = {argument.name for argument in self.func._schema.arguments if argument.kwarg_only}
         positional = [value for name, value in arguments.items() if name not in keywords]
         return positional, {name: value for name, value in arguments.items() if name in keywords}
+
+    def updated_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors that it both reads and writes."""
+        arguments = self.named(args, kwargs)
+        tensors = flatten([arguments.get(name) for name in self.updated])
+        if self.overwritten:
+            inputs = flatten([value for name, value in arguments.items() if name not in self.unread])
+            outputs = flatten([arguments.get(name) for name in self.overwritten])
+            written = set(map(id, outputs))
+            tensors += [tensor for tensor in inputs if id(tensor) in written]
+        return tensors
 
     def results(self, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> list[Tensor]:
         if isinstance(returned, Tensor):

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from firstfault_probe.full.operations import COMPUTE, COPIES, Operation, flatten
 from firstfault_probe.tensors import is_dense
 
 COUNTS = ("count_nonzero", "sum")
+MAX_RESERVED = 10_000
 
 
 class Made(IntEnum):
@@ -24,28 +26,38 @@ class Made(IntEnum):
 
 
 class Provenance:
-    """Storages are known by address alone. One that is reused is listed anew by the operation that made it."""
-
     def __init__(self) -> None:
         self._made: dict[int, Made | None] = {}
+        # Storages are known by address. These keep the address of a batch or a count from passing to another tensor.
+        self._reserved: list[StorageWeakRef] = []
         self._batch_size: int | None = None
 
     def model_called(self, inputs: list[Tensor]) -> None:
         given = [tensor for tensor in inputs if tensor.dim() and tensor.grad_fn is None and _has_key(tensor)]
         for tensor in given:
             if self._made.get(_key(tensor)) is not Made.BY_MODEL and not isinstance(tensor, torch.nn.Parameter):
-                self._made[_key(tensor)] = Made.BATCH
+                self._set(tensor, Made.BATCH)
                 self._batch_size = len(given[0])
+
+    def model_returned(self, outputs: list[Tensor]) -> None:
+        for tensor in filter(_has_key, outputs):
+            if self._of(tensor) is not Made.BATCH:
+                self._set(tensor, Made.BY_MODEL)
 
     def step_ended(self) -> None:
         self._made.clear()
+        self._reserved.clear()
 
     def note(self, operation: Operation, args: tuple[Any, ...], result: Tensor, in_module: bool) -> None:
-        if not _has_key(result):
+        is_copy = operation.name in COPIES or _keeps_zero_and_sign(operation, args)
+        if in_module and not (is_copy or operation.written or operation.name in COUNTS):
+            return  # Within a module, what is not listed is not the batch.
+        sources = flatten(args[1:2] if operation.name == "copy" else args[:1])
+        is_activation = in_module and not operation.written and all(each.requires_grad for each in sources)
+        if is_activation or not _has_key(result):
             return
         made: Made | None
-        if operation.name in COPIES or _keeps_zero_and_sign(operation, args):
-            sources = flatten(args[1:2] if operation.name == "copy" else args[:1])
+        if is_copy:
             made = max(filter(None, map(self._of, sources)), default=None)
         elif operation.name in COUNTS:
             made = Made.COUNT
@@ -55,7 +67,7 @@ class Provenance:
             return  # The script edits its data.
         else:
             made = Made.BY_SCRIPT if flatten(args) and operation.name != "lift_fresh" else None
-        self._made[_key(result)] = made
+        self._set(result, made)
 
     def is_batch(self, tensor: Tensor, in_module: bool) -> bool:
         made = self._of(tensor)
@@ -66,6 +78,13 @@ class Provenance:
 
     def is_count(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad and (self._of(tensor) is Made.COUNT or not tensor.is_floating_point())
+
+    def _set(self, tensor: Tensor, made: Made | None) -> None:
+        if len(self._reserved) > MAX_RESERVED:  # A loop without steps.
+            self.step_ended()
+        if made in (Made.BATCH, Made.COUNT):
+            self._reserved.append(StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]
+        self._made[_key(tensor)] = made
 
     def _of(self, tensor: Tensor) -> Made | None:
         return self._made.get(_key(tensor)) if _has_key(tensor) else None

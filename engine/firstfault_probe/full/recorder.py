@@ -17,9 +17,7 @@ from firstfault_probe.full.snapshot import FINITE, Snapshot
 from firstfault_probe.full.taint import Label, Memories, Source
 from firstfault_probe.places import here
 from firstfault_probe.run import Run
-from firstfault_probe.tensors import FLOAT8S, FLOATS, Extent, extent_on_device, is_dense
-
-ALL_FLOATS = FLOATS | FLOAT8S
+from firstfault_probe.tensors import ALL_FLOATS, FLOAT8S, Extent, extent_on_device, is_dense
 
 # What each tensor that is updated in place held before, by id. Of a finite one it may be only the extent, or None.
 Before = dict[int, "Snapshot | Extent | None"]

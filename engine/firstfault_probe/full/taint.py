@@ -40,6 +40,7 @@ class Origin:
     place: Place | None = None
     make_record: Callable[[], Record] | None = None  # of a suspect, should it prove to be a fault
     order: int = field(default_factory=next_order)
+    was_only_met: bool = False  # The operation at `place` did not make it.
     removed_at: int = 0  # the order of the latest operation that got rid of it
 
     @property
@@ -63,6 +64,7 @@ class Taint:
     is_norm: bool = False  # a sum or a root, such as values are divided by to normalise them
     # What the code has done with this very tensor:
     is_tested: bool = False
+    is_trained_on: bool = False  # it was tested in the training loop itself, and has a gradient
     is_shown: bool = False  # printed, or taken out of torch
     is_handled: bool = False  # Python code tested for it, and so may have done without it
 

@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from firstfault_probe.compiling import is_compiled, run_eagerly
 from firstfault_probe.full import mode
 from firstfault_probe.full.call import Purpose
 from firstfault_probe.full.checker import Checker
 from firstfault_probe.full.headroom import Headroom
+from firstfault_probe.full.safe_update import SafeUpdates
 from firstfault_probe.layers import Layer
 from firstfault_probe.patching import wrap
 from firstfault_probe.places import is_called_by_user
@@ -38,12 +41,15 @@ class FullWatcher(Watcher):
         self._undo_switch = contextlib.ExitStack()
         self._owner = threading.get_ident()
         self._uses_compile = False
+        self._safe_updates = SafeUpdates()
+        self._set_aside: mode.Mode | None = None  # during a safe update
 
     def start(self) -> None:
         self._undo.callback(wrap(torch, "compile", self._compile))
         self._switch_on_when_due()
 
     def model_called(self, model: nn.Module, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> None:
+        self._put_mode_back()  # The optimizer may have raised.
         self._uses_compile |= is_compiled(model)
         self._switch_on_when_due()
         checker = self._checker
@@ -62,6 +68,9 @@ class FullWatcher(Watcher):
 
     def model_returned(self, output: Any) -> None:
         self._checker.note_use(Purpose.OUTPUT, output)
+        if self._checker.is_on:
+            with self._checker.guarded("the batch"):
+                self._checker.provenance.model_returned(all_tensors_in(output))
         if not (self._run.steps.has_optimizer and torch.is_grad_enabled()):  # Otherwise the loss is soon to come.
             self._checker.settle()
 
@@ -72,7 +81,17 @@ class FullWatcher(Watcher):
     def gradients_ready(self) -> None:
         self._checker.settle(gradients=True)
 
+    def optimizer_called(self, optimizer: Optimizer) -> None:
+        checker = self._checker
+        if checker.is_on and checker.is_idle and threading.get_ident() == self._owner and mode.is_on_top():
+            is_safe = False
+            with checker.guarded("the gradients"):
+                is_safe = self._safe_updates.is_safe(optimizer)
+            if is_safe:
+                self._set_aside = _pop_mode()
+
     def step_ended(self) -> None:
+        self._put_mode_back()
         self._checker.settle(updates=True)
         self._checker.provenance.step_ended()
         self._switch_on_when_due()
@@ -114,8 +133,14 @@ class FullWatcher(Watcher):
         undo.enter_context(mode.Mode(checker.dispatch))
 
     def _switch_off(self) -> None:
+        self._put_mode_back()
         self._checker.is_on = False
         self._undo_switch.close()
+
+    def _put_mode_back(self) -> None:
+        if self._set_aside is not None and threading.get_ident() == self._owner:
+            _push_mode(self._set_aside)
+            self._set_aside = None
 
     def _compile(self, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Libraries compile helpers on import, and torch does for flex_attention, which says nothing about this run.
