@@ -28,10 +28,11 @@ class HalfPrecision(TorchDispatchMode):
 
     @contextlib.contextmanager
     def standing_in(self):
-        def make_autocast(autocast, device_type, dtype=None, *args, **kwargs):
+        def make_autocast(autocast, device_type, dtype=None, enabled=True, *args, **kwargs):
             if device_type == "cpu" and dtype is not None:
-                self.wants_half, dtype = dtype is torch.half, torch.bfloat16
-            self._make_autocast(autocast, device_type, dtype, *args, **kwargs)
+                self.wants_half = dtype is torch.half if enabled else self.wants_half
+                dtype = torch.bfloat16
+            self._make_autocast(autocast, device_type, dtype, enabled, *args, **kwargs)
 
         with mock.patch.object(torch.autocast, "__init__", make_autocast), self:
             yield
@@ -56,8 +57,9 @@ class HalfPrecision(TorchDispatchMode):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    # A second dispatch mode would change what the probe sees.
-    has_stand_in = torch.__version__ < (2, 3) and item.path.parent.name != "probe"
+    # A second dispatch mode would change what the probe sees, and TorchScript does not work under one.
+    is_left_alone = item.path.parent.name == "probe" or re.search(r"\b(script|trace)\b", item.name)
+    has_stand_in = torch.__version__ < (2, 3) and not is_left_alone
     with HalfPrecision().standing_in() if has_stand_in else contextlib.nullcontext():
         try:
             return (yield)
