@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from firstfault_engine.settings import Settings
 from firstfault_engine.source.editing import apply_edits
 from firstfault_engine.source.linter import Linter
+from firstfault_probe.proving.trials import SDPA, cpu_attention_overflows
 from firstfault_rules.lint import load_rules
 
 RULES = {rule.name: rule for rule in load_rules()}
@@ -189,6 +190,8 @@ def assert_cures(before, after, modes=("halved", "mixed"), gain=OVERFLOWING):
     got = run(after)
     assert [each.dtype for each in got] == [each.dtype for each in wanted]
     assert worst_error(got, wanted) < 1e-5, after
+    if SDPA in after and torch.__version__ < (2, 7) and cpu_attention_overflows():
+        pytest.skip("the same in fp32, but this torch's SDPA overflows on the CPU")
     assert any(is_broken(before, mode, gain) for mode in modes), "the original does not overflow"
     for mode in modes:
         assert worst_error(run(after, mode), wanted) < 1e-2, after

@@ -149,6 +149,7 @@ q, k = rotate(q, table), rotate(k, table)"""
     assert rewritten(tmp_path, attention(HEADS + rotated, mask=CAUSAL))[1].options["is_causal"]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 5), reason="SDPA overflows on the CPU")
 @pytest.mark.parametrize("mask", [CAUSAL, *TRIANGLES[1:4]])
 def test_verify_proves_the_short_form(tmp_path, mask):
     fix = offered(finding_in(tmp_path, attention(mask=mask)), "sdpa")
@@ -156,6 +157,21 @@ def test_verify_proves_the_short_form(tmp_path, mask):
     assert verify_findings([described])[1]
     described["fixes"][0]["proof"]["after"] = fix.proof.after.replace("is_causal=True", "is_causal=False")
     assert "WRONG" in verify_findings([described])[0][-1]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {},
+        {"heads": "q = k = v = x[0]", "scores": "q @ k.T / math.sqrt(q.size(-1))"},
+        {"heads": "q = k = v = x", "scores": "q @ k.transpose(1, 2)"},
+        {"mask": "s = s + (1 - pad.to(q.dtype)) * -1e9"},
+    ],
+)
+def test_verify_calls_no_right_rewrite_wrong_on_any_torch(tmp_path, parts):
+    fix = offered(finding_in(tmp_path, attention(**parts)), "sdpa")
+    lines, _ = verify_findings([{"title": "", "fixes": [{"title": fix.title, "proof": fix.proof.model_dump()}]}])
+    assert "verified: " in lines[-1]
 
 
 @pytest.mark.parametrize(
@@ -228,6 +244,8 @@ def test_the_title_speaks_of_fully_masked_rows_only_where_there_can_be_one(tmp_p
     "mask",
     [
         "s = s + self.table[:, :T, :T]\ns = s.masked_fill(pad[:, None, None, :], -math.inf)",
+        "s = s + memory[0, :, :15].reshape(T, T, 3).permute(2, 0, 1)\n"
+        "s = torch.where(pad.roll(1).logical_xor(pad)[:, None, None], s, -math.inf)",
         "s[pad[:, None, None, :].expand(B, 3, T, T)] = -math.inf",
         "shift = torch.zeros_like(s)\nshift[0, 1, :, 2] = -math.inf\ns = s + shift",
         "s = (s.view(1, 2, 3, T, T) + memory[:, None, :, :5]).view(-1, 3, T, T)",

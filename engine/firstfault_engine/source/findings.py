@@ -34,6 +34,7 @@ class Proof(Model):
     after: str
     result: str  # an expression to evaluate after either
     inputs: dict[str, Role]  # each free expression, as `ast.unparse` prints it
+    axes: int | None = None  # of the tensors, where the code is meant for only one number of them
 
 
 class Fix(Model):

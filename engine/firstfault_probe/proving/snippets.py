@@ -32,6 +32,9 @@ class Snippet:
         # A plain name may be assigned to as well, so it keeps its name.
         self._names = {text: text if text.isidentifier() else f"input_{i}" for i, text in enumerate(self._roles)}
         tree = ast.parse(f"{proof[which]}\n__result__ = {proof['result']}")
+        # `.T` reverses all axes, and is meant only for a matrix.
+        takes_matrices = any(isinstance(node, ast.Attribute) and node.attr == "T" for node in ast.walk(tree))
+        self.axes: int | None = 2 if takes_matrices else proof.get("axes")
         self._code = compile(ast.fix_missing_locations(_Inputs(self._names).visit(tree)), f"<{which}>", "exec")
         self._imported: dict[str, Any] = {"torch": torch}
         exec("\n".join(proof["imports"]), self._imported)

@@ -70,6 +70,8 @@ def _verify(proof: dict[str, Any] | None) -> tuple[str, str, list[str]]:
 
     modes = (False, True) if torch.__version__ >= FIRST_WITH_CPU_FP16_AUTOCAST else (False,)
     pairs = [add_row("ordinary", ordinary, autocast=False)]
+    if not any(outcome.failure or outcome.is_finite for outcome in pairs[0]):
+        return NOT_VERIFIED, "the generated inputs do not suit the code: ordinary ones break both", table(rows)
     if extreme := _breaking_setting(before, after, ordinary, modes):
         label = f"{number(extreme.gain)} times larger" if extreme.gain else "all zero"
         pairs += [add_row(label, extreme, autocast) for autocast in modes]
@@ -77,7 +79,7 @@ def _verify(proof: dict[str, Any] | None) -> tuple[str, str, list[str]]:
     # Code that is written for autocast may mix dtypes without it, both before and after.
     pairs = [(old, new) for old, new in pairs if not (old.failure and new.failure and "overflow" not in old.failure)]
     if any(not new.is_within(max(RIGHT_IN_FP16, 2 * old.error if old.is_within(BROKEN) else 0)) for old, new in pairs):
-        if SDPA in proof["after"] and _cpu_attention_overflows():
+        if SDPA in proof["after"] and cpu_attention_overflows():
             reason = f"{SDPA} itself overflows on this CPU in torch {torch.__version__}; try it on the GPU"
             return NOT_VERIFIED, reason, table(rows)
         return WRONG, "the replacement is not right in fp16", table(rows)
@@ -86,7 +88,7 @@ def _verify(proof: dict[str, Any] | None) -> tuple[str, str, list[str]]:
     return VERIFIED, "the same in fp32, and right in fp16 where the old code breaks", table(rows)
 
 
-def _cpu_attention_overflows() -> bool:
+def cpu_attention_overflows() -> bool:
     """Some older builds multiply in fp16 on the CPU, where the fused GPU kernels sum in fp32."""
     large = torch.full((1, 1, LENGTH, LENGTH), GAINS[0], dtype=torch.float16)
     return not torch.nn.functional.scaled_dot_product_attention(large, large, large).isfinite().all()
@@ -103,7 +105,8 @@ def _snippets(proof: dict[str, Any]) -> tuple[Snippet, Snippet]:
 
 def _fitting_setting(before: Snippet, after: Snippet) -> Setting:
     """The first shapes that both versions run on, or else that the old one does."""
-    settings = [Setting(axes, LENGTH, mask_axes=mask_axes) for mask_axes in (None, 2, 3, 1) for axes in AXES]
+    ranks = sorted(AXES, key=lambda axes: axes != before.axes)
+    settings = [Setting(axes, LENGTH, mask_axes=mask_axes) for mask_axes in (None, 2, 3, 1) for axes in ranks]
     outcomes = {setting: _try(before, setting, torch.float32, before) for setting in settings}
     fitting = [setting for setting, outcome in outcomes.items() if outcome.is_finite]
     if not fitting:

@@ -53,6 +53,8 @@ def sdpa_fix(site: Site, meeting: Sequence[Site]) -> Fix:
         tensor_of(site.tracer, layout.query.node): "query",
     }
     proof = cut_out(rewrite, replaced, ending.product.node, roles)
+    if proof and "..." not in layout.query.axes:
+        proof.axes = len(layout.query.axes)
     return Fix(
         id="sdpa",
         title=f"Use {SDPA}{caveat(site.tracer, chain, layout)}",

@@ -299,8 +299,9 @@ class Shapes:
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
         is_new = [isinstance(part, ast.Constant) and part.value is None for part in parts]
         dots = [literal(part) is ... for part in parts]
-        if self._is_guess and shape.is_open and any(is_new) and not any(dots):  # as in `mask[:, None, None, :]`
-            shape = unknown_shape(item.node, len(parts) - sum(is_new))
+        if self._is_guess and shape.is_open and any(is_new) and not any(dots):
+            # As in `mask[:, None, None, :]`, whose last `:` may be left out.
+            shape = unknown_shape(item.node, len(parts) - sum(is_new) + is_new[-1])
         skipped = len(shape.sizes) - (len(parts) - sum(is_new) - sum(dots))
         if skipped < 0 or sum(dots) > 1 or (shape.is_open and not any(dots[:1])):
             return None
