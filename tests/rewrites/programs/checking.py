@@ -40,7 +40,8 @@ class Fault(NamedTuple):
 
 
 class Checker:
-    def __init__(self, folder):
+    def __init__(self, folder, rules=RULES):
+        self.rules = rules
         self.folder = folder
         self.scratch = folder / "scratch"
         self.scratch.mkdir(parents=True)
@@ -51,7 +52,7 @@ class Checker:
         checkpoints.provide(self.scratch, project.files["main.py"])
         with tempfile.TemporaryDirectory(dir=self.folder) as name:
             try:
-                variants = _variants(project, Path(name))
+                variants = _variants(project, self.rules, Path(name))
             except Exception as error:
                 return [Fault("lint", repr(error), "")]
             return self._compared(project, variants, Path(name)) if variants else []
@@ -111,9 +112,9 @@ def report(seed, project, faults):
     return "\n".join(parts + [f"-------- {fault.fix}: {fault.problem}\n{fault.diff}" for fault in faults])
 
 
-def _variants(project, parent):
+def _variants(project, rules, parent):
     folder = _written(project.files, parent)
-    linter = Linter(folder, RULES, Settings())
+    linter = Linter(folder, rules, Settings())
     result = linter.lint_paths([folder])
     assert not result.skipped, result.skipped
     variants = []
@@ -128,7 +129,7 @@ def _variants(project, parent):
     for name, unsafe in (("--fix", False), ("--fix --unsafe-fixes", True)):
         if fixes := [fix for fix in offered if (fix.safety == "unsafe") == unsafe]:
             folder = _written(project.files, parent)
-            skipped = fix_paths(Linter(folder, RULES, Settings()), [folder], unsafe, write=True).remaining.skipped
+            skipped = fix_paths(Linter(folder, rules, Settings()), [folder], unsafe, write=True).remaining.skipped
             assert not skipped, skipped
             files = {name: (folder / name).read_text() for name in project.files}
             variants.append(Variant(name, files, fixes, not unsafe))

@@ -160,6 +160,20 @@ ATTENTION = {
     "masking": ["$causal", "$padding", "if mask is not None:\n    $padding"],
     "causal": [
         """
+        @init self.register_buffer("future", torch.full((5, 5), float("-inf")).triu(1), persistent=False)
+        att = att + self.future{{|[:T, :T]}}
+        """,
+        """
+        order = torch.arange(T, device=x.device)
+        distance = order[:, None] - order[None, :]
+        att = att.masked_fill({{(distance < 0) + (distance > 2)|distance < 0|distance.abs() > 1}}, $fill)
+        """,
+        """
+        allowed = torch.ones(T, T, dtype=torch.bool, device=x.device).tril()
+        {{allowed[:, :2] = True|allowed = allowed.T|allowed = allowed.flip(0)|allowed.fill_diagonal_(True)}}
+        att = att.masked_fill(~allowed, $fill)
+        """,
+        """
         @init self.register_buffer("bias", torch.tril(torch.ones(9, 9)).view(1, 1, 9, 9))
         att = att.masked_fill(self.bias[:, :, :T, :T] == 0, $fill)
         """,

@@ -120,6 +120,8 @@ def _described(error):
 
 
 def _loaded(path):
+    if path.suffix == ".bin":
+        return np.empty(0, f"V{path.stat().st_size}")  # raw bytes, whose number stands for their dtype
     if path.suffix == ".npy":
         return np.load(path)
     if path.suffix == ".npz":

@@ -130,10 +130,68 @@ RUNNING = {
         *["$cast\n$mask\n$optimizer\n$train\n$model_use?"] * 4,
         "$plain\n$mask\nwith $Autocast:\n    out = model(x, mask)\n$use*",
         "$plain\n$mask\nwith torch.no_grad(), $Autocast:\n    out = model(x, mask)\n    $use?",
-        "$plain\n$mask\n$optimizer\n$train_mixed\n$model_use?",
-        "$plain\n$mask\n$optimizer\n$train_scaled\n$model_use?",
+        *["$plain\n$mask\n$optimizer\n$train_mixed\n$model_use?"] * 3,
+        *["$plain\n$mask\n$optimizer\n$train_scaled\n$model_use?"] * 2,
+        "$owner",
+    ],
+    "owner": [
+        """
+        @top class Engine:
+        @top     def __init__(self, device, half=True):
+        @top         self.device, self.half = device, half
+        @top         self.model = Model()$Move
+        @top         if half:
+        @top             self.model.half()
+        @top         self.optimizer = torch.optim.{{SGD|Adam}}(self.model.parameters(), lr=0.01)
+        @top         self.history = torch.zeros(2, 5, 12, dtype=torch.half if half else torch.float)$Move
+        @top     def run(self, x, mask):
+        @top         x = x.to(self.device)
+        @top         return self.model(x.half() if self.half else x, mask)
+        @top     def step(self, x, mask):
+        @top         out = self.run(x, mask)
+        @top         {{pass|self.history.lerp_(out.detach(), 0.1)|self.history += out.detach()}}
+        @top         out.mean().backward()
+        @top         self.optimizer.step()
+        $mask
+        engine = Engine(device{{|, half=True|, False}})
+        x = $batch
+        {{engine.step(x, mask)|}}
+        out, model = engine.run(x, mask), engine.model
+        {{$use|$model_use|}}
+        """,
+        """
+        $mask
+        model = nn.Sequential(nn.LayerNorm(12), nn.Linear(12, 12), nn.{{Sigmoid|GELU}}())$Move$half
+        x = $batch$half
+        out = model(x)
+        $use*
+        """,
+        """
+        $mask
+        teacher, model = Model()$Move.half().eval(), Model()$Move{{.half()|}}
+        x = $batch
+        $optimizer
+        with torch.no_grad():
+            wanted = teacher(x.half(), mask)
+        loss = F.{{mse_loss|huber_loss}}(model(x.to(model.head.weight.dtype), mask), wanted{{|.float()}})
+        loss.backward()
+        optimizer.step()
+        """,
     ],
     "infer": [
+        """
+        @top def run(model, x, mask):
+        @top     hidden = model(x, mask)
+        @top     return {{dict(hidden=hidden, size=2)|SimpleNamespace(hidden=hidden).__dict__}}
+        @top from types import SimpleNamespace
+        out = run(model, x, mask)["hidden"]
+        """,
+        "inputs = dict(x=x, mask=mask)\nout = model(**inputs)",
+        "@top import functools\nforward = functools.partial(model, mask=mask)\nout = forward(x)",
+        "out, *rest = [model(x, mask), None]",
+        "outputs = dict()\nfor name, each in [('first', model)]:\n    outputs[name] = each(x, mask)\n$first",
+        "features = []\nmodel.register_forward_hook(lambda *call: features.append(call[2]))\nmodel(x, mask)\n$hooked",
+        "out = x\nfor _ in range(2):\n    out = torch.cat([out[:, 1:], model(out, mask)[:, -1:]], dim=1)",
         "out = model(x.float().half(), mask).float().half()",
         "out = model.forward(x, mask)",
         "try:\n    out = model(x, mask)\nexcept MemoryError:\n    out = x",
@@ -168,6 +226,8 @@ RUNNING = {
         "hidden = model(x, mask)\nout = model(hidden, mask)",
         "out = model(x, mask)\nout = model.head(out)",
     ],
+    "first": ["out = {{outputs['first']|next(iter(outputs.values()))|outputs.get('first')}}"],
+    "hooked": ["out = features{{[0]|.pop()}}"],
     "saliency": ["print(saliency.cpu().numpy().shape)", "print(torch.lerp(x, saliency, 0.1))", "print(saliency)"],
     "before_use": [
         "assert x.dtype == torch.float16",
@@ -190,6 +250,12 @@ RUNNING = {
         "out.float().half()",
     ],
     "use": [
+        "out = out.{{softmax(-1)|sum(-1, keepdim=True).expand_as(x)|exp()|cumsum(1)|pow(2)}}\nprint(out.lerp(x, 0.5))",
+        "print(torch.quantile(out.float(), 0.5), torch.histc(out.detach().float()))",
+        "print(torch.{{mv(out[0], x[0, 0])|outer(out[0, 0], x[0, 0])|inner(out, x)|tensordot(out, x, 3)}})",
+        "print(np.concatenate([out.detach().cpu(), x.detach().cpu()]).shape)",
+        "print(torch.view_as_complex(out.detach().reshape(2, 5, 6, 2)).shape)",
+        'out.detach().cpu().numpy().tofile("features.bin")',
         "print(out.shape, out.dtype)",
         "print(out.float().mean().item())",
         "print(out.argmax(-1).tolist())",
@@ -245,6 +311,11 @@ RUNNING = {
         "results[0].addmm_(out[0], torch.eye(12, dtype=results.dtype, device=device))",
     ],
     "model_use": [
+        "@top import copy\nbest = copy.deepcopy(model.state_dict())\ntorch.save(best, 'best.pt')",
+        "checkpoint = dict(step=1)\ncheckpoint['model'] = model.state_dict()\ntorch.save(obj=checkpoint, f='model.pt')",
+        "torch.save(model.head.{{weight|state_dict()|weight.data}}, 'head.pt')",
+        "torch.save(model.state_dict(), 'model.pt')\n$reload",
+        "traced = torch.jit.trace(model.eval(), (x, mask), check_trace=False)\nprint(traced(x, mask).shape)",
         "weights = {name: p.detach().cpu().numpy() for name, p in model.named_parameters()}\n$savez",
         'with open("model.pt", "wb") as file:\n    torch.save(model.state_dict(), file)',
         'torch.save(model.{{half|cpu}}().state_dict(), "model.pt")',
@@ -263,6 +334,11 @@ RUNNING = {
         "average = Model()$Move.half()\n$average",
         "model.eval()\nwith torch.no_grad():\n    print(model(x, mask).mean())",
         "print(model.head.weight @ torch.ones(12, device=device).half())",
+    ],
+    "reload": [
+        "again = Model()$Move\nagain.load_state_dict(torch.load('model.pt'), assign=True)\nprint(again(x, mask).shape)",
+        "print(torch.allclose(torch.load('model.pt')['head.bias'], model.head.bias))",
+        "print(torch.load('model.pt')['head.bias'].cpu().numpy())",
     ],
     "savez": ['np.savez("weights.npz", **weights)'],
     "average": [
@@ -442,6 +518,7 @@ TRAINING = {
         """,
     ],
     "scaled_update": [
+        "$clip\nif step == 0:\n    continue\nscaler.step(optimizer)\nscaler.update()",
         "$clip\nscaler.step(optimizer)\nscaler.update()",
         "$clip\nscaler.unscale_(optimizer)\nscaler.step(optimizer)\nscaler.update()",
         "scaler.unscale_(optimizer)\n$clip\nscaler.step(optimizer)\nscaler.update()",
