@@ -5,6 +5,7 @@ Lint needs no help: it finds the torch that is installed beside it, and writes i
 
 import contextlib
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -53,6 +54,11 @@ class HalfPrecision(TorchDispatchMode):
         if func._schema.is_mutable and result is wide[0]:
             return args[0].copy_(result)
         return tree_map_only(torch.Tensor, lambda x: x.half() if x.dtype is torch.float else x, result)
+
+
+def pytest_runtest_setup(item):
+    if sys.version_info < (3, 10) and {"firstfault", "diagnosis"} & set(item.fixturenames):
+        pytest.skip("only the probe runs on Python 3.9")
 
 
 @pytest.hookimpl(wrapper=True)

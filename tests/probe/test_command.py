@@ -25,7 +25,7 @@ def test_it_needs_no_firstfault_there_and_brings_none_of_its_libraries(firstfaul
     venv.create(tmp_path / "bare", symlinks=True)
     (tmp_path / "path").mkdir()
     installed = Path(torch.__file__).parent.parent
-    for name in ("torch", "torchgen", "typing_extensions.py"):
+    for name in ("torch", "torchgen", "typing_extensions.py", "sympy", "mpmath"):
         (tmp_path / "path" / name).symlink_to(installed / name)
     (tmp_path / "path" / "sitecustomize.py").write_text("print('my own sitecustomize')")
     (tmp_path / "job.py").write_text(

@@ -9,8 +9,10 @@ from torch import nn
 
 from firstfault_probe import compare
 from probe.helpers import Attention, nan
+from probe.versions import needs_half
 
 
+@needs_half
 def test_a_layer_norm_s_nan_comes_from_the_cast_through_real_inductor(firstfault, tmp_path):
     torch.save(torch.randn(2, 768) * 1e5, tmp_path / "input.pt")
     done = firstfault("compare", "nn.LayerNorm(768)", "input.pt", "--python", sys.executable, cwd=tmp_path)
@@ -22,6 +24,7 @@ def test_a_layer_norm_s_nan_comes_from_the_cast_through_real_inductor(firstfault
     assert done.returncode == 1
 
 
+@needs_half
 def test_a_module_can_come_from_a_file(firstfault, tmp_path):
     (tmp_path / "model.py").write_text("from torch import nn\nclass Block(nn.Linear): ...\n")
     arguments = ["model.py:Block(2, 2)", "{'input': torch.ones(2)}", "--backend", "eager", "--python", sys.executable]
@@ -49,6 +52,7 @@ def broken_backend(graph, _):
         (nan, "eager", "input"),
     ],
 )
+@needs_half
 def test_the_verdict(gain, backend, verdict, capsys):
     comparison = compare(Attention(), torch.randn(2, 4, 8) * gain, backend=backend)
     assert comparison.verdict == verdict
@@ -62,6 +66,7 @@ def test_every_call_really_compiles():
     assert len(graphs) == 12
 
 
+@needs_half
 def test_the_caller_s_module_inputs_and_random_state_are_left_alone():
     module = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Dropout())
     inputs = torch.randn(3, 4)

@@ -11,8 +11,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import firstfault as api
+from probe.versions import needs_half
 
 JOBS = Path(__file__).with_name("jobs")
 TORCHRUN = ["torchrun", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--rdzv-backend", "c10d"]
@@ -31,6 +33,7 @@ def report_on(log, folder):
     return json.loads(shell("firstfault diagnose run.log --source . --format json", folder).stdout)
 
 
+@needs_half
 def test_from_a_nan_loss_to_a_job_that_trains(tmp_path):
     script = Path(shutil.copy(JOBS / "attention_job.py", tmp_path / "train.py"))
     shutil.copy(JOBS / "gloo.py", tmp_path)
@@ -67,6 +70,8 @@ def test_from_a_nan_loss_to_a_job_that_trains(tmp_path):
 
 @pytest.fixture(scope="module")
 def wrapped_job(tmp_path_factory):
+    if torch.__version__ < (2, 6):
+        pytest.skip("this torch has no public fully_shard")
     folder = tmp_path_factory.mktemp("wrapped")
     done = shell(shlex.join([*TORCHRUN, str(JOBS / "wrapped_job.py")]), folder)
     assert done.returncode == 0, done.stdout
@@ -98,6 +103,7 @@ def test_under_loss_scaling_too(wrapped_job):
     assert (cause.id, cause.rank) == ("probe-division-by-zero", 1)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="DeepSpeed is installed only beside the current torch")
 def test_deepspeed_s_zero_trains_the_same_and_each_of_its_steps_counts_once(tmp_path):
     done = shell(f"DS_ACCELERATOR=cpu {shlex.join([*TORCHRUN, str(JOBS / 'zero_job.py')])}", tmp_path)
     assert done.returncode == 0, done.stdout

@@ -17,6 +17,7 @@ from firstfault_probe.record import Record, publish
 from firstfault_rules.failures import load_catalogue
 from probe.helpers import Root, fault_of, half, large_at, small_model, train
 from probe.test_faults import FAULTS
+from probe.versions import needs_half
 
 NUMERIC = [entry for entry in load_catalogue().entries if entry.category == "numerics"]
 PLACEHOLDER = "<your training command>"
@@ -103,6 +104,7 @@ def verification_commands():
     return {re.sub(r"\d+", "N", command): command for command in commands}.values()
 
 
+@needs_half
 def test_the_verification_commands_of_numeric_diagnoses_run_as_printed(tmp_path):
     (tmp_path / "job.py").write_text(
         "import torch\n"

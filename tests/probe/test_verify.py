@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from firstfault_probe.proving.trials import verify_findings
+from probe.versions import needs_half
 
 MODEL = """\
 import torch
@@ -37,6 +38,7 @@ def project(tmp_path):
     return tmp_path
 
 
+@needs_half
 def test_each_fix_of_a_file_is_run_and_nothing_else_of_it(firstfault, project):
     done = firstfault("verify", "my model.py", "--python", sys.executable, cwd=project)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -48,6 +50,7 @@ def test_each_fix_of_a_file_is_run_and_nothing_else_of_it(firstfault, project):
     assert (project / "my model.py").read_text() == MODEL
 
 
+@needs_half
 def test_a_result_beyond_fp16_can_be_verified_if_the_fix_returns_it_in_fp32():
     product = "out = x.float() @ x.float().mT"
     after = f"with torch.autocast('cpu', enabled=False):\n    {product}"
@@ -85,6 +88,7 @@ def verdict_on(before, after, **inputs):
     ],
     ids=["right", "upcast too late", "undone by autocast", "another result", "unknown name"],
 )
+@needs_half
 def test_only_a_real_fix_is_verified(after, verdict):
     assert verdict_on(PRODUCT, after, q="query", k="key").startswith(verdict)
 
