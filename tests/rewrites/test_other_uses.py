@@ -66,6 +66,11 @@ SCORES = {
     "stored in a buffer": (STORED.replace("last", "seen"), "model(x)", None),
     "unpacked": ("s = x @ x.T\ntop, _ = s.max(-1)\nreturn s.softmax(-1) @ x + top @ x", "model(x)", None),
     "weights that are moved": ("return (x @ x.T).softmax(-1).to(x.device) @ x", "model(x)", "safe"),
+    "promoted by a bias in the runs that are seen": (
+        "return (x @ x.T + self.bias).softmax(-1) @ self.values",
+        "model.bias = model.values = torch.ones(4, 4)\nmodel(x)\nexec('model.bias = model.values = x; model(x)')",
+        "safe",
+    ),
     "promoted by a bias": ("return (x @ x.T + torch.ones(4, 4)).softmax(-1) @ torch.ones(4, 4)", "model(x)", "safe"),
 }
 

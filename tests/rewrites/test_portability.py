@@ -45,6 +45,7 @@ USES = {
     "fx": "torch.fx.symbolic_trace(model)(x)",
     "meta": "model.to('meta')(x.to('meta'))",
     "compile": "torch.compile(model, fullgraph=True, backend='eager')(x)",
+    "export": "torch.export.export(model, (x,)).module()(x)",
     "vmap": "torch.vmap(model)(x)",
 }
 _numbers = itertools.count()
@@ -97,7 +98,7 @@ def test_an_upcast_holds_though_the_project_shows_no_such_use(tmp_path, name):
 def test_a_fix_holds_for_what_the_project_does(tmp_path, name, use):
     before, after, left = fix(tmp_path, BODIES[name], USES[use])
     assert_alike(before, after, use)
-    needed = {"fx": (2, 7), "compile": (2, 3)}.get(use, (0, 0)) if name in UPCASTS else (0, 0)
+    needed = {"fx": (2, 7), "compile": (2, 3), "export": (2, 3)}.get(use, (0, 0)) if name in UPCASTS else (0, 0)
     if (use == "fx" and name in LIMITS) or torch.__version__ < needed:
         assert ["deploy.py" in each.reason for each in left[0].withheld[-1:]] == [True]
     else:
@@ -135,6 +136,7 @@ def test_results_in_fp32_and_float64_stay_as_they_were(tmp_path, name):
         )
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 6), reason="an older torch that is installed counts before the pin")
 @pytest.mark.parametrize(
     ("pin", "device", "use", "written"),
     [

@@ -167,6 +167,8 @@ def _keep_wide(rewrite: Rewrite, reach: Reach, operands: list[ast.expr]) -> None
         else:  # it may also widen them, or the scores of another branch
             widen_cast(rewrite, cast)
     for step in filter(None, map(tracer.operation, reach.carriers)):
+        if step.name == "where" and not reach.dtype_reads:
+            need_torch(tracer.context, (1, 12), "`where` between fp32 scores and another dtype")
         terms = [term for term in step.args if isinstance(term, ast.BinOp)] if step.name == "add" else []
         for term in terms:  # `mask * -1e9` would be -inf in fp16
             is_low = isinstance(number := literal(term.right), float) and number < -FP16_MAX
@@ -212,14 +214,13 @@ def _weights_to_cast(tracer: Tracer, softmax: ast.expr, models: list[ast.expr]) 
     if precision.dtype != "fp32":
         _check_autocast_dtype(tracer, softmax, models)
         return softmax
-    if not precision.autocast:
-        return None  # a term in fp32 has promoted the scores
-    # CUDA's autocast has made it so. The product with the values takes either dtype there, and needs theirs elsewhere.
-    found = dependence_on_dtype(uses_of(tracer, softmax), only_under_autocast=True)
-    if not found.place and not found.is_returned:
-        return softmax
-    applied = value_product(tracer, softmax)
-    return applied and applied[1]
+    # CUDA's autocast or a term in fp32 has made it so. Only the product with the values may need another dtype.
+    if precision.autocast:
+        found = dependence_on_dtype(uses_of(tracer, softmax), only_under_autocast=True)
+        if not found.place and not found.is_returned:
+            return softmax
+    applied, value = value_product(tracer, softmax), _value_of(tracer, softmax)
+    return applied[1] if applied and value and (precision.autocast or is_path(tracer.root(value))) else None
 
 
 def _check_autocast_dtype(tracer: Tracer, node: ast.expr, models: list[ast.expr]) -> None:

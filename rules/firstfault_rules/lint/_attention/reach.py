@@ -30,7 +30,8 @@ _PROMOTING = VIEWS | ARITHMETIC | CLAMPS | POOLS | {
 }  # fmt: skip
 _ONLY_SHAPE_OF_SECOND = frozenset({"view_as", "reshape_as", "expand_as"})
 _NO_FLOAT_RESULT = SHAPE_READS | {
-    "argmax", "argsort", "isnan", "isinf", "isfinite", "item", "tolist", "builtins.print", "builtins.len",
+    "argmax", "argsort", "isnan", "isinf", "isfinite", "item", "tolist", "eq", "ne", "ge", "gt", "le", "lt",
+    "builtins.print", "builtins.len",
 }  # fmt: skip
 _WEIGHTING = VIEWS | CASTS | ARITHMETIC | {"dropout", "identity", "masked_fill", "layer", "nan_to_num"}
 
