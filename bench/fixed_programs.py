@@ -7,6 +7,7 @@ It prints the first program with each kind of fault, and exits with 1 if there i
 """
 
 import argparse
+import gc
 import signal
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+
+from firstfault_engine.source.collecting import collect_rarely
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from rewrites.programs.checking import Checker, Fault, fix_ids, report
@@ -51,11 +54,14 @@ def main() -> int:
     parser.add_argument("--shrink", action="store_true", help="cut each printed program down to what its fault needs")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    collect_rarely()  # a full search of all that torch has loaded costs as much as several programs
     seeds_by_kind = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         checker, shrinker = TimedChecker(Path(folder, "checked")), TimedChecker(Path(folder, "shrunk"))
         start = time.process_time()
         for seed in range(options.first_seed, options.first_seed + options.programs):
+            if seed % 200 == 0:
+                gc.collect()
             made = project(seed)
             faults = [
                 fault for fault in checker.faults_of(made) if not options.fix or fault.fix in (*options.fix, "lint")

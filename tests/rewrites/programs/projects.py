@@ -124,7 +124,7 @@ def _model(expand):
             classes.append(_class(kind.title(), block))
             block = f"@init self.{kind}_block = {kind.title()}(dim)\nx = self.{kind}_block(x, mask)"
         parts.append(block)
-    has_weights = re.search(r"nn\.(Linear|LayerNorm|Parameter)", "\n".join(classes + parts))
+    has_weights = re.search(r"nn\.(Linear|LayerNorm)", "\n".join(classes + parts))
     parts.append("@init self.head = nn.Linear(dim, dim)")
     if not has_weights or expand.random.random() < 0.5:
         parts.append("x = self.head(x)")
