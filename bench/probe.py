@@ -28,7 +28,7 @@ VARIANTS: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
     "probe": probe,
     "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
 }
-LIMITS = {"probe --light": 1.05, "probe": 1.35}
+LIMITS = {"probe --light": 1.05, "probe": 1.2}
 
 
 def main() -> int:

@@ -153,13 +153,13 @@ class Session:
             yield
             return
         self._is_suspended = True
-        self._unhook_modules.close()
-        try:
-            with self._watcher.suspended():
+        with self._watcher.suspended():
+            self._unhook_modules.close()
+            try:
                 yield
-        finally:
-            self._hook_modules()
-            self._is_suspended = False
+            finally:
+                self._hook_modules()
+                self._is_suspended = False
 
     def _decline_to_compile(self, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Even an idle Dynamo of those versions strips the optimizers of the hooks that count steps.

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 
 from firstfault_probe import probe
+from firstfault_probe.compiling import CAN_STAY_COMPILED
 from probe.helpers import fault_of, records_of, small_model, train
 
 X = torch.arange(6.0).view(2, 3) / 4
@@ -92,7 +93,7 @@ def test_torch_s_own_machinery_gives_what_it_gives_unprobed(action, capsys):
 
 @pytest.mark.parametrize("light", [False, True])
 def test_a_model_can_be_exported_and_the_probe_goes_on_afterwards(light):
-    model, inputs = small_model(), torch.randn(2, 4, 8)
+    model, inputs = nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)), torch.randn(2, 4, 8)
     strict = {"strict": True} if torch.__version__ >= (2, 2) else {}  # Before that there was no other way.
 
     def export_and_train():
@@ -100,7 +101,9 @@ def test_a_model_can_be_exported_and_the_probe_goes_on_afterwards(light):
         assert "softmax" in str(program.graph)
         train(model, 3, lambda step: inputs * (torch.nan if step == 2 else 1))
 
-    assert fault_of(export_and_train, light=light).step == 2
+    record = fault_of(export_and_train, light=light)
+    assert record.kind == ("bad-input" if light else "nan-from-inf")
+    assert record.step == 2 or not CAN_STAY_COMPILED  # Before 2.3, Dynamo strips the hooks that count steps.
 
 
 def test_a_job_s_tensors_are_freed_when_they_would_be_unprobed(either_path):

@@ -31,6 +31,7 @@ class Moment(NamedTuple):
     phase: str
     node: str | None  # the autograd node, in the backward pass
     has_gradients: bool
+    thread: int
     is_replayed: bool  # recorded by autograd within a backward pass, as a checkpoint's second forward pass is
 
 

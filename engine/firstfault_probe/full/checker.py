@@ -131,6 +131,12 @@ class Checker:
                 self._play_tape()
                 self._flow.judge_ends(gradients, updates)
 
+    def thread_ended(self) -> None:
+        # Nothing can be raised from here. A record is printed all the same, and the command ends the process.
+        with contextlib.suppress(NumericFault), self.guarded("a thread"), self._lock:
+            self.settle()
+            self._flow.thread_ended(threading.get_ident())
+
     def finish(self, has_failed: bool) -> None:
         if not self._run.stopped:
             with self.guarded("the last step"), self._lock:

@@ -47,6 +47,11 @@ class Flow:
             if is_due or memory.taint is not taint or memory.is_freed:
                 self._judge_end(taint, is_last_word=is_due)
 
+    def thread_ended(self, thread: int) -> None:
+        """What it left unread was its result."""
+        for taint in [taint for taint in self._unread.values() if taint.thread == thread]:
+            self._judge_end(taint, is_last_word=True)
+
     def finish(self, has_failed: bool) -> None:
         for taint in sorted([*self.ends, *self._unread.values()], key=lambda taint: taint.order):
             if has_failed:  # The test for NaN may be what ended the job.
@@ -98,7 +103,7 @@ class Flow:
         found, moment = classify(call, result), call.moment
         if found is None:
             return None
-        taint = Taint(self._born(found, call, result) if isinstance(found, Birth) else found)
+        taint = Taint(self._born(found, call, result) if isinstance(found, Birth) else found, thread=moment.thread)
         taint.in_gradients, taint.in_optimizer = moment.phase == BACKWARD, moment.phase == OPTIMIZER
         if isinstance(found, Birth):
             # Between the backward pass and the update, this is clipping or a scaler's own check.

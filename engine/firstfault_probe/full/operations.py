@@ -77,6 +77,8 @@ class Operation:
         schema = func._schema
         self.func = func
         self.run = func._op if type(func) is torch._ops.OpOverload else func  # which saves a frame
+        if func is torch.ops.aten.alias.default:
+            self.run = _alias
         self.namespace, _, spelled = schema.name.partition("::")
         self.title = f"{self.namespace}.{spelled}"
         self.name = spelled.removesuffix("_")
@@ -176,6 +178,13 @@ class Operation:
         if name in NEED_POSITIVE:
             return names[NEED_POSITIVE[name]], False
         return (names[DIVISIONS[name]], True) if name in DIVISIONS else None
+
+
+def _alias(value: Any) -> Any:
+    """Forward-mode autograd aliases a Python number. A mode is handed it bare, and torch 2.3 will not take it back."""
+    if not isinstance(value, Tensor):
+        value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+    return torch.ops.aten.alias.default(value)
 
 
 def flatten(values: Any) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -107,9 +108,10 @@ class Recorder:
         is_replayed = node is not None and torch.is_grad_enabled()
         if node is not None and not (is_replayed and run.layers.running):
             place = self._forward_places.of(node) or here(run.layers.current)
-            return Moment(place, run.steps.current, BACKWARD, node.name(), True, is_replayed)
+            return Moment(place, run.steps.current, BACKWARD, node.name(), True, get_ident(), is_replayed)
         phase = OPTIMIZER if run.in_optimizer else FORWARD
-        return Moment(here(run.layers.current), run.steps.current, phase, None, run.has_gradients, is_replayed)
+        place = here(run.layers.current)
+        return Moment(place, run.steps.current, phase, None, run.has_gradients, get_ident(), is_replayed)
 
     def _call(
         self, operation: Operation, moment: Moment, arguments: dict[str, Any], results: list[Tensor], before: Before

@@ -54,6 +54,7 @@ class Taint:
 
     origin: Origin
     order: int = field(default_factory=next_order)
+    thread: int = 0
     in_gradients: bool = False
     in_optimizer: bool = False
     from_model: bool = False  # a model returned it, or what it was computed from

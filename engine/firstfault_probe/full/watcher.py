@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,6 +41,7 @@ class FullWatcher(Watcher):
         self._undo = contextlib.ExitStack()
         self._undo_switch = contextlib.ExitStack()
         self._owner = threading.get_ident()
+        self._thread = threading.local()
         self._uses_compile = False
         self._safe_updates = SafeUpdates()
         self._set_aside: mode.Mode | None = None  # during a safe update
@@ -58,6 +60,8 @@ class FullWatcher(Watcher):
         # Modes belong to a thread, so a thread that runs the model is given its own, for life.
         if threading.get_ident() != self._owner and not torch._C._len_torch_dispatch_stack():
             torch._C._push_on_torch_dispatch_stack(mode.Mode(checker.dispatch))
+            self._thread.life = life = _Life()
+            weakref.finalize(life, checker.thread_ended).atexit = False
         with checker.guarded("the batch"):
             checker.provenance.model_called(all_tensors_in([inputs, named_inputs]))
 
@@ -148,3 +152,7 @@ class FullWatcher(Watcher):
             self._uses_compile = True
             self._switch_on_when_due()
         return compile(*args, **kwargs)
+
+
+class _Life:
+    """Freed when its thread ends."""
