@@ -85,6 +85,8 @@ def test_scores(tmp_path, name):
 WEIGHTS = {
     "of fp32 inputs": ("w = (x @ x.T).softmax(-1)\nreturn w @ x, w.lerp(self.proj(x), 0.5)", False),
     "of a layer's output": ("x = self.proj(x)\nw = (x @ x.T).softmax(-1)\nreturn w @ x, w.lerp(x, 0.5)", True),
+    "of upcast inputs": ("return (x.float() @ x.float().T).softmax(-1) @ x", True),
+    "of upcast inputs, and mixed": ("return (x.float() @ x.float().T).softmax(-1).lerp(self.proj(x), 0.5)", False),
     "cast back to the scores": ("s = x @ x.T\nreturn s.float().softmax(-1).type_as(s).lerp(self.proj(x), 0.5)", False),
 }
 

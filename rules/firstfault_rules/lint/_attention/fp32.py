@@ -28,7 +28,8 @@ from firstfault_rules.lint._rewriting.upcasting import (
 from firstfault_rules.lint._rewriting.withheld import Withheld, need, need_torch, offered_as
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.bounds import FP16_MAX
-from firstfault_rules.lint._tracing.dtypes import Use, dependence_on_dtype, dtype_sources, uses_of
+from firstfault_rules.lint._tracing.dependence import Use, dependence_on_dtype, uses_of
+from firstfault_rules.lint._tracing.dtypes import dtype_sources
 from firstfault_rules.lint._tracing.helpers import Helper, all_callers
 from firstfault_rules.lint._tracing.kinds import sets_dtype
 from firstfault_rules.lint._tracing.operations import PRODUCTS, Operation, literal
@@ -58,6 +59,11 @@ def fp32_fix(sites: Sequence[Site]) -> Fix:
     values = [value for softmax in reach.exposed if (value := _value_of(tracer, softmax.call))]
     if inputs or not operands:
         _cast_back(rewrite, reach, NarrowDtype(rewrite, inputs, values), [*values, *inputs])
+    else:  # only autocast had lowered them, so no tensor has the dtype to cast back to
+        reads = (read.node for read in reach.dtype_reads if not _only_feeds(tracer, read.node, reach.carriers))
+        lowered = (each.call for each in reach.narrow if tracer.context.precision(each.call).dtype != "fp32")
+        for node in (*reads, *lowered):
+            _check_fp32_will_do(tracer, node)
     edits = need(rewrite.edits() or None, "the block around it already switches autocast off, but for another device")
     roles: dict[ast.expr, Role] = {tensor_of(tracer, value): "value" for value in values}
     roles |= {tensor_of(tracer, operand): "query" for operand in operands}
@@ -227,8 +233,12 @@ def _check_autocast_dtype(tracer: Tracer, node: ast.expr, models: list[ast.expr]
     """Under autocast the scores had 16 bits even if q and v have not, so a cast to their dtype may not restore it."""
     model = tracer.context.precision(models[0] if models else node)
     if model.autocast and not model.product and model.origin != model.autocast:
-        place = dependence_on_dtype(uses_of(tracer, node), only_under_autocast=True).place
-        need(place is None, f"under autocast the weights may become fp32, and {place} may need them in 16 bits")
+        _check_fp32_will_do(tracer, node)
+
+
+def _check_fp32_will_do(tracer: Tracer, weights: Node) -> None:
+    place = dependence_on_dtype(uses_of(tracer, weights), only_under_autocast=True).place
+    need(place is None, f"under autocast the weights may become fp32, and {place} may need them in 16 bits")
 
 
 def _returns_weights(helper: Helper) -> bool:

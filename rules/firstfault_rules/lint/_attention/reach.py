@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from firstfault_engine.source.module import last_name
 from firstfault_rules.lint._tracing.bindings import Binding, Node
-from firstfault_rules.lint._tracing.dtypes import Use, can_store_any_dtype
+from firstfault_rules.lint._tracing.dependence import Use, can_store_any_dtype
 from firstfault_rules.lint._tracing.helpers import MAX_HELPER_DEPTH, Helper, helper_of
 from firstfault_rules.lint._tracing.kinds import is_upcast
 from firstfault_rules.lint._tracing.operations import (

@@ -17,7 +17,7 @@ from firstfault_rules.lint._rewriting.upcasting import (
     tensor_of,
 )
 from firstfault_rules.lint._rewriting.withheld import need, need_torch, offered_as
-from firstfault_rules.lint._tracing.dtypes import dependence_on_dtype, uses_of
+from firstfault_rules.lint._tracing.dependence import dependence_on_dtype, uses_of
 from firstfault_rules.lint._tracing.helpers import modules_on_the_way
 from firstfault_rules.lint._tracing.operations import ARITHMETIC, CASTS, SHAPE_READS, SOFTMAXES, VIEWS
 from firstfault_rules.lint._tracing.tracer import Tracer
