@@ -102,11 +102,22 @@ def raw_here(layer: Layer | None) -> RawPlace:
 
 
 def is_called_by_user() -> bool:
-    """Whether the nearest frame outside the probe is the user's own code."""
+    path = _calling_file()
+    return path is not None and _owner(path) == USER
+
+
+def is_called_by_autograd() -> bool:
+    """Whether the engine itself runs the operation, and not Python code. A GPU's engine thread has no frames."""
+    path = _calling_file()
+    return path is None or path.startswith(os.path.dirname(torch.autograd.__file__) + os.sep)
+
+
+def _calling_file() -> str | None:
+    """The file of the nearest frame outside the probe."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(PROBE_FOLDER):
         frame = frame.f_back
-    return frame is not None and _owner(frame.f_code.co_filename) == USER
+    return frame.f_code.co_filename if frame else None
 
 
 def running_code() -> Iterator[CodeType]:

@@ -48,3 +48,37 @@ def test_the_light_probe_does_not_wait_for_the_device_within_a_step():
 
 def test_the_cast_is_the_cause_with_triton_too():
     assert compare(nn.LayerNorm(768).cuda(), torch.randn(2, 768).cuda() * 1e5).verdict == "cast"
+
+
+def test_the_full_probe_does_not_wait_for_the_device_within_a_pass():
+    model, inputs = small_model().cuda(), torch.randn(2, 4, 8).cuda()
+
+    @contextlib.contextmanager
+    def no_waits():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with probe() as session:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with no_waits():
+            loss = model(inputs).sum()
+            torch.autograd.grad(loss, list(model.parameters()))
+        optimizer.step()
+    assert session.run._notes == set()  # A wait in a check would have become a note.
+
+
+def test_a_fault_on_another_stream_is_found():
+    def overflow():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            torch.full((2,), 300.0, device="cuda", dtype=torch.float16).pow(2)
+
+    assert fault_of(overflow).kind == "square-overflow"
+
+
+def test_a_nan_is_reported_before_sampling_from_it_ends_the_device():
+    record = fault_of(lambda: torch.multinomial(torch.tensor([-1.0, 1.0]).cuda().sqrt(), 1))
+    assert record.kind == "invalid-operation"

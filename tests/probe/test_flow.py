@@ -165,6 +165,20 @@ def compared_with_a_threshold():
 
 
 @healthy
+def ranked_first():
+    return (1 / torch.arange(3.0)).topk(2).indices
+
+
+@healthy
+def sliced_off_by_the_model():
+    class Last(nn.Module):
+        def forward(self, x):
+            return (x / x)[-1]
+
+    return Last()(torch.arange(3.0))
+
+
+@healthy
 def nearest_neighbour():
     return (1 / (1 - torch.eye(3))).argmin(1)
 
@@ -404,6 +418,22 @@ def only_a_copy_is_guarded():
     scores = torch.zeros(2) / 0  # born
     scores.nan_to_num()
     return scores.mean().item()
+
+
+@faulty("division-by-zero")
+def a_good_row_is_read_and_then_all_are_printed():
+    rows = torch.tensor([[1.0], [0.0]]) / torch.tensor([[1.0], [0.0]])  # born
+    print(rows[0].sum().item(), rows)
+
+
+@faulty("invalid-operation")
+def predictions_compared_with_a_threshold():
+    return ((small_model()(torch.ones(1, 4, 8)) - 9).sqrt() > 0.5).sum()  # born
+
+
+@faulty("division-by-zero")
+def a_gradient_from_torch_func():
+    return torch.func.grad(lambda x: x.sqrt().sum())(torch.zeros(2))  # born
 
 
 @faulty("log-of-zero")

@@ -173,6 +173,16 @@ def test_running_out_of_memory_in_a_check_costs_only_that_check(broken, tape, mo
     assert "were not checked: MemoryError" in capsys.readouterr().err
 
 
+def test_a_value_is_not_blamed_when_the_check_of_its_removal_fails(monkeypatch, capsys):
+    def guarded_ratio():
+        ratio = torch.zeros(2) / 0
+        monkeypatch.setattr(torch, "aminmax", None)
+        ratio.nan_to_num()
+
+    assert records_of(guarded_ratio) == []
+    assert "aten.nan_to_num were not checked" in capsys.readouterr().err
+
+
 def test_a_copy_for_saving_that_fails_does_not_end_the_job(monkeypatch, tmp_path, capsys):
     def out_of_memory(_):
         raise RuntimeError("out of memory")

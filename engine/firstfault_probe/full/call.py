@@ -32,7 +32,7 @@ class Moment(NamedTuple):
     node: str | None  # the autograd node, in the backward pass
     has_gradients: bool
     thread: int
-    is_replayed: bool  # recorded by autograd within a backward pass, as a checkpoint's second forward pass is
+    is_replayed: bool  # a forward pass within a backward one, as a checkpoint's is
 
 
 class Unreadable(NamedTuple):

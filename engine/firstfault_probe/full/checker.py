@@ -24,7 +24,7 @@ from firstfault_probe.full.headroom import Headroom
 from firstfault_probe.full.host_filters import caller_filters_nan
 from firstfault_probe.full.operations import ALLOCATE, CAST, COMMUNICATE, COMPUTE, READ, SKIP, Operation
 from firstfault_probe.full.provenance import Provenance
-from firstfault_probe.full.recorder import Before, Recorder
+from firstfault_probe.full.recorder import Before, Recorder, has_values
 from firstfault_probe.record import NumericFault
 from firstfault_probe.run import Run
 from firstfault_probe.tensors import (
@@ -114,10 +114,13 @@ class Checker:
                 self._add([self._recorder.use(purpose, all_tensors_in(value))])
 
     def note_shown(self, tensor: Tensor) -> None:
-        if not self.is_idle:
-            if tensor.dtype is torch.bool:
+        if self.is_idle and not self._memories.known:
+            return
+        is_deferring = self._reader.is_deferring
+        with self.guarded("a printed tensor"):
+            if tensor.dtype is torch.bool and not self.is_idle:
                 self.note_use(Purpose.BRANCH, ())
-            elif tensor.dtype in FLOATS:
+            elif tensor.dtype in FLOATS and has_values(tensor) and (is_deferring or self._memories.is_marked(tensor)):
                 self.note_use(Purpose.FILTERED if caller_filters_nan() else Purpose.SHOWN, tensor)
 
     def note_unchecked(self, value: Any) -> None:
@@ -128,8 +131,9 @@ class Checker:
         """Read the tape back, and judge the values that have come to an end."""
         if self.is_on and not self._run.stopped:
             with self.guarded("a step"), self._lock:
-                self._play_tape()
-                self._flow.judge_ends(gradients, updates)
+                if not _is_capturing():
+                    self._play_tape()
+                    self._flow.judge_ends(gradients, updates)
 
     def thread_ended(self) -> None:
         # Nothing can be raised from here. A record is printed all the same, and the command ends the process.
@@ -156,6 +160,7 @@ class Checker:
     def _note_failure(self, subject: str, error: Exception) -> None:
         if isinstance(error, NumericFault):
             raise error
+        self._flow.ends.clear()  # The operation may have been the one that removed them.
         self._run.note(f"some results of {subject} were not checked: {type(error).__name__}")
 
     def _is_plainly_finite(self, operation: Operation, args: tuple[Any, ...], result: Any) -> bool:
@@ -237,8 +242,6 @@ class Checker:
                 self._flow.follow(entry)
 
     def _play_tape(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
-            return
         tape, self._tape = self._tape, []
         self._memories.sweep()
         self._reader.read_back()
@@ -247,6 +250,11 @@ class Checker:
                 self._flow.follow(entry)
             except Exception as error:
                 self._note_failure(entry.operation.title if isinstance(entry, Call) else entry.purpose.value, error)
+
+
+def _is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which a read-back would break."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager

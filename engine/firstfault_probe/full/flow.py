@@ -85,7 +85,10 @@ class Flow:
         if call.operation.name == "abs":  # The first half of isfinite, which may look at what has been dealt with.
             is_end &= any(taint in self.ends for _, taint in suspects)
         for result, taint in zip(results, taints):
-            self._write(call, result, taint, is_end)
+            # Of `topk` or `sort`, the code may want only the indices, and an infinity has its place in them.
+            is_ranked = call.operation.has_one_result and call.operation.role == operations.MOVE and not result.has_nan
+            is_spare = is_ranked and taint is not None and taint.origin.source is Source.UNDEFINED
+            self._write(call, result, taint, is_end and not is_spare)
         for operand, taint in suspects:
             if operand.is_finite:
                 self.ends.pop(taint, None)  # The code took a slice that leaves it out.
@@ -177,6 +180,7 @@ class Flow:
     def _inspected(self, call: Call, operand: Snapshot, taint: Taint) -> None:
         """The operation gave bools or indices."""
         is_overflow = taint.origin.source is Source.OVERFLOW
+        is_prediction = taint.from_model or operand.requires_grad
         if call.operation.role == operations.MOVE and call.results and call.results[0].memory is operand.memory:
             self.ends.pop(taint, None)  # It was never a number, and is read as bytes again.
         elif _tests_for_nan(call) or is_overflow:
@@ -184,7 +188,7 @@ class Flow:
             taint.is_trained_on = operand.requires_grad and call.moment.place.layer is None
             if not (is_overflow or taint.from_model or taint.in_gradients):
                 self._tested.append(taint)
-        elif not operand.has_nan or taint.is_tested or (call.operation.is_pointwise and not taint.from_model):
+        elif not operand.has_nan or taint.is_tested or (call.operation.is_pointwise and not is_prediction):
             # An infinity compares and sorts as it should, and NaN fails a comparison, as a filter wants.
             taint.origin.removed_at = next_order()
             self.ends.pop(taint, None)
@@ -207,20 +211,25 @@ class Flow:
             if taint is None or not taint.origin.is_suspect:
                 if purpose is Purpose.LOSS and not value.is_finite:
                     self._reached_loss(use, value)
-            elif purpose is Purpose.OUTPUT:
-                taint.from_model = True
             elif value.is_finite:
                 self.ends.pop(taint, None)
-            elif purpose is Purpose.BATCHED:
-                if not taint.origin.was_only_met:  # The data's own NaN is judged in the process that trains.
-                    self._report(taint)
-            elif purpose in (Purpose.LOSS, Purpose.REQUIRED) or _is_no_metric(taint, value):
-                self._report(taint)
             else:
-                taint.is_shown = True
-                taint.is_handled |= purpose is Purpose.FILTERED and not (taint.from_model or value.requires_grad)
+                self.ends[taint] = value.memory  # It is here, whatever else was done with it before.
+                self._put_to_use(purpose, value, taint)
         if purpose in (Purpose.LOSS, Purpose.OUTPUT):
             self._went_on(to_loss=purpose is Purpose.LOSS)
+
+    def _put_to_use(self, purpose: Purpose, value: Snapshot, taint: Taint) -> None:
+        if purpose is Purpose.OUTPUT:
+            taint.from_model = True
+        elif purpose is Purpose.BATCHED:
+            if not taint.origin.was_only_met:  # The data's own NaN is judged in the process that trains.
+                self._report(taint)
+        elif purpose in (Purpose.LOSS, Purpose.REQUIRED) or _is_no_metric(taint, value):
+            self._report(taint)
+        else:
+            taint.is_shown = True
+            taint.is_handled |= purpose is Purpose.FILTERED and not (taint.from_model or value.requires_grad)
 
     def _branched(self) -> None:
         for taint in self._tested:

@@ -16,7 +16,7 @@ from firstfault_probe.full.readings import Reader, Reading
 from firstfault_probe.full.saving import MAX_SAVED_BYTES
 from firstfault_probe.full.snapshot import FINITE, Snapshot
 from firstfault_probe.full.taint import Label, Memories, Source
-from firstfault_probe.places import here
+from firstfault_probe.places import here, is_called_by_autograd
 from firstfault_probe.run import Run
 from firstfault_probe.tensors import ALL_FLOATS, FLOAT8S, Extent, extent_on_device, is_dense
 
@@ -83,8 +83,10 @@ class Recorder:
             self.memories.of(storage).label = Label(Source.BLANK, place, self._checksum(tensor), storage.nbytes())
 
     def use(self, purpose: Purpose, tensors: list[Tensor]) -> Use:
-        look = self._snapshot if purpose is Purpose.OUTPUT else self._operand
-        return Use(purpose, self._moment(), [look(tensor, "") for tensor in tensors if _has_floats(tensor)])
+        tensors = [tensor for tensor in tensors if _has_floats(tensor)]
+        if purpose is not Purpose.LOSS and not self.reader.is_deferring:
+            tensors = [tensor for tensor in tensors if self.memories.is_marked(tensor)]
+        return Use(purpose, self._moment(), [self._operand(tensor, "") for tensor in tensors])
 
     def overwritten(self, operation: Operation, tensor: Tensor) -> None:
         """Note that an operation has written to `tensor`, which may be one slice of its storage."""
@@ -105,7 +107,7 @@ class Recorder:
     def _moment(self) -> Moment:
         run = self._run
         node = torch._C._current_autograd_node()
-        is_replayed = node is not None and torch.is_grad_enabled()
+        is_replayed = node is not None and torch.is_grad_enabled() and not is_called_by_autograd()
         if node is not None and not (is_replayed and run.layers.running):
             place = self._forward_places.of(node) or here(run.layers.current)
             return Moment(place, run.steps.current, BACKWARD, node.name(), True, get_ident(), is_replayed)
