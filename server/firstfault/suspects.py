@@ -76,7 +76,7 @@ def _rules_in_question(file: Path, cause: Cause) -> Sequence[str]:
 def _suspect_at(found: Finding, cause: Cause, linter: Linter) -> Iterator[Suspect]:
     """The finding with its fixes, unless an edit during the search has taken it away."""
     for finding in linter.lint_file(Path(found.path)).findings:
-        if finding.model_copy(update={"fixes": found.fixes}) == found:
+        if finding.model_copy(update={"fixes": found.fixes, "withheld": found.withheld}) == found:
             # The light probe sees only where a bad value arrived, and so confirms nothing.
             saw_operation = cause.id.startswith(_PROBE_PREFIX) and cause.confidence == "confirmed"
             proven = saw_operation and _is_at_frame(finding, cause)

@@ -67,3 +67,9 @@ def test_without_a_warning_the_hints_of_every_file_count(sample_project, linted)
     (sample_project / "train.py").unlink()
     report = firstfault.diagnose([sample_project / "failed_run.log"], source=sample_project)
     assert sorted(suspected(report)) == ["model.py", "unused.py"]
+
+
+def test_a_finding_with_a_withheld_fix_is_a_suspect_too(sample_project):
+    (sample_project / "requirements.txt").write_text("torch==1.13.1\n")
+    [suspect] = firstfault.diagnose_text(RECORD, source=sample_project).suspects
+    assert ("scaled_dot_product_attention" in suspect.finding.withheld[0].title, bool(suspect.diff)) == (True, True)
