@@ -52,7 +52,8 @@ OTHERS = """
     torch.linalg.matrix_norm(a); torch.linalg.inv(a); torch.linalg.solve(a, b); torch.linalg.svdvals(a)
     torch.linalg.qr(a)[0]; torch.linalg.svd(a)[0]; torch.linalg.eigh(a)[0]
     torch.testing.assert_close(a, b, atol=9, rtol=9); torch.matmul(a, b, out=c.clone()); torch.exp(a, out=b.clone())
-    a @ b; a ** 2; a * b; a.mean() * b; a.sum(0) * b; a.softmax(0, dtype=b.dtype); a.mean(0); a < b
+    a @ b; a ** 2; a * b; a.mean() * b; a[0, 0] * b
+    a.sum(0) * b; a.softmax(0, dtype=b.dtype); a.mean(0); a < b
     F.linear(a, c, b[0]); F.bilinear(a, c, b[None]); F.prelu(a, b[0]); F.embedding(i, a); F.glu(a[:2], 0)
     F.softmin(a, 0); F.threshold(a, 0.5, 0); F.one_hot(i); F.pad(a, (1, 1)); F.pad(a[None], (1, 1), mode="reflect")
     F.conv1d(a[None], b[None]); F.conv2d(a[None, None], b[None, None]); F.conv_transpose1d(a[None], b[:, None])

@@ -31,6 +31,8 @@ MENDED = {
     "out = torch.zeros_like(x)\nout.index_add_(0, index, y * 2)": "(0, index, (y * 2).to(out.dtype))",
     "out = x.clone()\nout[index] = y": "out[index] = y.to(out.dtype)",
     "out = x.new_zeros(3, 4)\nout[index, :] = y": "out[index, :] = y.to(out.dtype)",
+    "(y * F.mse_loss(x, x)).lerp(x, 0.5)": ".to(x.dtype)).lerp(x, 0.5)",
+    "(x[0, 0] * y).lerp(x, 0.5)": ".to(x.dtype)).lerp(x, 0.5)",
     "x.scatter(0, index[None], src=y)": "src=y.to(x.dtype)",
     "torch.lerp(x, y, 0.5)": "torch.lerp(x, y.to(x.dtype), 0.5)",
     "torch.lerp(x * 2, y, 0.5)": "torch.lerp(x * 2, y.float(), 0.5)",
@@ -72,6 +74,13 @@ WITHHELD = {
     "torch.save(model, 'whole.pt')": ([], "saves would change"),
     "model.register_forward_hook(print)": ([], "register_forward_hook"),
     "model(torch.load('half.pt'))": (["autocast"], "a dtype that the code does not show and bf16"),
+    "model(torch.load('half.pt').exp() * model[0].weight)": (["autocast"], "a dtype that the code does not show"),
+    "y.masked_fill(y > 0, torch.finfo(x.dtype).min)": (["bf16"], "cannot hold the number"),
+    "z = x.float() @ x.float().T + y.sum()\nz[0] = -1e9": (["bf16"], "cannot hold the number"),
+    "assert isinstance(x, torch.HalfTensor)": ([], "checks a dtype"),
+    "torch.jit.trace(model, x)(x)": (["bf16"], "would run under autocast"),
+    "mix = x.lerp\nmix(y, 0.5)": (["bf16"], "needs one dtype"),
+    "model(torch.load('half.pt').exp() + y)": (["autocast"], "a dtype that the code does not show"),
     "import timeit\ntimeit.timeit(lambda: x.view(torch.int16))": ([], "`view`"),
 }
 
@@ -281,6 +290,14 @@ def test_only_what_the_pinned_torch_has_is_written(tmp_path, pin, device, made):
         assert f"scaler = {made}\n" in fixed["autocast"]
     else:
         assert not fixed and all("needs torch 1.10" in reason for reason in reasons)
+
+
+def test_the_title_tells_of_an_optimizer_that_is_saved(tmp_path):
+    source = TRAINING.format("loss = model(x).mean()")
+    source += "torch.save([model.state_dict(), optimizer.state_dict()], 'last.pt')"
+    [finding] = lint(tmp_path, {"train.py": source}, "optimizer-half")
+    assert finding.fixes[0].title.endswith("; line 15 of train.py then saves fp32")
+    assert "v.half()" in apply_edits(source, finding.fixes[0].edits)
 
 
 def test_no_scaler_is_given_fp16_parameters(tmp_path):

@@ -148,6 +148,8 @@ _add("addcdiv addcmul atan2 bilinear cross dot grid_sample index_put scatter_add
 _add("cat concat concatenate stack column_stack dstack hstack vstack roll index_copy", cpu="widest")
 _add("binary_cross_entropy", cuda="refused")
 
+LARGEST = {"fp16": 65504.0, "bf16": 3.3895e38, "fp32": 3.4028e38, "fp64": 1.797e308}
+
 # The layers of torch.nn whose function is not their own name in snake case.
 LAYER_FUNCTIONS = {
     "BCELoss": "binary_cross_entropy",
@@ -170,7 +172,8 @@ LAYER_FUNCTIONS = {
 TOLERANT_LIBRARIES = (
     "builtins.", "logging.", "warnings.", "pprint.", "tqdm.", "loguru.", "wandb.", "mlflow.", "torchinfo.",
     "transformers.", "accelerate.", "peft.", "trl.", "diffusers.", "timm.", "einops.", "torchmetrics.",
-    "torch.nn.init.", "torch.nn.utils.", "torch.optim.", "torch.utils.data.", "torch.utils.tensorboard.",
+    "torch.nn.init.", "torch.nn.utils.clip_grad", "torch.nn.utils.rnn.",
+    "torch.optim.", "torch.utils.data.", "torch.utils.tensorboard.",
     "torch.autograd.grad", "torch.autograd.backward", "torch.is_", "torch.cuda.", "torch.distributed.all_reduce",
     "torch.distributed.broadcast", "torch.distributed.reduce",
 )  # fmt: skip
@@ -191,6 +194,7 @@ SAVERS = frozenset(
         "savez",
         "savez_compressed",
         "tofile",
+        "tobytes",
         "dump",
         "export",
         "push_to_hub",

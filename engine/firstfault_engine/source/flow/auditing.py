@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from firstfault_engine.source.editing.documents import Texts
@@ -14,8 +14,8 @@ from firstfault_engine.source.findings import TextEdit
 from firstfault_engine.source.flow.entries import definitions_at
 from firstfault_engine.source.flow.index import Index
 from firstfault_engine.source.flow.interpreter import follow_for_audit
-from firstfault_engine.source.flow.ledger import Audit, Conflict, Use
-from firstfault_engine.source.flow.machine import MAX_STEPS
+from firstfault_engine.source.flow.ledger import Audit, Conflict, Notes, Use
+from firstfault_engine.source.flow.machine import MAX_STEPS, OutOfSteps
 from firstfault_engine.source.flow.pausing import Pause
 from firstfault_engine.source.flow.trace import Entry, Trace
 from firstfault_engine.source.module import FunctionNode, Module, statements
@@ -50,25 +50,23 @@ class Auditor:
         for (name, cell), edits in by_text(self._edits).items():
             parts = texts.setdefault(Path(name), dict(self._workspace.texts(Path(name))))
             parts[cell] = apply_edits(parts[cell], edits)
-        return {
-            path: Module(path, parts[None]) if None in parts else notebook_module(path, list(parts.values()))[0]
-            for path, parts in texts.items()
-        }
+        return {path: _parsed(path, tuple(parts.values()), None in parts) for path, parts in texts.items()}
 
-    def conflicts(self) -> list[Conflict] | None:
-        """On every run through the edited code. None if they cannot all be followed to their ends."""
+    def conflicts(self) -> Iterator[Conflict]:
+        """On every run through the edited code, each followed only when its turn comes. Raises OutOfSteps."""
         traces = dict(self._runs())
         if sum(trace.steps for trace in traces.values()) > MAX_STEPS:
-            return None
-        key = (self._torch_version, *((e.path, e.cell, e.start, e.end, e.new_text) for e in self._edits))
-        found: list[Conflict] = []
+            raise OutOfSteps
+        edits = tuple((edit.path, edit.cell, edit.start, edit.end, edit.new_text) for edit in self._edits)
         for entry, trace in traces.items():
-            if key not in trace.conflicts:
-                trace.conflicts[key] = self._conflicts_from(entry, trace)
-            if (more := trace.conflicts[key]) is None:
-                return None
-            found += more
-        return found
+            for device in ("cuda", "cpu"):
+                after = self._notes(entry, trace, device, edits)
+                if any(use.objection for use in after.uses):
+                    before = self._notes(entry, trace, "cuda", ())
+                    before = self._notes(entry, trace, device, ()) if before.needed_device else before
+                    yield from _compare(before.uses, after.uses, self._origins)
+                if not after.needed_device:
+                    break
 
     def _runs(self) -> Iterator[tuple[Entry, Trace]]:
         for (name, cell), edits in by_text(self._edits).items():
@@ -86,23 +84,6 @@ class Auditor:
                 if any(span[0] in lines or span[2] in lines for span in trace.sightings.get(path, ())):
                     yield entry, trace
 
-    def _conflicts_from(self, entry: Entry, trace: Trace) -> list[Conflict] | None:
-        found: list[Conflict] = []
-        for device in ("cuda", "cpu"):
-            audit = Audit(self.edited, device, self._torch_version)
-            if (after := self._follow(entry, audit)) is None:
-                return None
-            if any(use.objection for use in after):
-                key = device, self._torch_version
-                if key not in trace.audited:
-                    trace.audited[key] = self._follow(entry, Audit({}, *key))
-                if (before := trace.audited[key]) is None:
-                    return None
-                found += _compare(before, after, self._origins)
-            if not audit.needed_device:
-                break
-        return found
-
     @cached_property
     def _origins(self) -> dict[Path, dict[int, int]]:
         return {path: _line_origins(self._original(path).text, new.text) for path, new in self.edited.items()}
@@ -112,12 +93,24 @@ class Auditor:
         assert module is not None  # it has been followed
         return module
 
-    def _follow(self, entry: Entry, audit: Audit) -> _Uses | None:
-        original = self._original(entry.path)
-        module = audit.edited.get(entry.path, original)
-        line = dict(zip(_definition_lines(original), _definition_lines(module), strict=True))[entry.line]
-        is_whole = follow_for_audit(self._workspace, module, definitions_at(module, line) or [], audit, self._pause)
-        return tuple(audit.uses) if is_whole else None
+    def _notes(self, entry: Entry, trace: Trace, device: str, edits: tuple[object, ...]) -> Notes:
+        """Of the edited program, or with no `edits` of the original. Many findings share one fix, so they are kept."""
+        key = device, self._torch_version, edits
+        if key not in trace.audits:
+            audit = Audit(self.edited if edits else {}, device, self._torch_version)
+            original = self._original(entry.path)
+            module = audit.edited.get(entry.path, original)
+            line = dict(zip(_definition_lines(original), _definition_lines(module), strict=True))[entry.line]
+            is_whole = follow_for_audit(self._workspace, module, definitions_at(module, line) or [], audit, self._pause)
+            trace.audits[key] = Notes(tuple(audit.uses), audit.needed_device) if is_whole else None
+        if (notes := trace.audits[key]) is None:
+            raise OutOfSteps
+        return notes
+
+
+@lru_cache(maxsize=4)
+def _parsed(path: Path, texts: tuple[str, ...], is_file: bool) -> Module:
+    return Module(path, texts[0]) if is_file else notebook_module(path, texts)[0]
 
 
 def _definition_lines(module: Module) -> list[int]:
@@ -152,6 +145,7 @@ def _was_so_before(use: Use, earlier: Sequence[Use]) -> bool:
     return any(old.objection == use.objection and old.dtypes in alike for old in comparable)
 
 
+@lru_cache(maxsize=4)
 def _line_origins(old_text: str, new_text: str) -> dict[int, int]:
     """For each line of the new text, the line of the old that it is, or is most like."""
     old, new = ([line.strip() for line in split_lines(text)] for text in (old_text, new_text))

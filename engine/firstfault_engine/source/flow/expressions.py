@@ -60,6 +60,8 @@ def evaluate(machine: Machine, node: ast.expr) -> Value:
 
 def record(machine: Machine, node: ast.expr, value: Value) -> None:
     # The interpreter's hottest function: a named tuple's own constructor would take much of its time.
+    if machine.audit:
+        return
     frame = machine.frame
     kind = type(value)
     if kind is Tensor:

@@ -12,6 +12,7 @@ Objection = Literal[
     "mixed",  # the operands have to agree, and may not
     "refused",  # by autocast
     "unsupported",  # there is no kernel for the dtype
+    "overflow",  # a number that goes with the value is beyond its dtype
     "unknown",  # nothing is known of what takes the value
     "checked",  # an assertion reads the dtype
     "saved",  # the dtype goes into a file
@@ -36,6 +37,13 @@ class Use(NamedTuple):
     @property
     def dtypes(self) -> tuple[tuple[DTypeName, bool], ...]:
         return tuple((operand.dtype, operand.varies) for operand in self.operands)
+
+
+class Notes(NamedTuple):
+    """What is kept of an audit's run."""
+
+    uses: tuple[Use, ...]
+    needed_device: bool  # an autocast was on whose device the code does not name
 
 
 class Conflict(NamedTuple):

@@ -13,6 +13,7 @@ from firstfault_engine.source.flow.values import (
     INTEGERS,
     NONE,
     NUMBER,
+    UNKNOWN,
     Class,
     Const,
     DType,
@@ -55,8 +56,10 @@ def bind(machine: Machine, function: Function, call: Call) -> Store:
             value = evaluate_in(machine, function.scope, default) if default else None
             if value is None or call.is_open:
                 value = _guess(machine, function, parameter, value)
-        elif type(value) is Opaque and _computes_in_fp16(function) and not machine.audit:
-            value = join(value, guess) if type(guess := _guess(machine, function, parameter, None)) is Tensor else value
+        elif type(value) is Opaque and _computes_in_fp16(machine, function):
+            guess = _guess(machine, function, parameter, None)
+            if type(guess) is Tensor:  # it has the model's dtype now, and keeps it if an edit changes the model's
+                value = join(value, UNKNOWN if machine.audit else guess)
         names[parameter.arg] = value
     if signature.vararg:
         rest = args[len(positional) :]
@@ -83,9 +86,10 @@ def _ends_in_spread_tensor(call: Call) -> bool:
     return bool(written) and isinstance(written[-1], ast.Starred) and type(call.args[-1]) is Tensor
 
 
-def _computes_in_fp16(function: Function) -> bool:
+def _computes_in_fp16(machine: Machine, function: Function) -> bool:
+    """An audit asks of a model in any dtype."""
     receiver = function.receiver
-    is_halved = type(receiver) is Instance and weights_of(receiver).dtype == "fp16"
+    is_halved = type(receiver) is Instance and (machine.audit is not None or weights_of(receiver).dtype == "fp16")
     return is_halved and getattr(function.node, "name", "") in ("forward", "__call__")
 
 

@@ -8,7 +8,13 @@ from firstfault_engine.source.flow.conditions import Condition, branch, conditio
 from firstfault_engine.source.flow.expressions import record
 from firstfault_engine.source.flow.library.casts import assign_data
 from firstfault_engine.source.flow.library.configuration import ENVIRONMENT, set_environment_variable
-from firstfault_engine.source.flow.library.demands import Argument, checked_condition, note_operator, note_unknown
+from firstfault_engine.source.flow.library.demands import (
+    Argument,
+    checked_condition,
+    note_numbers,
+    note_operator,
+    note_unknown,
+)
 from firstfault_engine.source.flow.library.managers import Block
 from firstfault_engine.source.flow.library.operators import binary
 from firstfault_engine.source.flow.machine import NO_GRADIENTS, Call, Exit, Machine
@@ -70,6 +76,9 @@ def assign(machine: Machine, target: ast.expr, value: Value) -> None:
 
 def _note_stored(machine: Machine, target: ast.Subscript, container: Value, key: Value, value: Value) -> None:
     """Numbers and slices copy into a tensor, which converts. Any other index wants the tensor's own dtype."""
+    note_numbers(
+        machine, "an assignment", Argument(container) if type(container) is Tensor else Argument(NONE), [value], target
+    )
     parts = key.items if type(key) is Items and isinstance(target.slice, ast.Tuple) else [key]
     if all(type(option) in (Const, Plain) for part in parts for option in options(part)):
         return

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from firstfault_engine.source.flow.ledger import Conflict, Use
+from firstfault_engine.source.flow.ledger import Notes
 from firstfault_engine.source.flow.values import Const, Tensor
 from firstfault_engine.source.module import Span
 from firstfault_engine.source.precision import LayerUse, Origin, Place, Precision, Site
@@ -56,9 +56,7 @@ class Trace:
     wrapped: dict[int, Place] = field(default_factory=dict)  # where DDP or FSDP takes each module, by its number
     visits: "dict[FunctionName, list[Visit]]" = field(default_factory=dict)  # only to files that an editor has open
     refusals: set[Site] = field(default_factory=set)  # the ways to operators that autocast refuses
-    # What audits from the same entry point found, as many findings share one fix. None if a run did not end.
-    audited: dict[object, tuple[Use, ...] | None] = field(default_factory=dict)
-    conflicts: dict[object, list[Conflict] | None] = field(default_factory=dict)
+    audits: dict[object, Notes | None] = field(default_factory=dict)  # from the same entry point; None if one gave up
     reads_configuration: bool = False
     is_complete: bool = True
     steps: int = 0

@@ -32,7 +32,8 @@ class Tensor(NamedTuple):
     guessed: bool = False  # it may as well be a container of tensors, or None
     stored: bool = False  # a parameter or buffer, which a cast of its module converts
     owner: int | None = None  # for a parameter that a module handed out: that module, in `Machine.instances`
-    varies: bool = False  # it can have a less risky floating dtype as well
+    varies: bool = False  # it can have another floating dtype as well
+    lost_an_axis: bool = False  # in an audit: it may have had only that one, and then acts as a scalar
 
 
 class DType(NamedTuple):

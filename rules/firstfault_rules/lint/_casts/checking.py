@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from firstfault_engine.source.editing.composing import composed
 from firstfault_engine.source.findings import TextEdit
+from firstfault_engine.source.flow.auditing import Auditor
 from firstfault_engine.source.flow.ledger import Conflict, Operand
+from firstfault_engine.source.flow.machine import OutOfSteps
 from firstfault_engine.source.module import Module, last_name
 from firstfault_engine.source.operator_table import OPERATORS
 from firstfault_engine.source.precision import WIDE, Place
@@ -15,7 +17,7 @@ from firstfault_engine.source.rule import Context
 from firstfault_rules.lint._casts.changes import Spot, distinct, where
 from firstfault_rules.lint._casts.switches import means_the_same
 from firstfault_rules.lint._rewriting.rewrite import as_primary
-from firstfault_rules.lint._rewriting.withheld import Withheld, need
+from firstfault_rules.lint._rewriting.withheld import Withheld
 
 _MAX_ROUNDS = 4  # a cast can change what later uses are given
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
@@ -40,10 +42,9 @@ def checked(context: Context, edits: list[TextEdit], is_trained: bool, flag: Spo
     """
     for _ in range(_MAX_ROUNDS):
         auditor = context.auditor(edits)
-        conflicts = need(auditor.conflicts(), "the program is too large to check every use of the values")
         casts: dict[Place, list[TextEdit]] = {}
         remark = ""
-        for conflict in conflicts:
+        for conflict in _conflicts(auditor):
             if mended := _Mending(context, auditor.edited, conflict, flag).casts():
                 casts.setdefault(conflict.use.place, mended)
             elif is_trained and conflict.use.objection == "saved":
@@ -53,7 +54,14 @@ def checked(context: Context, edits: list[TextEdit], is_trained: bool, flag: Spo
         if not casts:
             return Checked(edits, remark)
         edits = composed(edits, distinct(cast for each in casts.values() for cast in each))
-    raise Withheld(_reason(context, conflicts[0]))
+    raise Withheld(_reason(context, conflict))
+
+
+def _conflicts(auditor: Auditor) -> Iterator[Conflict]:
+    try:
+        yield from auditor.conflicts()
+    except OutOfSteps:
+        raise Withheld("the program is too large to check every use of the values") from None
 
 
 class _Mending:
@@ -103,6 +111,7 @@ class _Mending:
         return self._cast(changed, ".half()") if is_halved else self._like(kept)
 
     def _as_they_were_saved(self) -> list[TextEdit]:
+        """Those of the values that can be. The next round tells of the rest."""
         casts = []
         for operand in _changed(self._conflict):
             index, written, count = self._operands.index(operand), self._written(operand), len(self._operands)
@@ -113,13 +122,11 @@ class _Mending:
             was_fp16 = {is_switched_off: True for is_switched_off, _ in earlier}
             was_fp16 |= {is_switched_off: False for is_switched_off, dtype in earlier if dtype != ("fp16", False)}
             if written is None or not was_fp16.get(False):
-                return []
+                continue
             if not operand.is_state and all(was_fp16.values()):
                 casts += _call_on(written, ".half()")
             elif operand.is_state and (test := self._was_halved(written, operand, all(was_fp16.values()))):
                 casts += _around(written, f"{{k: v.half() if {test} else v for k, v in ", ".items()}")
-            else:
-                return []
         return casts
 
     def _was_halved(self, state: _Written, operand: Operand, is_always: bool) -> str | None:
@@ -207,11 +214,13 @@ def _reason(context: Context, conflict: Conflict) -> str:
         case "mixed":
             return f"{name} on {place} needs one dtype, and would get {_dtypes(use.operands)}"
         case "refused":
-            return f"{name} on {place} would run under autocast, which fails for it on the CPU or on CUDA"
+            return f"{name} on {place} would run under autocast, where it can fail"
         case "unsupported" if use.name == "GradScaler":
             return f"a GradScaler takes only fp32 parameters, and those that {place} updates have {changed}"
         case "unsupported":
             return f"{name} on {place} would get {changed}, which it does not take"
+        case "overflow":
+            return f"{name} on {place} would get {changed}, which cannot hold the number that it is given"
         case "checked":
             return f"{place} checks a dtype that would change"
         case "saved":

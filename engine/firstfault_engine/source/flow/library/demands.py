@@ -1,6 +1,7 @@
 """Notes, for an audit, what operators and code out of view demand of the dtypes that they are given."""
 
 import ast
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from firstfault_engine.source.flow.values import (
     Items,
     Opaque,
     Partial,
+    Plain,
     Table,
     Tensor,
     Value,
@@ -31,6 +33,7 @@ from firstfault_engine.source.flow.values import (
 from firstfault_engine.source.module import last_name
 from firstfault_engine.source.operator_table import (
     ALL,
+    LARGEST,
     NUMPY_LIBRARIES,
     OPERATORS,
     SAVERS,
@@ -59,6 +62,8 @@ def note_call(machine: Machine, name: str, call: Call, is_in_place: bool = False
         note_unknown(machine, name, call)
         return
     positional, named = arguments_of(call, name)
+    if positional:
+        note_numbers(machine, name, positional[0], [*call.args[1:], *call.keywords.values()], call.node)
     if name == "numpy":
         machine.audit.arrays += _operands(machine, positional[0])
     if operator.matched in ((), ALL):
@@ -108,6 +113,31 @@ def note_operator(
         _note(machine, f"{name}_" if is_in_place else name, node, operands, objection)
 
 
+def note_numbers(machine: Machine, name: str, tensor: Argument, values: Sequence[Value], node: ast.expr | None) -> None:
+    """Numbers that are put in a tensor's dtype, such as a fill of -1e9."""
+    given = [option for value in values for option in options(value)]
+    sizes = [LARGEST[dtype] for dtype in LARGEST if limit_of(dtype) in given]
+    sizes += [abs(each.value) for each in given if type(each) is Const and type(each.value) in (int, float)]
+    largest = max(filter(math.isfinite, sizes), default=0)
+    _note(
+        machine,
+        name,
+        node,
+        [o for o in _operands(machine, tensor) if LARGEST.get(o.dtype, largest) < largest],
+        "overflow",
+    )
+
+
+def limit_of(dtype: str) -> Plain:
+    return Plain(f"the largest or the lowest number in {dtype}")
+
+
+def note_tracing(machine: Machine, node: ast.expr | None) -> None:
+    """The weights that autocast caches break a trace."""
+    if machine.autocast and machine.autocast.dtype:
+        _note(machine, "torch.jit.trace", node, [Operand("unknown")], "refused")
+
+
 def note_unknown(machine: Machine, name: str, call: Call) -> None:
     """Code outside the project, by its dotted name, or else by the name that it is called under."""
     if machine.audit is None:
@@ -125,7 +155,13 @@ def note_unknown(machine: Machine, name: str, call: Call) -> None:
     elif name.startswith(NUMPY_LIBRARIES):
         note_operator(machine, "numpy", given, call.node)
     elif not name.startswith(TOLERANT_LIBRARIES) and last not in TOLERANT_METHODS:
-        _note(machine, name, call.node, [each for argument in given for each in _held(machine, argument)], "unknown")
+        _note(
+            machine,
+            name,
+            call.node,
+            [each for argument in given for each in _held(machine, argument, last == "from_numpy")],
+            "unknown",
+        )
 
 
 def note_model(machine: Machine, weights: Tensor, call: Call) -> None:
@@ -217,8 +253,14 @@ def _note(
 def _operands(machine: Machine, argument: Argument) -> Iterator[Operand]:
     """The floating-point tensor that an operator is given, or each of a list."""
     value, node = argument
-    if type(value) is Items:
-        yield from (operand for item in value.items for operand in _operands(machine, Argument(item)))
+    if isinstance(value, Items | Table):
+        items = value.items if isinstance(value, Items) else value.entries.values()
+        yield from (
+            operand
+            for item in items
+            if not isinstance(item, Items | Table)
+            for operand in _operands(machine, Argument(item))
+        )
     elif tensor := as_tensor(value):
         if tensor.dtype != "other":
             yield Operand(tensor.dtype, tensor.varies, machine.place(node) if node else None)

@@ -7,7 +7,13 @@ from dataclasses import replace
 from firstfault_engine.source.flow.library import command_line, configuration, frameworks, managers, optimizers, python
 from firstfault_engine.source.flow.library.autocast import is_autocast, make_autocast, set_default, set_enabled
 from firstfault_engine.source.flow.library.casts import CAST_METHODS, cast_module, cast_tensor, requested_dtype
-from firstfault_engine.source.flow.library.demands import note_model, note_unknown, note_unscaling
+from firstfault_engine.source.flow.library.demands import (
+    limit_of,
+    note_model,
+    note_tracing,
+    note_unknown,
+    note_unscaling,
+)
 from firstfault_engine.source.flow.library.dtypes import DTYPES, as_dtype, promote_types
 from firstfault_engine.source.flow.library.modules import (
     as_parameter,
@@ -112,6 +118,7 @@ def call_function(machine: Machine, name: str, call: Call) -> Value:
     if name in (command_line.PARSER, managers.EXIT_STACK) or last in ("GradScaler", "ShardedGradScaler"):
         return machine.new_instance(call.node, name, False)
     if package == "torch" and ("scheduler" in name or namespace.startswith(("torch.cuda", "torch.nn.utils"))):
+        note_unknown(machine, name, call)
         return Opaque(last)
     return call_unknown(machine, Opaque(last), call, name)
 
@@ -202,6 +209,8 @@ def _call_on_instance(machine: Machine, instance: Instance, name: str, call: Cal
     first = call.get(0) or NONE
     if optimizers.PARAMETERS in instance.attributes and name == "step":
         optimizers.step(machine, instance, call.node)
+    elif optimizers.PARAMETERS in instance.attributes and name == "state_dict" and machine.audit:
+        return optimizers.state_of(machine, instance)
     elif instance.library.endswith("GradScaler"):
         if machine.audit and type(first) is Instance:
             note_unscaling(machine, optimizers.parameters_of(first), call.node)
@@ -274,6 +283,8 @@ def _finfo(machine: Machine, call: Call) -> Value:
     limits = {"max": largest, "min": -largest, "eps": eps, "tiny": tiny, "smallest_normal": tiny}
     follows_a_tensor = given and not dtype.literal
     known: dict[str, Value] = {name: NUMBER if follows_a_tensor else Const(limit) for name, limit in limits.items()}
+    if machine.audit:
+        known |= dict.fromkeys(("max", "min"), limit_of(dtype.dtype))
     return Table(known | {"bits": Const(32 if dtype.dtype == "fp32" else 16)})
 
 
@@ -318,6 +329,7 @@ def _save(machine: Machine, call: Call) -> Value:
 
 def _trace(machine: Machine, call: Call) -> Value:
     model, given = python.first_argument(machine, call), call.get(1, "example_inputs")
+    note_tracing(machine, call.node)
     if machine.audit and given:
         machine.call(model, Call(call.node, given.items if type(given) is Items else [given]))
     return model

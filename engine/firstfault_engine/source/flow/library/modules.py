@@ -89,8 +89,7 @@ def set_up_layer(machine: Machine, layer: Instance, call: Call) -> None:
     dtype = as_dtype(machine, call.get(None, "dtype"), call.node)
     if dtype and (dtype.dtype != "unknown" or not machine.supposed_weights):
         cast_module(machine, layer, dtype, call.node)
-    if "eps" in call.keywords:
-        layer.attributes["eps"] = call.keywords["eps"]
+    layer.attributes |= {name: call.keywords[name] for name in ("eps", "reduction") if name in call.keywords}
     if kind.endswith("Loss") and type(weight := call.get(0, "weight")) is Tensor:
         layer.attributes["weight"] = as_parameter(machine, weight, is_learned=False)
     if False in constants(call.get(None, "elementwise_affine", "affine")) and "Batch" not in kind:
@@ -151,9 +150,9 @@ def run_module(machine: Machine, module: Instance, call: Call, code: object, bod
     if AUTOCAST in module.attributes:
         machine.set_autocast(outer)
         result = result._replace(dtype="fp32", origin=None) if type(result) is Tensor else result
-    if not machine.running:
+    if not machine.running and not machine.audit:
         machine.results_of_modules.clear()
-    elif module.kind and as_tensor(result):
+    elif machine.running and module.kind and as_tensor(result):
         machine.results_of_modules[key] = result
     return result
 
@@ -207,7 +206,8 @@ def _forward(machine: Machine, layer: Instance, call: Call) -> Value:
         leader = weights if given.dtype == "unknown" else given
         result = Tensor(leader.dtype, leader.origin, unscaled=given.unscaled, varies=leader.varies)
         return under_autocast(machine, operation, result)
-    return compute(machine, operation, call.args or [value], call.node)
+    reduction = [layer.attributes["reduction"]] if "reduction" in layer.attributes and machine.audit else []
+    return compute(machine, operation, [*(call.args or [value]), *reduction], call.node)
 
 
 def _note_layer(machine: Machine, layer: Instance, operation: str, call: Call) -> None:

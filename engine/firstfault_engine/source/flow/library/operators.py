@@ -122,6 +122,9 @@ def unary(kind: ast.unaryop, operand: Value) -> Value:
 
 
 def subscript(machine: Machine, container: Value, key: Value, is_slice: bool = False) -> Value:
+    if machine.audit and type(container) is Tensor and not is_slice and not container.guessed:
+        parts = key.items if type(key) is Items else [key]
+        return container._replace(lost_an_axis=NONE not in parts and not any(map(as_tensor, parts)))
     if type(container) in (Tensor, Plain, Class):
         return container
     if type(container) is Either:
@@ -148,7 +151,12 @@ def subscript(machine: Machine, container: Value, key: Value, is_slice: bool = F
             return machine.attribute(container, key.value)
     if container == ENVIRONMENT:
         return environment_variable(machine, key)
-    return container if type(container) is Library and container.name.startswith("typing.") else Opaque()
+    if type(container) is Library and container.name.startswith("typing."):
+        return container
+    item = Opaque()
+    if machine.audit and type(container) is Library:  # such as an activation from a table of them
+        machine.audit.makers[item] = container.name
+    return item
 
 
 def table_item(table: Table, key: Value, default: Value | None) -> Value:

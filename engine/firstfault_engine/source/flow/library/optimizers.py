@@ -13,6 +13,7 @@ from firstfault_engine.source.flow.values import (
     Const,
     Instance,
     Items,
+    Opaque,
     Table,
     Tensor,
     Value,
@@ -44,6 +45,12 @@ def parameters_of(optimizer: Instance) -> list[Tensor]:
     if MASTER_WEIGHTS in optimizer.attributes or type(parameters) is not Items:
         return []
     return [parameter for parameter in parameters.items if type(parameter) is Tensor]
+
+
+def state_of(machine: Machine, optimizer: Instance) -> Table:
+    """An optimizer keeps its state in the dtypes of its parameters."""
+    now = (p if p.owner is None else weights_of(machine.instances[p.owner]) for p in parameters_of(optimizer))
+    return Table({Opaque(): Tensor(each.dtype, guessed=True) for each in now}, exact=False)
 
 
 def hand_over(machine: Machine, value: Value) -> None:

@@ -11,7 +11,8 @@ from firstfault_engine.source.flow.library.configuration import (
     section_item,
     set_environment_variable,
 )
-from firstfault_engine.source.flow.library.dtypes import as_dtype
+from firstfault_engine.source.flow.library.demands import note_read
+from firstfault_engine.source.flow.library.dtypes import DTYPES, as_dtype
 from firstfault_engine.source.flow.library.modules import COMPUTED, set_computed_attribute
 from firstfault_engine.source.flow.library.operators import table_item
 from firstfault_engine.source.flow.library.tensors import compute
@@ -195,6 +196,10 @@ def _isinstance(machine: Machine, call: Call) -> Value:
     if len(call.args) != 2:
         return Opaque()
     kinds = call.args[1].items if type(call.args[1]) is Items else [call.args[1]]
+    if any(
+        type(kind) is Library and kind.name.rpartition(".")[2] in DTYPES and "Tensor" in kind.name for kind in kinds
+    ):
+        note_read(machine, call.args[0], "dtype")  # as with `torch.HalfTensor`
     answers = set()
     for value in options(call.args[0]):
         each = {_is_a(machine, value, kind) for kind in kinds}

@@ -19,6 +19,7 @@ from firstfault_engine.source.flow.values import (
     Const,
     DType,
     Items,
+    Method,
     Opaque,
     Role,
     Tensor,
@@ -29,7 +30,7 @@ from firstfault_engine.source.flow.values import (
     weights_of,
 )
 from firstfault_engine.source.operator_table import OPERATORS
-from firstfault_engine.source.precision import WIDE, LayerUse, Place, Site
+from firstfault_engine.source.precision import NARROW, WIDE, LayerUse, Place, Site
 
 VIEWS = names(
     "view reshape transpose permute contiguous flatten unflatten squeeze unsqueeze expand expand_as view_as reshape_as "
@@ -61,6 +62,8 @@ def tensor_attribute(machine: Machine, tensor: Tensor, name: str) -> Value:
         return Const("cpu")
     if name in ("shape", "ndim", "device"):
         return NUMBER
+    if machine.audit and name in OPERATORS and not tensor.guessed:
+        return Method(tensor, name)
     if name == "indices":
         return INTEGERS
     return (
@@ -116,8 +119,10 @@ def operate(machine: Machine, name: str, call: Call) -> Value:
     written = subject if is_in_place else as_tensor(call.get(None, "out"))
     leader = written or (subject if name in _KEEP_FIRST_DTYPE else None)
     result = compute(machine, name, given, call.node, leader, is_in_place=written is not None)
-    if name in _REDUCTIONS and len(call.args) + len(call.keywords) == 1:
+    if name in _REDUCTIONS and len(call.args) + len(call.keywords.keys() - {"p", "ord", "dtype", "unbiased"}) == 1:
         result = result._replace(scalar=True)
+    elif name in _REDUCTIONS and machine.audit and "keepdim" not in call.keywords:
+        result = result._replace(lost_an_axis=True)
     stated = as_dtype(machine, call.get(2 if name == "softmax" else None, "dtype"), call.node)
     if stated and stated.dtype != result.dtype:
         result = result._replace(dtype=stated.dtype, origin=stated.origin)
@@ -135,6 +140,9 @@ def compute(
     """The result of an operation. It has the dtype of its `leader`, or else the widest among its operands."""
     operands = list(_tensors(given))
     result = promote(operands, given)
+    first = next((operand for operand in operands if operand.dtype != "other" and not operand.learned), None)
+    if machine.audit and first and first.dtype == "unknown" and result.dtype in NARROW:
+        result = result._replace(dtype="unknown")  # an input from out of view; a later operand is mostly a mask
     if leader is not None:
         result = result._replace(dtype=leader.dtype, origin=leader.origin, varies=leader.varies)
     for operand in operands:
@@ -151,6 +159,8 @@ def compute(
         result = result._replace(casts=frozenset(), bounded=True)
     if role := _role(name, operands, len(given)):
         result = result._replace(role=role)
+    if machine.audit and (name == "dot" or name.endswith(("_loss", "entropy"))) and Const("none") not in given:
+        result = result._replace(scalar=True)
     if policy_of(machine.autocast, name) == "widest" and leader and not is_in_place:
         widest = promote(operands, given)
         return result._replace(dtype=widest.dtype, origin=widest.origin, varies=widest.varies)
@@ -195,6 +205,7 @@ def promote(operands: Sequence[Tensor], given: Sequence[Value]) -> Tensor:
             product,
             scalar=only.scalar,
             varies=only.varies,
+            lost_an_axis=only.lost_an_axis,
         )
     wide = [tensor for tensor in floats if not tensor.scalar] or floats
     dtypes = {tensor.dtype for tensor in wide}
@@ -209,9 +220,15 @@ def promote(operands: Sequence[Tensor], given: Sequence[Value]) -> Tensor:
         learned=all(tensor.learned for tensor in floats),
         product=bool(activations) and all(tensor.product for tensor in activations),
         scalar=leader.scalar,
-        varies=all(tensor.varies for tensor in wide if tensor.dtype == leader.dtype)
-        or (leader.dtype not in WIDE and any(tensor.varies for tensor in wide)),
+        varies=_may_differ(wide, leader),
     )
+
+
+def _may_differ(operands: Sequence[Tensor], leader: Tensor) -> bool:
+    """Whether promotion can give another dtype than that of the leader, as where that turns out to be a scalar."""
+    is_mixed = len({tensor.dtype for tensor in operands} - {"unknown"}) > 1
+    doubts = [(tensor.dtype, tensor.varies or (is_mixed and tensor.lost_an_axis)) for tensor in operands]
+    return (leader.dtype, False) not in doubts if leader.dtype in WIDE else any(doubt for _, doubt in doubts)
 
 
 def _role(name: str, operands: Sequence[Tensor], count: int) -> Role:
@@ -290,7 +307,8 @@ def unknown_result(machine: Machine, call: Call, name: str = "") -> Value:
         return Tensor(machine.autocast.dtype, guessed=True, varies=True)
     if first is None or (autocast and first.dtype == "fp32"):
         return UNKNOWN._replace(unscaled=unscaled) if unscaled else Opaque(name)
-    return Tensor(first.dtype, first.origin, unscaled=unscaled, guessed=True, varies=first.varies)
+    varies = any(tensor.varies or tensor.dtype not in (first.dtype, "unknown", "other") for tensor in operands)
+    return Tensor(first.dtype, first.origin, unscaled=unscaled, guessed=True, varies=varies)
 
 
 def note_use(
