@@ -246,6 +246,8 @@ def test_the_title_speaks_of_fully_masked_rows_only_where_there_can_be_one(tmp_p
         "s = s + self.table[:, :T, :T]\ns = s.masked_fill(pad[:, None, None, :], -math.inf)",
         "s = s + memory[0, :, :15].reshape(T, T, 3).permute(2, 0, 1)\n"
         "s = torch.where(pad.roll(1).logical_xor(pad)[:, None, None], s, -math.inf)",
+        "s += self.table[:, :T, :T].unsqueeze(0)\n"
+        "s = s.masked_fill(pad.logical_xor(pad).unsqueeze(1).unsqueeze(2) == 1, -math.inf)",
         "s[pad[:, None, None, :].expand(B, 3, T, T)] = -math.inf",
         "shift = torch.zeros_like(s)\nshift[0, 1, :, 2] = -math.inf\ns = s + shift",
         "s = (s.view(1, 2, 3, T, T) + memory[:, None, :, :5]).view(-1, 3, T, T)",
@@ -295,6 +297,7 @@ def test_an_old_torch_gets_the_four_axes_that_its_fused_kernels_need(tmp_path, h
         {"scores": "q @ k.mT * self.heads", "end": "return self.drop(s.softmax(-1)) @ v"},
         {"mask": "if pad is not None:\n    s = s.masked_fill(pad[:, None, None, :], -1e9)"},
         {"mask": "if self.is_decoder > 0:\n    s = s / 2\nassert list(s.size()) == [B, self.heads, T, T]"},
+        {"mask": "if pad is not None:\n    s = s.masked_fill(pad[:, None, None, :], -math.inf)"},
         {"mask": TRIANGLES[-1]},
     ],
 )

@@ -82,7 +82,9 @@ def test_the_whole_result(tmp_path):
     """)
     head, tail = source[: source.index("    scores = q")], source[source.index("\n\nattend(") :]
     assert fixed(tmp_path, source, RULE, "sdpa") == head + (
-        "    attended = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=1 / 8)\n"
+        "    attended = F.scaled_dot_product_attention(\n"
+        "        q, k, v, attn_mask=None if bias is None else bias.type_as(q), scale=1 / 8\n"
+        "    )\n"
         "    return attended.flatten(1)\n" + tail
     )
 

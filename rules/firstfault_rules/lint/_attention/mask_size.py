@@ -39,7 +39,7 @@ def check_merged_size(tracer: Tracer, chain: Chain, rank: int | None) -> None:
     """Raises Withheld where the masks are seen to have all of the scores' axes between them, and none has by itself."""
     masks = chain.of_kind("bias", "fill")
     if len(masks) > 1 and rank and rank > 2:
-        shapes = as_called(tracer, chain.product.node)
+        shapes = as_called(tracer, chain.product.node, rank)
         parts = [shapes.shape(step.operand) for step in masks if step.operand and not step.is_indexed]
         parts = [part for part in parts if not part.is_open]
         are_full = [len(shape.sizes) >= rank and ONE not in shape.sizes for shape in (broadcast(parts), *parts)]

@@ -57,7 +57,7 @@ def merge_masks(rewrite: Rewrite, chain: Chain, layout: Layout, query: str, key:
     if first.conditions and rewrite.tracer.context.project_uses(
         "script"
     ):  # where no variable goes from None to a tensor
-        is_as_it_is = len(steps) == 1 and _only_asks_for_none(first, _start(rewrite, chain, first, query))
+        is_as_it_is = len(steps) == 1 and _asked_for_none(rewrite, first) is not None
         may_start &= may_inline and is_as_it_is and not mask.may_fill_rows
     is_all_fills = all(step.kind == "fill" for step in steps)
     mask.is_bool = may_start and is_all_fills and (len(steps) == 1 or not first.conditions)
@@ -66,8 +66,11 @@ def merge_masks(rewrite: Rewrite, chain: Chain, layout: Layout, query: str, key:
     start = _start(rewrite, chain, first, query) if starts_itself else _zeros(rewrite, layout, steps, query, key)
     later = steps[1:] if starts_itself else steps
 
-    is_optional_as_it_is = mask.is_optional and not mask.may_fill_rows and _only_asks_for_none(first, start)
-    if may_inline and not needs_shape and (is_optional_as_it_is or not any(step.conditions for step in steps)):
+    optional = _asked_for_none(rewrite, first) if mask.is_optional and not mask.may_fill_rows else None
+    if may_inline and optional:
+        mask.text = start if start == optional else f"None if {optional} is None else {start}"
+        return mask
+    if may_inline and not needs_shape and not any(step.conditions for step in steps):
         mask.text = whole = reduce(
             lambda text, step: _applied(rewrite, chain, step, text, mask.is_bool, query), later, start
         )
@@ -144,12 +147,16 @@ def _rescales_bias(chain: Chain, step: Step) -> bool:
     return step.kind == "scale" and any(other.kind == "bias" for other in chain.steps[: chain.steps.index(step)])
 
 
-def _only_asks_for_none(step: Step, text: str) -> bool:
-    """The step is all there is to `if mask is not None:`."""
+def _asked_for_none(rewrite: Rewrite, step: Step) -> str | None:
+    """The `mask` of `if mask is not None:`, where the step reads it and is all there is to that."""
     match step.conditions:
-        case [(ast.If(test=test, body=[_], orelse=[]), True)]:
-            return ast.unparse(test) == f"{text} is not None"
-    return False
+        case [(ast.If(test=ast.Compare(left=ast.Name() as mask) as test, body=[_], orelse=[]), True)] if step.operand:
+            is_read = any(isinstance(node, ast.Name) and node.id == mask.id for node in ast.walk(step.operand))
+            return mask.id if is_read and ast.unparse(test) == f"{mask.id} is not None" else None
+        case [(ast.If(test=test, body=[_], orelse=[]), True)] if step.operand:
+            text = rewrite.text(step.operand)
+            return text if ast.unparse(test) == f"{text} is not None" else None
+    return None
 
 
 def _applied(rewrite: Rewrite, chain: Chain, step: Step, mask: str, is_bool: bool, query: str) -> str:

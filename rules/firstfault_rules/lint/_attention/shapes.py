@@ -1,7 +1,8 @@
 """The shapes of tensors and the values of numbers, as far as a function and its class's constructor show them."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from firstfault_engine.source.module import FunctionNode, argument
 from firstfault_rules.lint._attention.sizes import (
@@ -37,7 +38,9 @@ _SAME_SHAPE_LAYERS = {"LayerNorm", "RMSNorm", "GroupNorm", "ReLU", "GELU", "SiLU
 _FACTORIES = {"ones", "zeros", "rand", "randn", "empty"}
 _SAME_NUMBER = {"builtins.float", "tensor", "as_tensor", "float"}
 _ROOTS = {"math.sqrt": 0.5, "numpy.sqrt": 0.5, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
+_MAX_DEPTH = 96
 
+T = TypeVar("T")
 Variable = Binding | str  # a helper's parameter, or the name of a lambda's or a comprehension's
 
 
@@ -49,13 +52,14 @@ class Shapes:
         tracer: Tracer,
         outer: "Shapes | None" = None,
         given: Mapping[Variable, tuple[Shape, Size]] = {},
-        is_guess: bool = False,
+        mask_rank: int | None = None,
     ) -> None:
         self._tracer = tracer
         self._outer = outer
         self._depth: int = outer._depth + 1 if outer else 0
         self._given = given
-        self._is_guess = is_guess
+        self._mask_rank = mask_rank  # if given, a passed-in tensor that gets new axes is taken to end with so many
+        self._reading: list[Node | Binding] = outer._reading if outer else []
         self._shapes: dict[Node | Binding, Shape] = {}
         self._numbers: dict[Node | Binding, Size] = {}
 
@@ -63,14 +67,32 @@ class Shapes:
         if node not in self._shapes:
             sample = next(iter(node.uses), None) if isinstance(node, Binding) else node
             self._shapes[node] = unknown_shape((self, node), rank_of(self._tracer, sample))  # also ends a cycle
-            self._shapes[node] = self._read_shape(node) or self._shapes[node]
+            self._shapes[node] = self._within_depth(self._read_shape, node) or self._shapes[node]
         return self._shapes[node]
 
     def number(self, node: Node | Binding) -> Size:
         if node not in self._numbers:
             self._numbers[node] = unknown(self, node)
-            self._numbers[node] = self._read_number(node) or self._numbers[node]
+            self._numbers[node] = self._within_depth(self._read_number, node) or self._numbers[node]
         return self._numbers[node]
+
+    def _within_depth(self, read: Callable[[Node | Binding], T | None], node: Node | Binding) -> T | None:
+        self._reading.append(node)
+        found = read(node) if len(self._reading) <= _MAX_DEPTH else None
+        self._reading.pop()
+        return found
+
+    def _before_new_axes(self, shape: Shape, view: Operation, added: int) -> Shape:
+        """The likely shape of `mask` in `mask[:, None, None]` or `mask.unsqueeze(1).unsqueeze(2)`."""
+        is_passed = not any(isinstance(n, ast.Name) and self._tracer.is_self(n) for n in ast.walk(view.args[0]))
+        if not (self._mask_rank and shape.is_open and added and is_passed):
+            return shape
+        following: Operation | None = view
+        while following and added < self._mask_rank:
+            uses = (use for _, use in self._tracer.consumers(following.node))
+            following = next((use for use in uses if use and use.name == "unsqueeze"), None)
+            added += following is not None
+        return unknown_shape(view.node, max(self._mask_rank - added, 1))
 
     def _read_shape(self, node: Node | Binding) -> Shape | None:
         if isinstance(node, Binding):
@@ -292,6 +314,7 @@ class Shapes:
                 return Shape(tuple(old[n - len(sizes)] if s == INFERRED else s for n, s in enumerate(sizes)))
             total = unknown(self, operation.node) if shape.is_open else product(shape.sizes)
             return Shape(tuple(filled_in(sizes, total)))
+        shape = self._before_new_axes(shape, operation, int(name == "unsqueeze"))
         return None if operation.keywords else _with_axes_moved(shape, name, integers(args[1:]))
 
     def _shape_of_item(self, shape: Shape, item: Operation) -> Shape | None:
@@ -299,9 +322,7 @@ class Shapes:
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
         is_new = [isinstance(part, ast.Constant) and part.value is None for part in parts]
         dots = [literal(part) is ... for part in parts]
-        if self._is_guess and shape.is_open and any(is_new) and not any(dots):
-            # As in `mask[:, None, None, :]`, whose last `:` may be left out.
-            shape = unknown_shape(item.node, len(parts) - sum(is_new) + is_new[-1])
+        shape = self._before_new_axes(shape, item, sum(is_new))
         skipped = len(shape.sizes) - (len(parts) - sum(is_new) - sum(dots))
         if skipped < 0 or sum(dots) > 1 or (shape.is_open and not any(dots[:1])):
             return None
@@ -322,7 +343,7 @@ class Shapes:
         return Shape((*new, *old), shape.is_open)
 
 
-def as_called(tracer: Tracer, node: ast.expr) -> Shapes:
+def as_called(tracer: Tracer, node: ast.expr, mask_rank: int | None = None) -> Shapes:
     """The likely shapes in the function around this node, given the calls by which fp16 reaches it."""
     caller: tuple[Shapes, ast.Call] | None = None
     spots: list[tuple[Tracer, ast.expr]] = []
@@ -336,7 +357,7 @@ def as_called(tracer: Tracer, node: ast.expr) -> Shapes:
         if caller and function:
             passed = Helper(there, function, caller[1]).arguments()
             given = {name: (caller[0].shape(value), caller[0].number(value)) for name, value in passed.items()}
-        shapes = Shapes(there, given=given, is_guess=True)
+        shapes = Shapes(there, given=given, mask_rank=mask_rank)
         caller = (shapes, spot) if isinstance(spot, ast.Call) else None
     return shapes
 

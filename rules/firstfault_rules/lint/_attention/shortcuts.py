@@ -136,17 +136,17 @@ def _is_cut_to(part: Size, whole: Size, lengths: list[Size]) -> bool:
     return part == whole or part in cuts
 
 
-def _is_left_alone(tracer: Tracer, value: Node, seen: frozenset[Node] = frozenset()) -> bool:
+def _is_left_alone(tracer: Tracer, value: Node) -> bool:
     """Nothing changes the attributes or the module's constants that it is made from after they are set."""
-    for node in ast.walk(value):
+    pending = [value]
+    for node in (inner for each in pending for inner in ast.walk(each)):
         if not isinstance(node, ast.Name | ast.Attribute) or _only_gives_form(tracer, node):
             continue
         is_local = isinstance(node, ast.Name) and bool(tracer.bindings(node))
-        values = [each for each in tracer.values(node) if each and each is not node and each not in seen]
+        values = [each for each in tracer.values(node) if each and each is not node]
         if values and not is_local and not (set_once(tracer, node) and _is_only_read(tracer, node)):
             return False
-        if not all(_is_left_alone(tracer, each, seen | {value, each}) for each in values):
-            return False
+        pending += (each for each in values if each not in pending)
     return True
 
 
