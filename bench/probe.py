@@ -12,7 +12,8 @@ import io
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -21,11 +22,21 @@ from torch import Tensor, nn
 from firstfault_probe import probe
 
 LAYERS, HEADS, BATCH, LENGTH, VOCABULARY = 4, 4, 8, 128, 1000
+
+
+@contextlib.contextmanager
+def with_tape() -> Iterator[None]:
+    """Checks go on a tape as they do on a GPU. This shows that path's work, and says nothing of a GPU's own times."""
+    with mock.patch("firstfault_probe.full.checker.must_wait_for", lambda tensor: True), probe():
+        yield
+
+
 VARIANTS: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
     "plain": contextlib.nullcontext,
     "probe --from-step, before that step": lambda: probe(from_step=10**9),
     "probe --light": lambda: probe(light=True),
     "probe": probe,
+    "probe, on the path for a GPU": with_tape,
     "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
 }
 LIMITS = {"probe --light": 1.05, "probe": 1.2}

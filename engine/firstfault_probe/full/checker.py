@@ -135,11 +135,13 @@ class Checker:
                     self._play_tape()
                     self._flow.judge_ends(gradients, updates)
 
-    def thread_ended(self) -> None:
+    def thread_ended(self, thread: int) -> None:
+        if thread != threading.get_ident():
+            return  # It has not ended: this is a fork, which has no other threads.
         # Nothing can be raised from here. A record is printed all the same, and the command ends the process.
         with contextlib.suppress(NumericFault), self.guarded("a thread"), self._lock:
             self.settle()
-            self._flow.thread_ended(threading.get_ident())
+            self._flow.thread_ended(thread)
 
     def finish(self, has_failed: bool) -> None:
         if not self._run.stopped:
@@ -164,7 +166,7 @@ class Checker:
         self._run.note(f"some results of {subject} were not checked: {type(error).__name__}")
 
     def _is_plainly_finite(self, operation: Operation, args: tuple[Any, ...], result: Any) -> bool:
-        """The commonest case, in few calls: each costs much after a large kernel has emptied the caches."""
+        """The commonest case, in few calls, since each costs much after a large kernel has emptied the caches."""
         if type(result) is not Tensor or self._flow.ends or self._reader.is_deferring or self._headroom:
             return False
         if other_modes() or result.dtype not in WIDE_FLOATS or must_wait_for(result) or not is_dense(result):
@@ -221,7 +223,8 @@ class Checker:
     def _follow_up(self, results: list[Tensor]) -> None:
         """Come to a verdict also where there is no model and no optimizer to ask for one."""
         if torch.utils.data.get_worker_info() is not None:
-            self.note_use(Purpose.BATCHED, [each for each in results if is_dense(each) and each.is_shared()])
+            shared = [each for each in results if is_dense(each) and each.untyped_storage().is_shared()]
+            self.note_use(Purpose.BATCHED, shared)
         self._followed += 1
         if self._followed % OPERATIONS_BETWEEN_VERDICTS == 0:
             self.settle()

@@ -61,7 +61,7 @@ class FullWatcher(Watcher):
         if threading.get_ident() != self._owner and not torch._C._len_torch_dispatch_stack():
             torch._C._push_on_torch_dispatch_stack(mode.Mode(checker.dispatch))
             self._thread.life = life = _Life()
-            weakref.finalize(life, checker.thread_ended).atexit = False
+            weakref.finalize(life, checker.thread_ended, threading.get_ident()).atexit = False
         with checker.guarded("the batch"):
             checker.provenance.model_called(all_tensors_in([inputs, named_inputs]))
 
