@@ -27,19 +27,19 @@ y = model(x)
 MENDED = {
     "torch.allclose(wide.double().half(), x)": "torch.allclose(wide.double().half(), x.half())",
     "assert torch.equal(x, wide.half())": "torch.equal(x.half(), wide.half())",
-    "kept = wide.half()\ntorch.testing.assert_close(x, expected=kept)": "assert_close(x.to(kept.dtype), expected",
-    "out = torch.zeros_like(x)\nout.index_add_(0, index, y * 2)": "(0, index, (y * 2).to(out.dtype))",
-    "out = x.clone()\nout[index] = y": "out[index] = y.to(out.dtype)",
-    "out = x.new_zeros(3, 4)\nout[index, :] = y": "out[index, :] = y.to(out.dtype)",
-    "(y * F.mse_loss(x, x)).lerp(x, 0.5)": ".to(x.dtype)).lerp(x, 0.5)",
-    "(x[0, 0] * y).lerp(x, 0.5)": ".to(x.dtype)).lerp(x, 0.5)",
-    "x.scatter(0, index[None], src=y)": "src=y.to(x.dtype)",
-    "torch.lerp(x, y, 0.5)": "torch.lerp(x, y.to(x.dtype), 0.5)",
+    "kept = wide.half()\ntorch.testing.assert_close(x, expected=kept)": "assert_close(x.type_as(kept), expected",
+    "out = torch.zeros_like(x)\nout.index_add_(0, index, y * 2)": "(0, index, (y * 2).type_as(out))",
+    "out = x.clone()\nout[index] = y": "out[index] = y.type_as(out)",
+    "out = x.new_zeros(3, 4)\nout[index, :] = y": "out[index, :] = y.type_as(out)",
+    "(y * F.mse_loss(x, x)).lerp(x, 0.5)": ".type_as(x)).lerp(x, 0.5)",
+    "(x[0, 0] * y).lerp(x, 0.5)": ".type_as(x)).lerp(x, 0.5)",
+    "x.scatter(0, index[None], src=y)": "src=y.type_as(x)",
+    "torch.lerp(x, y, 0.5)": "torch.lerp(x, y.type_as(x), 0.5)",
     "torch.lerp(x * 2, y, 0.5)": "torch.lerp(x * 2, y.float(), 0.5)",
-    "x.lerp_(y, 0.5)": "x.lerp_(y.to(x.dtype), 0.5)",
-    "def mix(a, b):\n    return a.lerp(b, 0.5)\nmix(x, y)": "a.lerp(b.to(a.dtype), 0.5)",
-    "last = None\nfor _ in range(9):\n    if last is not None:\n        y.lerp(last, 0.5)\n    last = x": "y.to(last",
-    "out = torch.zeros_like(x)\nout[index] = y if wide.shape[0] > 1 else x": "else x).to(out.dtype)",
+    "x.lerp_(y, 0.5)": "x.lerp_(y.type_as(x), 0.5)",
+    "def mix(a, b):\n    return a.lerp(b, 0.5)\nmix(x, y)": "a.lerp(b.type_as(a), 0.5)",
+    "last = None\nfor _ in range(9):\n    if last is not None:\n        y.lerp(last, 0.5)\n    last = x": "as(last)",
+    "out = torch.zeros_like(x)\nout[index] = y if wide.shape[0] > 1 else x": "else x).type_as(out)",
 }
 UNTOUCHED = [
     "out = torch.zeros_like(x)\nout[:2] = y[:2]\nout[0] = y[0]\nout += y",
@@ -177,7 +177,7 @@ def test_a_buffer_in_another_file_is_mended_there(tmp_path):
     files = {"mixture.py": MIXTURE, "train.py": script}
     edits = lint(tmp_path, files, "layernorm-half")[0].fixes[0].edits
     fixed = [apply_edits(text, [edit for edit in edits if edit.path.endswith(name)]) for name, text in files.items()]
-    assert fixed[0] == MIXTURE.replace("expert(x[rows])", "expert(x[rows]).to(out.dtype)")
+    assert fixed[0] == MIXTURE.replace("expert(x[rows])", "expert(x[rows]).type_as(out)")
     whole = "".join(fixed).replace("from mixture import Mixture", "")
     assert run(whole)["y"].dtype == on_cuda(whole)["y"].dtype == torch.float32
 
@@ -188,7 +188,7 @@ def test_a_notebook_is_mended_and_its_cells_are_named(tmp_path):
         return lint(tmp_path, {"run.ipynb": json.dumps({"cells": cells, "nbformat": 4})}, "layernorm-half")[0]
 
     edits = [edit for edit in finding_with("x[index] = y").fixes[0].edits if edit.cell == 2]
-    assert apply_edits("%ls\nx[index] = y", edits) == "%ls\nx[index] = y.to(x.dtype)"
+    assert apply_edits("%ls\nx[index] = y", edits) == "%ls\nx[index] = y.type_as(x)"
     assert "line 2 of cell 2 of run.ipynb" in finding_with("assert x.dtype == torch.half").withheld[0].reason
 
 

@@ -88,7 +88,7 @@ class _Mending:
             return self._like(self._operands[0])
         if operator.role == "compares":
             return self._as_they_were_compared()
-        leader = next((each for each in self._operands if each.dtype in WIDE and self._dtype_of(each)), None)
+        leader = next((each for each in self._operands if each.dtype in WIDE and self._repeated(each)), None)
         if leader and not leader.varies:
             return self._like(leader)
         seen = (each for earlier in (use, *self._conflict.earlier) for each in earlier.operands)
@@ -96,9 +96,10 @@ class _Mending:
         return [] if any(each.dtype == "fp64" for each in seen) else self._cast(narrow, ".float()")
 
     def _like(self, leader: Operand) -> list[TextEdit]:
-        dtype = self._dtype_of(leader)
+        """With `type_as`, which a trace does not freeze as it does `.to(x.dtype)`."""
+        model = self._repeated(leader)
         others = [each for each in self._operands if each is not leader and (each.varies or each[:2] != leader[:2])]
-        return self._cast(others, f".to({dtype})") if dtype else []
+        return self._cast(others, f".type_as({model})") if model else []
 
     def _as_they_were_compared(self) -> list[TextEdit]:
         """Rounded as before, or the answer would change. What has been bf16 has lost the digits for that."""
@@ -158,12 +159,12 @@ class _Mending:
             casts += _call_on(written, method)
         return casts
 
-    def _dtype_of(self, operand: Operand) -> str | None:
-        """An expression for the operand's dtype, if it can be read again at no cost."""
+    def _repeated(self, operand: Operand) -> str | None:
+        """The operand's expression, if it can be evaluated again at no cost."""
         written = self._written(operand)
         if written is None or not all(isinstance(node, _PLAIN) for node in ast.walk(written.node)):
             return None
-        return f"{ast.unparse(written.node)}.dtype" if isinstance(written.node, _PRIMARIES) else None
+        return ast.unparse(written.node) if isinstance(written.node, _PRIMARIES) else None
 
     def _written(self, operand: Operand) -> _Written | None:
         if operand.place is None:
