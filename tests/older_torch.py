@@ -6,6 +6,7 @@ Lint needs no help: it finds the torch that is installed beside it, and writes i
 import contextlib
 import re
 import sys
+import traceback
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|AutocastCPU only support Bfloat16")
+TOO_NEW_A_JOB = re.compile(r"'torch.amp' has no attribute 'GradScaler'|SDPA requirements in Transformers")
 
 
 class HalfPrecision(TorchDispatchMode):
@@ -69,7 +71,13 @@ def pytest_runtest_call(item):
     with HalfPrecision().standing_in() if has_stand_in else contextlib.nullcontext():
         try:
             return (yield)
-        except RuntimeError as error:
+        except (RuntimeError, AttributeError, ImportError) as error:
             if NO_KERNEL.search(str(error)):
                 pytest.skip("this torch lacks that much of 16-bit arithmetic on the CPU")
+            if item.path.parent.name == "probe" and TOO_NEW_A_JOB.search(str(error)) and not passes_the_probe(error):
+                pytest.skip("the job itself needs a later torch")
             raise
+
+
+def passes_the_probe(error):
+    return any("firstfault_probe" in frame.filename for frame in traceback.extract_tb(error.__traceback__))

@@ -17,7 +17,7 @@ from firstfault_probe.patching import Undo, when_imported, wrap
 CAN_STAY_COMPILED = hasattr(torch.compiler, "is_compiling")
 
 # After `module.compile()`, torch 2.6 runs the module's own hooks inside its graph, and 2.13 does not.
-COMPILES_HOOKS_IN = CAN_STAY_COMPILED and torch.__version__ < (2, 13)
+COMPILES_HOOKS_IN = CAN_STAY_COMPILED and torch.__version__ < "2.13"
 
 # Dynamo traces the probe's hooks along with the model, and drops those that return at once on this.
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambda: False)
@@ -34,6 +34,30 @@ def run_eagerly() -> Undo:
             undo.enter_context(dynamo.config.patch(disable=True))
 
     undo.callback(when_imported("torch._dynamo", switch_off))
+    return undo.close
+
+
+def keep_optimizer_hooks() -> Undo:
+    """Before torch 2.3, the first use of Dynamo strips torch's optimizers of the hooks that count steps."""
+    undo = contextlib.ExitStack()
+    add_hooks = torch.optim.Optimizer.profile_hook_step
+
+    def restore() -> None:
+        for kind in vars(torch.optim).values():
+            step: Any = vars(kind).get("step") if isinstance(kind, type) else None
+            if getattr(step, "hooked", False) and step.__code__ is not add_hooks(step).__code__:
+                undo.callback(setattr, kind, "step", step)
+                kind.step = add_hooks(step)
+
+    def strip_and_restore(strip: Callable[[], None]) -> None:
+        strip()
+        restore()
+
+    def follow(dynamo: Any) -> None:
+        undo.callback(wrap(dynamo.eval_frame.TorchPatcher, "patch", strip_and_restore))
+        restore()
+
+    undo.callback(when_imported("torch._dynamo", follow))
     return undo.close
 
 

@@ -21,6 +21,7 @@ from firstfault_probe.compiling import (
     COMPILES_HOOKS_IN,
     hook_compiled_modules,
     is_compiling,
+    keep_optimizer_hooks,
     run_eagerly,
 )
 from firstfault_probe.deepspeed import follow_deepspeed
@@ -94,6 +95,7 @@ class Session:
             self._undo.callback(undo)
         if not CAN_STAY_COMPILED:
             self._undo.callback(wrap(torch, "compile", self._decline_to_compile))
+            self._undo.callback(keep_optimizer_hooks())
         self._watcher.start()
 
     def close(self) -> None:
@@ -162,7 +164,6 @@ class Session:
                 self._is_suspended = False
 
     def _decline_to_compile(self, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Even an idle Dynamo of those versions strips the optimizers of the hooks that count steps.
         self.run.note("torch.compile is switched off: before torch 2.3, no probe can leave a model compiled")
         return compile(*args, **{**kwargs, "disable": True})
 

@@ -94,3 +94,8 @@ def test_gradients_that_are_set_by_hand_make_steps_too(update):
                 parameter.grad = torch.ones_like(parameter)
             step()
     assert session.run.steps.current == 6
+
+
+def test_steps_are_counted_after_something_was_compiled():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert fault_of(lambda: train(groups_in_turn, bad_step=5)).step == 5

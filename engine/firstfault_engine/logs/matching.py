@@ -70,7 +70,7 @@ class Matcher:
         family = signal.partition("-")[0] + "-*"  # stands for those of its signals that no entry names
         hits = (
             Hit(entry, match, groups)
-            for entry, match in self._by_signal.get(signal) or self._by_signal.get(family, ())
+            for entry, match in self._by_signal.get(signal) or self._by_signal.get(family, [])
             if (groups := _groups(match, whole, subject)) is not None
         )
         return max(hits, key=lambda hit: (hit.precedence, hit.match.pattern is not None), default=None)

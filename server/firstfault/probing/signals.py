@@ -70,7 +70,7 @@ class _Witness:
 
 
 def _forward(arrivals: int, job: subprocess.Popen[bytes], witness: _Witness, done: threading.Event) -> None:
-    while select.select([arrivals, witness], [], []) and not done.is_set():
+    while select.select([arrivals, witness.fileno()], [], []) and not done.is_set():
         time.sleep(SENDER_SECONDS)
         former, witness = witness, _Witness(witness.command)  # At no moment is there none.
         numbers = list(os.read(arrivals, 4096)) if select.select([arrivals], [], [], 0)[0] else []
