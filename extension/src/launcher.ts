@@ -1,8 +1,10 @@
 // Puts `firstfault` on the PATH of the editor's terminals, without touching the user's environment.
 
 import { mkdir, rename, writeFile } from "node:fs/promises";
+import { homedir } from "node:os";
 import * as path from "node:path";
 import * as vscode from "vscode";
+import { batchFile } from "./batch";
 
 /** The folder stays the same when the interpreter changes, so open terminals need no relaunch. */
 export function addLauncherToPath(context: vscode.ExtensionContext, folder: string): void {
@@ -18,8 +20,7 @@ export async function writeLauncher(folder: string, command: string[]): Promise<
   const posix = command.map((word) => `'${word.replaceAll("'", `'\\''`)}'`).join(" ");
   await replace(path.join(folder, "firstfault"), `#!/bin/sh\nexec ${posix} "$@"\n`);
   if (process.platform === "win32") {
-    const windows = command.map((word) => `"${word.replaceAll("%", "%%")}"`).join(" ");
-    await replace(path.join(folder, "firstfault.cmd"), `@${windows} %*\r\n`);
+    await replace(path.join(folder, "firstfault.cmd"), batchFile(command, homedir()));
   }
 }
 
