@@ -51,7 +51,7 @@ class Context:
     def project_uses(self, *features: Feature) -> str | None:
         """The name of a file of the project that uses one of these features. Ask only for a fix: it reads them all."""
         path = next(filter(None, map(self._workspace.features.first_user, features)), None)
-        return path and path.name
+        return path.name if path else None
 
     def is_written_elsewhere(self, owner: ast.ClassDef, attribute: str) -> bool:
         """Whether code outside the class may change this attribute of it. Ask only for a fix: it reads every file."""
