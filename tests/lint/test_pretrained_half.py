@@ -29,6 +29,7 @@ def test_which_models_are_flagged(tmp_path, script):
     assert (findings[0].severity if findings else None) == CASES[script]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 2), reason="transformers refuses SDPA on torch 2.1.0")
 def test_eager_attention_gives_way_to_sdpa_unless_its_weights_are_used(tmp_path):
     source = f"{HEAD}{LOAD}('gpt2', attn_implementation='eager').half()\n"
     [finding] = lint(tmp_path, {"train.py": source})
