@@ -32,7 +32,7 @@ def test_it_needs_no_firstfault_there_and_brings_none_of_its_libraries(firstfaul
         "import importlib.util as util, sitecustomize\n"
         "print([name for name in ('firstfault', 'firstfault_engine', 'pydantic', 'typer') if util.find_spec(name)])\n"
         "print(sitecustomize.__file__, bool(util.find_spec('torch')))\n"
-        f"import torch\ntry:\n    {OVERFLOW}\nexcept Exception:\n    pass\nprint('went on')\n"
+        f"import torch\ntry:\n    print({OVERFLOW})\nexcept Exception:\n    pass\nprint('went on')\n"
     )
     command = ["probe", "--", tmp_path / "bare/bin/python", "job.py"]
     done = firstfault(*command, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "path")})
