@@ -52,13 +52,19 @@ def test_a_bad_value_in_the_batch_is_pointed_at_and_not_clamped(function, value,
 
 
 def test_a_target_is_part_of_the_batch():
-    data = torch.utils.data.TensorDataset(torch.rand(4, 3), with_value(0))
-
     def step():
-        for x, y in torch.utils.data.DataLoader(data, batch_size=4):
-            F.mse_loss(nn.Linear(3, 3)(x), y.log()).backward()
+        x, y = torch.rand(4, 3), with_value(0)
+        F.mse_loss(nn.Linear(3, 3)(x), y.log()).backward()
 
     assert fault_of(step).get("from batch") == "the 0 at index [2, 1] came in with the batch"
+
+
+def test_a_data_loader_s_batch_is_known_before_any_model_has_seen_it():
+    def step():
+        for (x,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(with_value(0)), batch_size=4):
+            nn.Linear(12, 1)(x.flatten().log()).backward()
+
+    assert fault_of(step).get("from batch") == "the 0 at index [7] came in with the batch"
 
 
 @pytest.mark.parametrize(

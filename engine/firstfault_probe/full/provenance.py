@@ -13,7 +13,7 @@ from firstfault_probe.full.operations import COMPUTE, COPIES, Operation, flatten
 from firstfault_probe.tensors import is_dense
 
 COUNTS = ("count_nonzero", "sum")
-MAX_RESERVED = 10_000
+MAX_REMEMBERED = 10_000
 
 
 class Made(IntEnum):
@@ -32,7 +32,12 @@ class Provenance:
         self._reserved: list[StorageWeakRef] = []
         self._batch_size: int | None = None
 
-    def model_called(self, inputs: list[Tensor]) -> None:
+    def model_called(self, inputs: list[Tensor], has_weights: bool) -> None:
+        if has_weights:  # What the script has prepared so far may be the targets of these inputs.
+            self._made = {key: made for key, made in self._made.items() if made is not Made.BY_SCRIPT}
+        self.batch_arrived(inputs)
+
+    def batch_arrived(self, inputs: list[Tensor]) -> None:
         given = [tensor for tensor in inputs if tensor.dim() and tensor.grad_fn is None and _has_key(tensor)]
         for tensor in given:
             if self._made.get(_key(tensor)) is not Made.BY_MODEL and not isinstance(tensor, torch.nn.Parameter):
@@ -80,7 +85,7 @@ class Provenance:
         return not tensor.requires_grad and (self._of(tensor) is Made.COUNT or not tensor.is_floating_point())
 
     def _set(self, tensor: Tensor, made: Made | None) -> None:
-        if len(self._reserved) > MAX_RESERVED:  # A loop without steps.
+        if len(self._reserved) + len(self._made) > MAX_REMEMBERED:  # A loop without steps.
             self.step_ended()
         if made in (Made.BATCH, Made.COUNT):
             self._reserved.append(StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import _pop_mode, _push_mode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from firstfault_probe.compiling import is_compiled, run_eagerly
 from firstfault_probe.full import mode
@@ -63,7 +64,8 @@ class FullWatcher(Watcher):
             self._thread.life = life = _Life()
             weakref.finalize(life, checker.thread_ended, threading.get_ident()).atexit = False
         with checker.guarded("the batch"):
-            checker.provenance.model_called(all_tensors_in([inputs, named_inputs]))
+            has_weights = next(model.parameters(), None) is not None
+            checker.provenance.model_called(all_tensors_in([inputs, named_inputs]), has_weights)
 
     def module_returned(self, layer: Layer, output: Any) -> None:
         if self._headroom and self._checker.is_on:
@@ -134,6 +136,7 @@ class FullWatcher(Watcher):
         undo.callback(run_eagerly())
         undo.callback(mode.step_aside_for_higher_order_operators(checker.note_unchecked))
         undo.callback(mode.watch_exits(checker.note_shown))
+        undo.callback(wrap(_BaseDataLoaderIter, "__next__", self._next_batch))
         undo.enter_context(mode.Mode(checker.dispatch))
 
     def _switch_off(self) -> None:
@@ -145,6 +148,12 @@ class FullWatcher(Watcher):
         if self._set_aside is not None and threading.get_ident() == self._owner:
             _push_mode(self._set_aside)
             self._set_aside = None
+
+    def _next_batch(self, load: Callable[[Any], Any], loader: Any) -> Any:
+        batch = load(loader)
+        with self._checker.guarded("the batch"):
+            self._checker.provenance.batch_arrived(all_tensors_in(batch))
+        return batch
 
     def _compile(self, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Libraries compile helpers on import, and torch does for flex_attention, which says nothing about this run.
