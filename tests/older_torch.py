@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|AutocastCPU only support Bfloat16")
+NO_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|AutocastCPU only support Bfloat16|autocast::prioritize")
 TOO_NEW_A_JOB = re.compile(r"'torch.amp' has no attribute 'GradScaler'|SDPA requirements in Transformers")
 
 
@@ -52,6 +52,7 @@ class HalfPrecision(TorchDispatchMode):
             if not NO_KERNEL.search(str(error)):
                 raise
         wide, named = tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype is torch.half else x, (args, kwargs))
+        wide = [torch.float if each is torch.half else each for each in wide]  # as the input's dtype, in a backward
         result = func(*wide, **named)
         if func._schema.is_mutable and result is wide[0]:
             return args[0].copy_(result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 from types import ModuleType
 
 from firstfault_probe.options import ATTACHED, FAULT_STATUS, VARIABLE, Options
@@ -20,7 +21,8 @@ def attach_to_process() -> None:
 
 
 def _start(torch: ModuleType, options: Options) -> None:
-    if torch.__version__ < OLDEST_TORCH:
+    # Comparing the version itself would import `packaging`, which torch 2.1 does not bring.
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
         emit([f"note: this process is not probed: it has torch {torch.__version__}, and the probe needs 2.1 or later"])
         return
 

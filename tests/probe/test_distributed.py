@@ -19,6 +19,7 @@ from probe.versions import needs_half
 JOBS = Path(__file__).with_name("jobs")
 TORCHRUN = ["torchrun", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--rdzv-backend", "c10d"]
 TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+WRAPPERS = ["ddp", "fsdp"] if torch.__version__ < (2, 13) else ["ddp", "fsdp", "fully_shard"]
 ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
 
 
@@ -81,12 +82,12 @@ def wrapped_job(tmp_path_factory):
 def test_a_healthy_job_is_quiet_and_bit_for_bit_the_same_under_every_wrapper(wrapped_job):
     _, output = wrapped_job
     ranks = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    assert [list(rank.values()) for rank in ranks] == [[True] * 6] * 2
+    assert [list(rank.values()) for rank in ranks] == [[True] * 2 * len(WRAPPERS)] * 2
     assert "firstfault-probe" not in output
 
 
 @pytest.mark.parametrize("mode", ["full", "light"])
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fully_shard"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_the_rank_where_the_value_was_born_is_named(wrapped_job, wrapper, mode):
     logs = sorted(wrapped_job[0].glob(f"{wrapper}-{mode}-*.log"))
     assert all("| fault: " in log.read_text() for log in logs), "both ranks end up with NaN"

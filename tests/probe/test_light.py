@@ -114,6 +114,7 @@ def test_a_poisoned_batch_is_named_with_its_labels(tmp_path, diagnosis):
     assert "spike at step 60" in report.notes[0]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 3), reason="there this run's loss only drifts up")
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_too_high_a_learning_rate_is_a_spike_with_no_fp16_advice(accumulation, tmp_path, diagnosis):
     settings = {"gradient_accumulation_steps": accumulation, "per_device_train_batch_size": BATCH // accumulation}

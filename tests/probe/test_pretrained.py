@@ -29,6 +29,7 @@ def pretrained():
 @torch.no_grad()
 def test_the_headroom_table_agrees_with_plain_hooks(pretrained, capsys):
     model, batch = pretrained
+    batch = {**batch, "use_cache": False}  # transformers 4 returns the cache as nested tuples
     with probe(headroom=True) as session:
         model(**batch)
 

@@ -140,6 +140,7 @@ def test_the_fallback_beside_sdpa_is_not_rewritten_to_sdpa(tmp_path):
     assert not offered(finding, "sdpa")
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 5), reason="SDPA is withheld there, or written with four axes")
 def test_interleaved_attentions_do_not_share_new_variables(tmp_path):
     source = textwrap.dedent("""\
         import torch
@@ -188,6 +189,7 @@ def test_layers_of_a_base_class_in_another_file_are_known(tmp_path):
     assert "self.pick(scores).type_as(x) @ x" in fixed(tmp_path, source, RULE, "fp32-attention")
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 5), reason="SDPA is withheld there, or written with four axes")
 def test_attention_spread_over_notebook_cells(tmp_path):
     cells = ["%matplotlib inline\nimport torch\nx = torch.ones(2, 4).half()", "s = x @ x.mT", "out = s.softmax(-1) @ x"]
     path = tmp_path / "try.ipynb"

@@ -34,6 +34,8 @@ WRAPPERS = {
     "fsdp": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
     "fully_shard": sharded,
 }
+if torch.__version__ < (2, 13):
+    del WRAPPERS["fully_shard"]  # That of 2.6 needs a GPU.
 
 
 def train(wrap, zeros_at=None, scaler=None, steps=3):

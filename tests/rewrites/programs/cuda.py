@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 _outcomes = {}
 
@@ -90,7 +90,7 @@ def _on_fakes(func, args, kwargs, enabled):
         with torch.autocast("cuda", dtype, enabled=False, cache_enabled=False), _Operators() as seen:
             torch.set_autocast_enabled("cuda", enabled)
             try:
-                results = tree_leaves(func(*args, **kwargs))
+                results = tree_flatten(func(*args, **kwargs))[0]
             except Exception as error:
                 # Some kernels ask about the device, and cannot be faked. Autocast has cast their operands by then.
                 lacks_device = "not linked" in str(error) and seen.cast_to
