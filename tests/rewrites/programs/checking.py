@@ -16,7 +16,7 @@ from firstfault_engine.source.editing import apply_edits, fix_paths, with_orphan
 from firstfault_engine.source.linter import Linter
 from rewrites.programs import checkpoints
 from rewrites.programs.projects import definitions_in
-from rewrites.programs.running import has_mask_as_large_as_scores, outcome_of, results_of
+from rewrites.programs.running import builds_mask_as_large_as_scores, outcome_of, results_of
 from rewrites.programs.versions import features_after
 
 RULES = firstfault_rules.lint.load_rules()
@@ -70,11 +70,12 @@ class Checker:
             self.applied[variant.name] += bool(working or (results and variant.keeps_results))
             if (key := (*variant.files.values(), variant.keeps_results)) not in seen:
                 seen.add(key)
-                problems = self._problems(project, variant, _written(variant.files, parent), working, results)
+                problems = self._problems(project, variant, original, working, results)
                 faults += [Fault(variant.name, problem, _diff(project.files, variant.files)) for problem in problems]
         return faults
 
-    def _problems(self, project, variant, folder, working, results):
+    def _problems(self, project, variant, original, working, results):
+        folder = _written(variant.files, original.parent)
         if project.pin:
             for feature in features_after(project.pin, "\n".join(variant.files.values())):
                 yield f"the pinned torch lacks {feature}"
@@ -95,7 +96,8 @@ class Checker:
                 if difference := _difference(results[dtype], fixed[dtype], tolerance):
                     yield f"in {dtype} {difference}"
             is_sdpa = variant.name == "sdpa" and isinstance(fixed[torch.float32], dict)
-            if is_sdpa and has_mask_as_large_as_scores(folder / project.model_file, self.scratch):
+            paths = original / project.model_file, folder / project.model_file
+            if is_sdpa and builds_mask_as_large_as_scores(*paths, self.scratch):
                 yield "the mask is as large as the scores"
 
 

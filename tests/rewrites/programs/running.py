@@ -64,23 +64,36 @@ def results_of(path, scratch):
     return results
 
 
-def has_mask_as_large_as_scores(path, scratch):
-    with _isolated(path.parent, scratch), _Masks() as masks:
-        _model_in(path)(torch.randn(2, 5, 12), MASK)
-    return masks.any_is_full
+def builds_mask_as_large_as_scores(before, after, scratch):
+    """Whether SDPA gets such a mask, although the old code masked its scores with nothing as large."""
+    seen = []
+    for path in (before, after):
+        with _isolated(path.parent, scratch), _Masks() as masks:
+            _model_in(path)(torch.randn(2, 5, 12), MASK)
+        seen.append(masks)
+    return seen[1].full_mask > seen[0].largest_operand
 
 
 class _Masks(TorchFunctionMode):
-    any_is_full = False
+    """Notes sizes, in stored elements."""
+
+    full_mask = 0
+    largest_operand = 0  # the smaller side of a sum or a fill
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention and kwargs.get("attn_mask") is not None:
-            (query, key, *_), mask = args, kwargs["attn_mask"]
-            stored = mask.untyped_storage().nbytes() // mask.element_size()
-            scores = query[..., 0].numel() * key.size(-2)
-            self.any_is_full |= query[..., 0, 0].numel() >= 6 and min(stored, mask.numel()) >= scores
+            (query, key, *_), size = args, _stored(kwargs["attn_mask"])
+            if query[..., 0, 0].numel() >= 6 and size >= query[..., 0].numel() * key.size(-2):  # batch and heads
+                self.full_mask = size
+        elif func.__name__.rstrip("_") in ("add", "masked_fill", "where"):
+            sizes = sorted(_stored(each) for each in args if isinstance(each, torch.Tensor))
+            self.largest_operand = max([self.largest_operand, *sizes[:-1]])
         return func(*args, **kwargs)
+
+
+def _stored(tensor):
+    return min(tensor.numel(), tensor.untyped_storage().nbytes() // tensor.element_size())
 
 
 def _model_in(path):
