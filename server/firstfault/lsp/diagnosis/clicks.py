@@ -12,7 +12,7 @@ from firstfault.lsp.diagnosis.diagnoser import evidence_of
 from firstfault.lsp.diagnosis.history import History, Record
 from firstfault.lsp.diagnosis.messages import Act, Click, Effect, InFile, Place, Typed
 from firstfault.lsp.diagnosis.searches import Searches
-from firstfault.lsp.diagnosis.shells import can_be_typed, command_line
+from firstfault.lsp.diagnosis.shells import command_line, translated
 from firstfault.render.html.report import PLACEHOLDER
 from firstfault.render.markdown import report_markdown
 from firstfault.render.words import frames
@@ -122,11 +122,11 @@ class Clicks:
                 clipboard=shown, message=f"This stored command also runs {repeated[0]}, so it was only copied."
             )
         command = record.unmasked(shown)
-        if not can_be_typed(command, shell):
+        if (line := translated(command, shell)) is None:
             message = "This command cannot be typed safely into your shell, so it was copied."
             return Effect(clipboard=command, message=message)
         folder = record.cwd or record.source
-        effect = self._type(command, folder and record.unmasked_path(folder))
+        effect = self._type(line, folder and record.unmasked_path(folder))
         if SECRET_PLACEHOLDER in command:
             effect.message = f"Fill in each {SECRET_PLACEHOLDER}. firstfault stores none."
         elif PLACEHOLDER.search(command):
