@@ -36,9 +36,10 @@ def test_the_headroom_table_agrees_with_plain_hooks(pretrained, capsys):
     peaks = {}
 
     def keep_peak(name, output):
-        for value in output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output]:
-            if torch.is_tensor(value):
-                peaks[name] = max(peaks.get(name, 0), value[value > -1e30].abs().max().item())
+        if torch.is_tensor(output):
+            peaks[name] = max(peaks.get(name, 0), output[output > -1e30].abs().max().item())
+        for value in output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ():
+            keep_peak(name, value)
 
     modules = model.named_modules()
     hooks = [
