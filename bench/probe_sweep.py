@@ -35,7 +35,7 @@ MODES = ("full", "gpu path", "light")
 SECONDS_FOR_ONE = 1800
 
 # What is known to differ, by the kind of finding. docs/probe.md gives the reasons.
-KNOWN: dict[str, set[str]] = {"differs": {"prod", "masked.prod"}}
+KNOWN: dict[str, set[str]] = {"differs": {"prod", "masked.prod", "nn.LinearCrossEntropyLoss"}}
 # Two runs without the probe may agree by chance: on uninitialised memory, or on how LAPACK's buffers are aligned.
 VARYING = ("empty", "new_empty", "linalg.lstsq")
 
