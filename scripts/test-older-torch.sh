@@ -38,6 +38,6 @@ for release in ${TORCH:-2.1.0 2.1.0:3.9 2.6.0}; do
     folder=$(environment "$torch" "$python" --editable .)
     options=(-o testpaths="tests/probe tests/rewrites tests/lint/test_cast_*.py")
   fi
-  PATH="$folder/bin:$PATH" python -m pytest -p older_torch "${options[@]}" "$@" || failed=1
+  CONDA_PREFIX=$folder PATH="$folder/bin:$PATH" python -m pytest -p older_torch "${options[@]}" "$@" || failed=1
 done
 exit $failed
