@@ -64,6 +64,20 @@ PROGRAMS = {
             model, x = parts()
             return Runner(model, half).predict(x)
     """,
+    "a flag named half": """
+        class Runner:
+            def __init__(self, model, half):
+                self.model, self.half = model, half
+                if self.half:
+                    self.model.half()
+
+            def predict(self, x):
+                return self.model(x.half() if self.half else x)
+
+        def result(half):
+            model, x = parts()
+            return Runner(model, half).predict(x)
+    """,
     "used in a helper": """
         def predict(model, x):
             return model(x)

@@ -177,6 +177,8 @@ def _device(changes: Changes, spot: Spot) -> str:
         parent = module.parent(node)
         is_only_cast = isinstance(parent, ast.Attribute) and parent.attr in ("half", "to", "type")
         cast = module.parent(parent) if parent and is_only_cast else node
+        if is_only_cast and getattr(cast, "func", None) is not parent:  # a flag, as in `self.half`
+            continue
         if isinstance(cast, ast.Call) and len(cast.args) + len(cast.keywords) > 1:  # it also moves to a device
             continue
         is_operand = isinstance(module.parent(cast or node), ast.Call | ast.BinOp) and isinstance(node.ctx, ast.Load)
