@@ -13,16 +13,23 @@ MASK = "***"
 MAX_KNOWN = 100  # values that are looked for again; a data set of passwords must not slow the reading
 
 _NAME_HINT = lazy_pattern("|".join(NAME_HINTS))
-_LONG_WORD = lazy_pattern(r"[\w.:-]{20}")
+_LONG_RUN = lazy_pattern(r"[A-Za-z0-9]{20}")
+# Every alternative starts with a plain letter, which lets the search skip ahead.
 _FORM = lazy_pattern(
-    r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[\dA-F]{2}))"
-    r"(?:hf_(?:oauth_|jwt_)[\w.-]{20,}|(?:hf|api_org|gh[posur]|gsk|r8|npm|[sr]k_(?:live|test))_[A-Za-z0-9]{20,}"
-    r"|(?:sk|xai|nvapi|pplx|tvly|glpat|gl[dr]t)-(?=[a-z-]{0,40}[A-Z\d_]|[a-z]{20})[\w-]{20,}|pypi-AgE[\w-]{20,}"
-    r"|(?:github_pat|dckr_pat|wandb_v\d|lsv2_[a-z]{2}|KGAT)_[\w-]{20,}|(?:dapi|local-)[\da-f]{32,}"
-    r"|x(?:ox[a-z]|app)-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{30,}|(?:ya29\.|GOCSPX-)[\w.-]{20,}"
-    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
-    r"|(?<=\d{8}:)AA[\w-]{30,}"
+    r"hf_(?:oauth_|jwt_)[\w.-]{20,}|"
+    + "".join(
+        rf"{prefix}_[A-Za-z0-9]{{20,}}|"
+        for prefix in ("hf", "api_org", "gh[posur]", "gsk", "r8", "npm", "sk_live", "sk_test", "rk_live")
+    )
+    + "".join(
+        rf"{prefix}(?=[a-z-]{{0,40}}[A-Z\d_]|[a-z]{{20}})[\w-]{{20,}}|"
+        for prefix in ("sk-", "xai-", "nvapi-", "pplx-", "tvly-", "glpat-", "gl[dr]t-", "pypi-AgE", "GOCSPX-", "AIza")
+    )
+    + r"github_pat_\w{20,}|dckr_pat_[\w-]{20,}|wandb_v\d_[\w-]{20,}|lsv2_[a-z]{2}_\w{20,}|KGAT_\w{20,}"
+    r"|dapi[\da-f]{32,}|local-[\da-f]{32,}|x(?:ox[a-z]|app)-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}\b|ya29\.[\w.-]{20,}"
+    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|AA(?<=\d{8}:AA)[\w-]{30,}"
 )
+_WORD_START = lazy_pattern(r"(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[\dA-F]{2})")  # also after an escape
 _KEY_LINE = lazy_pattern(r"\s*((?=\S*[a-z])(?=\S*[A-Z])(?=\S*\d)[A-Za-z0-9+/]{64,76}={0,2})")
 # A word that stands alone. In a path or a symbol, such as a cache folder or a C++ name, a hash is no secret.
 _GENERATED_WORD = lazy_pattern(
@@ -103,10 +110,15 @@ class Secrets:
 
 def _spans_in(line: str) -> Iterator[tuple[int, int]]:
     """Most lines hold no secret, so each search is behind a cheap test."""
-    if _LONG_WORD.search(line) or "/" in line:
+    position = 0
+    while found := _FORM.search(line, position):
+        position = found.start() + 1
+        if _WORD_START.match(line, found.start()):
+            yield found.span()
+            position = found.end()
+    if _LONG_RUN.search(line):
         if key_line := _KEY_LINE.fullmatch(line):
             yield key_line.span(1)
-        yield from (found.span() for found in _FORM.finditer(line))
         for word in _GENERATED_WORD.finditer(line):
             if any(map(is_random, _MIXED_RUN.findall(word[0]))):
                 yield word.span()
