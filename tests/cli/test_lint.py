@@ -55,7 +55,7 @@ def test_json_holds_the_contract(firstfault, sample_project):
 def test_a_withheld_fix_is_named_with_its_reason(firstfault, tmp_path):
     (tmp_path / "model.py").write_text(ATTENTION + HALVED)
     (tmp_path / "requirements.txt").write_text("torch==1.13.1\n")
-    title, reason = "Use scaled_dot_product_attention", "it needs torch 2.0, and the project runs on 1.13"
+    title, reason = "Use scaled_dot_product_attention", "it needs torch 2.0, and the project pins or has installed 1.13"
     text = " ".join(firstfault("lint", cwd=tmp_path).stdout.split())
     assert f"= {title}: not offered, because {reason}." in text
     [finding] = json.loads(firstfault("lint", "--format", "json", cwd=tmp_path).stdout)

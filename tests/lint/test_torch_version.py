@@ -114,6 +114,11 @@ def test_other_packages_and_broken_files_pin_nothing(project):
     assert oldest_torch(project / "model.py", None) == OURS
 
 
+def test_a_description_is_no_pin(project):
+    manifest = '[project]\ndescription = "PyTorch 1.0 port of GPT"\ndependencies = ["torch>=2.4"]\n'
+    assert pins_in(write(project, {"pyproject.toml": manifest})) == [(2, 4)]
+
+
 def test_the_nearest_pin_within_the_repository_counts(project):
     write(project.parent, {"requirements.txt": "torch==1.4"})
     assert oldest_torch(project / "model.py", None) == OURS

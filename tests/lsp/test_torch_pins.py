@@ -24,7 +24,7 @@ async def test_a_changed_pin_changes_the_fixes_and_the_hover_says_why(tmp_path):
         (tmp_path / "requirements.txt").write_text("torch==1.11.0\n")
         is_offered, hover = await offers(editor, uri)
         assert not is_offered
-        assert "not offered, because it needs torch 2.0, and the project runs on 1.11" in hover
+        assert "not offered, because it needs torch 2.0, and the project pins or has installed 1.11" in hover
 
 
 async def test_the_fixes_are_for_the_torch_of_the_selected_interpreter(tmp_path):
@@ -34,4 +34,4 @@ async def test_the_fixes_are_for_the_torch_of_the_selected_interpreter(tmp_path)
         editor.open(uri, ATTENTION + HALVED)
         is_offered, hover = await offers(editor, uri)
         assert not is_offered
-        assert "runs on 1.12" in hover
+        assert "pins or has installed 1.12" in hover

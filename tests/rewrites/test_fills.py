@@ -82,6 +82,16 @@ def test_an_additive_mask_stays_finite(tmp_path):
     assert_cures(source, fixed(tmp_path, source, RULE, "finfo-min"), gain=1.0)
 
 
+@pytest.mark.parametrize(("rule", "fix_id"), [("mask-overflow", "finfo-min"), ("attention-overflow", "fp32-attention")])
+@pytest.mark.parametrize("cast", ["to(s.dtype)", "type_as(s)"])
+def test_a_mask_in_the_dtype_of_the_scores_gets_no_variable(tmp_path, rule, fix_id, cast):
+    scores = "q @ k.mT" if fix_id == "fp32-attention" else "q[..., :7]"
+    before = model_source(f"s = {scores}\ns = s + (1.0 - holes.{cast}) * -1e9\nreturn s.softmax(-1) @ v", ["halved"])
+    after = fixed(tmp_path, before, rule, fix_id)
+    assert f"s = s + (1.0 - holes.{cast}) * " in after
+    assert all(output.isfinite().all() for output in run(after, "halved"))
+
+
 def test_two_fills_keep_their_order_in_fp32(tmp_path):
     source = model_source(LOGITS + "s = torch.where(keep, s, -1e30)\nreturn s.masked_fill(keep, -1e9).softmax(-1)")
     assert run(fixed(tmp_path, source, RULE, "finfo-min"))[0].equal(run(source)[0])

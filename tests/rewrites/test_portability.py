@@ -149,6 +149,7 @@ def test_results_in_fp32_and_float64_stay_as_they_were(tmp_path, name):
         ("2.0.0", "'cuda'", USES["script"], None),
         ("2.6.0", "'cuda'", USES["fx"], None),
         ("1.9.1", "'cuda'", "", "with torch.cuda.amp.autocast(enabled=False):"),
+        ("1.9.1", "'cpu'", "", 'torch.autocast("cpu", enabled=False)'),
     ],
 )
 def test_autocast_is_switched_off_as_the_devices_and_the_version_allow(tmp_path, pin, device, use, written):
@@ -172,6 +173,9 @@ def test_the_editor_sees_that_another_file_starts_scripting(tmp_path):
     linter.set_text(tmp_path / "model.py", MODEL.format(LIMITS["fill"]))
     list(linter.index_steps())
     assert "finfo" in new_text()
+    for library in (tmp_path / "env/site-packages/library.py", tmp_path.parent / "other_project.py"):
+        linter.set_text(library, "from torch.jit import script\n")
+        assert "finfo" in new_text()
     linter.set_text(tmp_path / "deploy.py", "from torch.jit import script\n")
     assert "finfo" not in new_text()
     linter.forget(tmp_path / "deploy.py")

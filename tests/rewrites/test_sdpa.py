@@ -116,6 +116,7 @@ SELF_ATTENTION = [
     "q, k, v = self.split(self.proj(x)), self.split(x), self.split(x)",
     "qkv = self.qkv(x).view(B, T, 3, self.heads, self.head_dim).permute(2, 0, 3, 1, 4)\n"
     "q, k, v = qkv[0], qkv[1], qkv[2]",
+    f"{HEADS}\nk, v = k[:, :1].repeat_interleave(3, dim=1), v[:, :1].repeat_interleave(3, dim=1)",
     "q, k, v = (t.view(B, -1, self.heads, self.head_dim).transpose(1, 2) for t in (self.proj(x), x * 2, x))",
 ]
 TRIANGLES = [
@@ -199,6 +200,7 @@ def test_the_mask_stays_where_is_causal_may_mean_something_else(tmp_path, parts,
     "change",
     [
         "model.attn.scale = 1.0\nmodel.attn.past.fill_(1)",
+        "for m in model.modules():\n    m.scale = 1.0\n    nn.init.ones_(m.past)",
         "setattr(layer, 'scale', 1.0)\nlayer.past[:] = 1",
         "class Open(Attention):\n    def f(self):\n        self.scale *= 2\n        self.register_buffer('past', m)",
     ],
@@ -206,6 +208,44 @@ def test_the_mask_stays_where_is_causal_may_mean_something_else(tmp_path, parts,
 def test_what_another_file_changes_is_still_read(tmp_path, change):
     _, call = rewritten(tmp_path, attention(mask=CAUSAL), tune_py=change)
     assert set(call.options) == {"attn_mask", "scale"}
+
+
+@pytest.mark.parametrize(
+    ("change", "is_causal"),
+    [
+        ("m.bias.fill_(1)", False),
+        ("blocks[0].attn.bias[..., :3] = 1", False),
+        ("module.weight.data.normal_()\nmodule.bias.data.zero_()", True),
+        ("nn.init.normal_(layer.weight)\nnn.init.zeros_(layer.bias)", True),
+    ],
+)
+def test_a_triangle_named_bias_is_told_from_the_bias_of_a_layer(tmp_path, change, is_causal):
+    _, call = rewritten(tmp_path, attention(mask=CAUSAL).replace("past", "bias"), tune_py=change)
+    assert ("is_causal" in call.options) is is_causal
+
+
+def test_the_default_scale_is_left_out_after_a_cache(tmp_path):
+    cached = f"{HEADS}\nif memory is not None:\n    k = v = torch.cat([memory.view(2, 3, 5, 8), k], dim=2)"
+    assert rewritten(tmp_path, attention(cached, "q @ k.mT / math.sqrt(k.size(-1))"))[1].options == {}
+
+
+@pytest.mark.parametrize(
+    "padding",
+    [
+        "s = s + pad[:, None, None, :].to(s.dtype) * -1e9",
+        "penalty = 1e8 * pad.type_as(q)\ns = s - penalty[:, None, None, :]",
+        "s += x.new_zeros(B, T).masked_fill(pad, torch.finfo(torch.float32).min)[:, None, None, :]",
+    ],
+)
+def test_left_padding_by_a_finite_bias_would_get_wrong_gradients(tmp_path, padding):
+    assert "wrong gradients" in reason(tmp_path, attention(mask=f"{CAUSAL}\n{padding}"))
+
+
+def test_an_optional_padding_mask_stays_one_row_under_torchscript(tmp_path):
+    masking = "if pad is not None:\n    s = s.masked_fill(pad[:, None, :], -1e9)"
+    source = attention("q, k, v = self.qkv(x).chunk(3, -1)", mask=masking)
+    _, call = rewritten(tmp_path, source, torch.jit.script, export_py="import torch\ntorch.jit.script(model)")
+    assert call.options["attn_mask"].shape == (2, 1, 5)
 
 
 @pytest.mark.parametrize(

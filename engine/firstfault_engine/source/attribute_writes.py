@@ -4,6 +4,7 @@ It goes by name and reads the text, so it errs towards yes.
 """
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from firstfault_engine.source.workspace import Workspace
 
 _PART = r"(?:\[[^\n=]{0,200}\]|\.data){0,3}"
+_RECEIVER = re.compile(r"(init\.\w+_\(\s*)?([\w.\[\]]*)\Z")
+_MAX_RECEIVER = 120  # characters
+_NEARBY = 300  # characters, which is a few lines
 _CLASS_BASES = re.compile(r"class \w+\(([^)]{0,500})")
 
 Writes = tuple[bool, frozenset[str]]  # whether on any object, and else the bases of classes that may do so on `self`
@@ -45,13 +49,24 @@ class AttributeWrites:
             text = "\n".join(self._workspace.texts(path).values()) if path.suffix in SOURCE_SUFFIXES else ""
         except InputError:
             text = ""
-        # What initialises every layer's `module.bias` in place is meant for linear layers and norms.
-        in_place = rf"(?<!module\.bias)(?<!\bm\.bias){_PART}\.\w*[a-z]_\("
-        assigned = rf"\.{name}\b(?:{_PART} *[-+*/|&]?=(?!=| None)|{in_place})"
-        receivers = [text[max(found.start() - 5, 0) : found.start()] for found in re.finditer(assigned, text)]
+        receivers = [*_receivers(text, name)]
         by_name = rf"""(?:setattr\(([\w.]+),|\b(\w+)\.register_buffer\()\s*["']{name}["']"""
         if f'{name}"' in text or f"{name}'" in text:
             receivers += (first or second for first, second in re.findall(by_name, text))
-        on_any = not all(re.search(r"\bself$", receiver) for receiver in receivers)
+        on_any = any(receiver != "self" for receiver in receivers)
         bases = re.findall(r"\w+", " ".join(_CLASS_BASES.findall(text))) if receivers else []
         return on_any, frozenset(bases)
+
+
+def _receivers(text: str, name: str) -> Iterator[str]:
+    """The `x` of each `x.name = ...`, `x.name.fill_(1)` and `init.ones_(x.name)`."""
+    for found in re.finditer(rf"\.{name}\b({_PART}(?: *[-+*/|&]?=(?!=| None)|\.\w*[a-z]_\())?", text):
+        start = found.start()
+        before = _RECEIVER.search(text, max(start - _MAX_RECEIVER, 0), start)
+        assert before
+        in_place_function, receiver = before.groups()
+        is_changed = found[1] or (in_place_function and text.startswith((",", ")", ".data", "["), found.end()))
+        # A bias that is set along with a weight is that of a linear layer or a norm.
+        is_of_layer = name == "bias" and f"{receiver}.weight" in text[max(start - _NEARBY, 0) : start + _NEARBY]
+        if is_changed and not is_of_layer:
+            yield receiver

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from firstfault_engine.errors import InputError
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.source.discovery import SOURCE_SUFFIXES, walk
+from firstfault_engine.source.editing.edits import is_installed
 from firstfault_engine.source.module import Module, imported_names
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ class Features:
 
     def changed(self, path: Path) -> bool:
         """Takes note of a file that was edited, made or deleted, and says whether an answer may have changed."""
-        if self._files is None:
+        if self._files is None or not (path in self._files or self._may_belong(path)):
             return False
         old = self._candidates.pop(path, None)
         self._used.pop(path, None)
@@ -98,6 +99,10 @@ class Features:
         if path.name == ".gitignore" or not path.is_file():  # it may be a folder that has come or gone
             self._files, self._candidates, self._used = None, {}, {}
         return self._files is None
+
+    def _may_belong(self, path: Path) -> bool:
+        """An editor also opens the source of torch and of other projects."""
+        return path.is_relative_to(self._workspace.project) and not is_installed(path)
 
     def _all_files(self) -> dict[Path, None]:
         if self._files is None:

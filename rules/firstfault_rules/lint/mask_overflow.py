@@ -13,7 +13,7 @@ from firstfault_rules.lint._rewriting.limits import bound_in_fp16
 from firstfault_rules.lint._rewriting.portability import can_call_finfo, user_of
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
-from firstfault_rules.lint._rewriting.upcasting import split_off, tensor_of
+from firstfault_rules.lint._rewriting.upcasting import model_of_cast, split_off, tensor_of
 from firstfault_rules.lint._rewriting.withheld import need, offered_as
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.bounds import FP16_MAX
@@ -301,9 +301,11 @@ def _may_be_none(tracer: Tracer, dtype: ast.expr) -> bool:
 
 
 def _model_of(tracer: Tracer, tensor: ast.expr) -> ast.expr:
-    """The tensor to read the dtype from: `x` for `torch.ones_like(x)`."""
+    """The tensor to read the dtype from: `x` for `torch.ones_like(x)` and for `mask.to(x.dtype)`."""
     tensor = tensor_of(tracer, tensor)
     made = tracer.operation(tensor)
+    if made and made.name in CASTS and (model := model_of_cast(tracer, made)) and model in ast.walk(tensor):
+        return model
     return made.args[0] if made and made.name == "ones_like" and made.args and not made.keywords else tensor
 
 

@@ -21,6 +21,7 @@ _ARCHIVE = re.compile(rf"(?i)(?:^|[/\\ ]){_NAME}-(\d+\.\d+)\S*\.(?:whl|conda|tar
 _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[\s=]*(?:file:)?(\S+)")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _CONDA_KEY = re.compile(r"(?m)^dependencies:")
+_PROSE_KEYS = ("description", "keywords")  # "PyTorch 1.0 port of ..." reads like a line of conda's
 _REQUIREMENT_FILES = ("*requirements*.txt", "*requirements*.in", "constraints*.txt", "requirements*.lock")
 
 Reader = Callable[[str], Iterator[str]]  # gives a file's requirements as the lines of a requirements.txt
@@ -117,7 +118,7 @@ def _requirements_in(value: object, name: str = "") -> Iterator[str]:
                 yield from _requirements_in(item, name)
         case dict():
             for key, item in value.items():
-                yield from _requirements_in(item, name if key == "version" else key)
+                yield from () if key in _PROSE_KEYS else _requirements_in(item, name if key == "version" else key)
 
 
 def _lock(text: str) -> Iterator[str]:

@@ -32,7 +32,7 @@ from firstfault_rules.lint._tracing.dependence import Use, dependence_on_dtype, 
 from firstfault_rules.lint._tracing.dtypes import dtype_sources
 from firstfault_rules.lint._tracing.helpers import Helper, all_callers
 from firstfault_rules.lint._tracing.kinds import sets_dtype
-from firstfault_rules.lint._tracing.operations import PRODUCTS, Operation, literal
+from firstfault_rules.lint._tracing.operations import CASTS, PRODUCTS, Operation, literal
 from firstfault_rules.lint._tracing.products import product_at
 from firstfault_rules.lint._tracing.tracer import Tracer
 
@@ -178,7 +178,8 @@ def _keep_wide(rewrite: Rewrite, reach: Reach, operands: list[ast.expr]) -> None
         terms = [term for term in step.args if isinstance(term, ast.BinOp)] if step.name == "add" else []
         for term in terms:  # `mask * -1e9` would be -inf in fp16
             is_low = isinstance(number := literal(term.right), float) and number < -FP16_MAX
-            if is_low and term not in reach.carriers and tracer.context.precision(term).is_at_risk:
+            is_narrow = is_low and term not in reach.carriers and tracer.context.precision(term).is_at_risk
+            if is_narrow and not _takes_dtype_of_scores(tracer, term, reach):
                 upcast(rewrite, [term], in_line=True)
         for other in (arg for arg in step.args if step.name in ("add", "sub") and arg not in reach.carriers):
             for square in squares_under(tracer, other):  # the other terms of a squared distance overflow as readily
@@ -193,6 +194,13 @@ def _keep_wide(rewrite: Rewrite, reach: Reach, operands: list[ast.expr]) -> None
         for limit in (found for found in limits if found and found.name == "finfo" and found.subject):
             if isinstance(step.subject, ast.Name) and tracer.name_of(limit.subject) == "dtype":
                 rewrite.replace(limit.args[0], f"{step.subject.id}.dtype")
+
+
+def _takes_dtype_of_scores(tracer: Tracer, term: ast.expr, reach: Reach) -> bool:
+    """As `mask.to(scores.dtype) * -1e9` does, which widens with them."""
+    cast = tracer.operation(tensor_of(tracer, term))
+    reads = (read.node for read in reach.dtype_reads if _only_feeds(tracer, read.node, reach.carriers))
+    return cast is not None and cast.name in CASTS and any(read in (cast.node, *cast.args[1:]) for read in reads)
 
 
 def _cast_back(rewrite: Rewrite, reach: Reach, dtype: NarrowDtype, models: list[ast.expr]) -> None:

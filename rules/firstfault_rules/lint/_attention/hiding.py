@@ -4,6 +4,7 @@ import ast
 from itertools import dropwhile
 
 from firstfault_rules.lint._attention.chain import Chain, Step
+from firstfault_rules.lint._attention.levels import is_huge_and_finite
 from firstfault_rules.lint._attention.triangles import triangle_of
 from firstfault_rules.lint._tracing.bindings import Node
 from firstfault_rules.lint._tracing.bounds import FP16_MAX
@@ -13,6 +14,7 @@ from firstfault_rules.lint._tracing.operations import CASTS, VIEWS
 from firstfault_rules.lint._tracing.tracer import Tracer
 
 _LEAST_SCALE_OF_A_FILL = 1e-6  # it leaves a gap of 1,000, and exp(-1000) is 0 in every dtype
+_MIXING = {"add", "sub", "mul", "masked_fill", "where", "full", "full_like", "new_full"}
 _FINITE = {"layer", "linear", "embedding", "Parameter", "arange", "sigmoid", "tanh", "randn", "rand", "zeros", "ones"}
 
 
@@ -31,6 +33,23 @@ def survives_scaling(tracer: Tracer, chain: Chain, mask: Step) -> bool:
 def may_hide_rows(tracer: Tracer, masks: list[Step]) -> bool:
     """False if each is a causal triangle, which shows every query the first key, or a bias that masks nothing."""
     return not all(triangle_of(tracer, step) or is_plain_bias(tracer, step) for step in masks)
+
+
+def competes_with_other_masks(tracer: Tracer, step: Step, masks: list[Step]) -> bool:
+    """It masks by adding a finite value, and another mask may hide all other keys, as causality does left padding.
+
+    The fused kernels keep each row's logsumexp for the backward pass, and beside -1e9 that has lost its sum.
+    """
+    others = (other for other in masks if other is not step and not is_plain_bias(tracer, other))
+    return step.kind == "bias" and any(others) and _holds_finite_fill(tracer, step.operand)
+
+
+def _holds_finite_fill(tracer: Tracer, bias: ast.expr | None) -> bool:
+    pending = [bias] if bias else []
+    for value in pending:
+        sources = (source for source in tracer.sources(value, VIEWS | CASTS) if source.name in _MIXING)
+        pending += (part for source in sources for part in source.args if part not in pending)
+    return any(is_huge_and_finite(tracer, value) for value in pending)
 
 
 def is_plain_bias(tracer: Tracer, step: Step) -> bool:

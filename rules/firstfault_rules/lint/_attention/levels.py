@@ -5,6 +5,7 @@ import math
 
 from firstfault_rules.lint._rewriting.withheld import need
 from firstfault_rules.lint._tracing.bindings import Node
+from firstfault_rules.lint._tracing.bounds import FP16_MAX
 from firstfault_rules.lint._tracing.helpers import helper_of
 from firstfault_rules.lint._tracing.operations import CASTS, literal
 from firstfault_rules.lint._tracing.tracer import Tracer
@@ -18,11 +19,16 @@ def hides_key(tracer: Tracer, value: ast.expr | None) -> bool:
     return all(level is not None and level <= HIDING_FILL for level in levels)
 
 
+def is_huge_and_finite(tracer: Tracer, value: ast.expr) -> bool:
+    levels = (_level(tracer, origin, 1) for origin in tracer.origins(value, CASTS))
+    return any(level is not None and FP16_MAX < abs(level) < math.inf for level in levels)
+
+
 def is_finite_fill(tracer: Tracer, value: ast.expr) -> bool:
     """False for -inf. Raises Withheld for a value that may not hide its key."""
     levels = {_level(tracer, origin, 1) for origin in tracer.origins(value, CASTS)}
     level = need(levels.pop() if len(levels) == 1 else None, "the value that masks the scores is not known")
-    need(level <= HIDING_FILL, f"a mask of {level:g} lets large scores through, which its own would not")
+    need(level <= HIDING_FILL, f"a fill of {level:g} lets large scores through, and its mask would hide them")
     return level != -math.inf
 
 

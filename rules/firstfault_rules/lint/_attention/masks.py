@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from firstfault_rules.lint._attention.chain import Chain, Step
-from firstfault_rules.lint._attention.hiding import may_hide_rows, survives_scaling
+from firstfault_rules.lint._attention.hiding import competes_with_other_masks, may_hide_rows, survives_scaling
 from firstfault_rules.lint._attention.layout import Layout
 from firstfault_rules.lint._attention.levels import is_finite_fill
 from firstfault_rules.lint._attention.mask_size import axes_to_index
@@ -44,6 +44,10 @@ def merge_masks(rewrite: Rewrite, chain: Chain, layout: Layout, query: str, key:
     mask = Mask(may_fill_rows=_may_fill_rows(rewrite.tracer, masks, is_turned))
     if not masks:
         return mask
+    need(
+        not any(competes_with_other_masks(rewrite.tracer, step, masks) for step in masks),
+        "its fused kernels give wrong gradients for a query that sees only keys with a huge finite bias",
+    )
     need(
         is_turned or not any(_is_vector(rewrite.tracer, chain, step.operand) for step in masks if step.operand),
         "it takes no mask with only one axis",
@@ -118,8 +122,9 @@ def _zeros(rewrite: Rewrite, layout: Layout, steps: list[Step], query: str, key:
         tensor = tensor_of(rewrite.tracer, layout.query.node)
         need(is_path(tensor), "the queries are not in a variable, and the mask needs their dtype")
         return f"{ast.unparse(tensor)}.new_zeros({', '.join('1' for axis in layout.masks if axis != '...')})"
-    axes = max((axes_to_index(step, layout) for step in steps if step.is_indexed), default=2)
-    return f"{query}.new_zeros({'1, ' * (axes - 2)}{query}.size(-2), {key}.size(-2))"
+    axes = max((axes_to_index(step, layout) for step in steps if step.is_indexed), default=None)
+    leading = "1" if axes is None else f"{'1, ' * (axes - 2)}{query}.size(-2)"  # only an assignment cannot broadcast
+    return f"{query}.new_zeros({leading}, {key}.size(-2))"
 
 
 def _update(rewrite: Rewrite, chain: Chain, step: Step, mask: str, is_bool: bool, query: str) -> str:

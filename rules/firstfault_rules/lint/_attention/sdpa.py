@@ -98,7 +98,7 @@ class _Writer:
         if not self.shortcuts.scales:
             need_torch(context, WITH_SCALE_AND_FUSED_MASKS, "its `scale=`")
         if mask.text:
-            need_torch(context, WITH_SCALE_AND_FUSED_MASKS, "a mask without the overflow")
+            need_torch(context, WITH_SCALE_AND_FUSED_MASKS, "a mask in its fused kernels")
 
         (query, key, value), undo = self._in_one_dtype([query, key, value], mask)
         if split:
@@ -118,8 +118,8 @@ class _Writer:
                 before, query = [*before, f"{name} = {query}"], name
             before += opening_full_rows(rewrite, mask, query)
         tensors = [query, key, value]
-        if needs_fused_kernel(context):
-            tensors, squeezes = for_fused_kernel(tensors, layout, rank)
+        if context.torch_version and needs_fused_kernel(context):
+            tensors, squeezes = for_fused_kernel(context.torch_version, tensors, layout, rank)
             undo = squeezes + undo
         options = {"attn_mask": mask.text, "dropout_p": dropout, "is_causal": is_causal}
         options["scale"] = None if self.shortcuts.scales else scale

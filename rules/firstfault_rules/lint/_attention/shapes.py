@@ -109,6 +109,8 @@ class Shapes:
             return self._given[node.id][0]
         if options := self._options(node):
             shapes = {owner.shape(option) for owner, option in options}
+            if len(shapes) > 1 and isinstance(node, ast.Name):  # reads that the same assignments reach give one tensor
+                return unknown_shape(frozenset(options), rank_of(self._tracer, node))
             return shapes.pop() if len(shapes) == 1 else None
         if isinstance(node, ast.Compare):
             return self._broadcast([node.left, *node.comparators])
@@ -306,6 +308,9 @@ class Shapes:
             return shape.with_axes(-1, len(shape.sizes), self._outermost().number(width))
         if name == "getitem":
             return self._shape_of_item(shape, operation)
+        if name == "repeat_interleave":
+            place = shape.place(literal(operation.argument(2, "dim")))
+            return None if place is None else shape.with_axes(place, place + 1, unknown(self, operation.node))
         if name == "rearrange" and isinstance(pattern := literal(operation.argument(1, "pattern")), str):
             return rearranged(shape, pattern, {key: self.number(size) for key, size in operation.keywords.items()})
         if name in ("view", "reshape", "expand") and (sizes := self._sizes(args[1:])):

@@ -3,6 +3,7 @@
 import re
 
 from firstfault_engine.source.rule import Context
+from firstfault_engine.source.versions.releases import Release
 from firstfault_rules.lint._attention.chain import Chain
 from firstfault_rules.lint._attention.hiding import is_plain_bias, may_hide_rows
 from firstfault_rules.lint._attention.layout import Layout
@@ -10,7 +11,7 @@ from firstfault_rules.lint._attention.levels import is_finite_fill
 from firstfault_rules.lint._attention.shapes import as_called
 from firstfault_rules.lint._rewriting.portability import is_before
 from firstfault_rules.lint._rewriting.rewrite import as_primary
-from firstfault_rules.lint._rewriting.withheld import Withheld, need, need_torch
+from firstfault_rules.lint._rewriting.withheld import Withheld, need, need_torch, project_torch
 from firstfault_rules.lint._tracing.tracer import Tracer
 
 WITH_SDPA = (2, 0)
@@ -46,10 +47,10 @@ def rank_of_scores(tracer: Tracer, chain: Chain, layout: Layout) -> int | None:
     return max((len(shape.sizes) for shape in sides if not shape.is_open), default=None)
 
 
-def for_fused_kernel(tensors: list[str], layout: Layout, rank: int | None) -> tuple[list[str], str]:
+def for_fused_kernel(oldest: Release, tensors: list[str], layout: Layout, rank: int | None) -> tuple[list[str], str]:
     """q, k and v with four axes and adjacent features, and what takes the added axes off the result."""
     operands = (layout.query, layout.key, layout.value)
-    reason = "before torch 2.5 it overflows too, unless q, k and v"
+    reason = f"{project_torch(oldest)}, and before torch 2.5 it overflows too, unless q, k and v"
     need(rank is not None and rank <= 4, f"{reason} have four axes, which the code does not show")
     need(
         all(len(each.axes) >= len(each.wanted) - (each is layout.query) for each in operands),

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from firstfault_engine.source.findings import Fix
 from firstfault_engine.source.precision import Origin
+from firstfault_engine.source.rule import Context
 from firstfault_rules.lint._rewriting.portability import is_before, user_of
 from firstfault_rules.lint._rewriting.proof import cut_out
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
@@ -88,10 +89,12 @@ def _header(rewrite: Rewrite, node: ast.expr, tensor: str) -> str | None:
         return None
     if scripting:
         need_torch(context, (2, 1), f"switching autocast off under TorchScript, which {scripting} uses,")
-    if is_before(context, (1, 10)):
+    # No other device had an autocast then, so a project that uses one has outgrown its pin.
+    device = _device_of(context, precision.autocast) if precision.autocast else None
+    if is_before(context, (1, 10)) and device in (None, "cuda"):
         return f"with {names.library('torch.cuda.amp.autocast')}(enabled=False):"
     autocast = names.library("torch.autocast")
-    if precision.autocast and _follows_tensor(tracer, node, precision.autocast):
+    if precision.autocast and _follows_tensor(tracer, node, device):
         return f"with {autocast}({tensor}.device.type, enabled=False):"
     # Before torch 2.6, TorchScript fails on an autocast that names no dtype.
     needs_dtype = scripting and (context.torch_version is None or is_before(context, (2, 6)))
@@ -99,16 +102,12 @@ def _header(rewrite: Rewrite, node: ast.expr, tensor: str) -> str | None:
     return f"with {', '.join(f'{autocast}({names.quoted(each)}, {dtype}enabled=False)' for each in _USUAL_DEVICES)}:"
 
 
-def _follows_tensor(tracer: Tracer, node: ast.expr, autocast: Origin) -> bool:
+def _follows_tensor(tracer: Tracer, node: ast.expr, device: str | None) -> bool:
     """Whether to read the device from a tensor, which only another device than the usual ones is worth.
 
     That fails under TorchScript and torch.fx, on the meta device, and on mps before torch 2.5.
     """
     context = tracer.context
-    module = context.module_at(autocast.place.path)
-    call = module and module.expression_at(autocast.place.span)
-    found = _NAMED_DEVICE.search(module.source(call)) if module and call else None
-    device = found and (found[1] or found[2])
     if device in _USUAL_DEVICES or not context.project_uses("mps", "other-device"):
         return False
     has_no_mps = context.torch_version is None or is_before(context, (2, 5))
@@ -116,6 +115,14 @@ def _follows_tensor(tracer: Tracer, node: ast.expr, autocast: Origin) -> bool:
     obstacle = obstacle or (context.project_uses("mps") if has_no_mps and device != "mps" else None)
     need(not (device and obstacle), f"switching autocast off on {device} would break what {obstacle} does with a model")
     return not obstacle
+
+
+def _device_of(context: Context, autocast: Origin) -> str | None:
+    """The device that the call which switches autocast on names, if it names one."""
+    module = context.module_at(autocast.place.path)
+    call = module and module.expression_at(autocast.place.span)
+    found = _NAMED_DEVICE.search(module.source(call)) if module and call else None
+    return found[1] or found[2] if found else None
 
 
 def _is_switched_off(rewrite: Rewrite, node: ast.expr) -> bool:

@@ -54,4 +54,9 @@ def need(value: T | None, reason: str) -> T:
 def need_torch(context: Context, since: Release, feature: str) -> None:
     """Withholds a fix that writes `feature` in a project that may run on an older torch."""
     if (oldest := context.torch_version) and oldest < since:
-        raise Withheld(f"{feature} needs torch {since[0]}.{since[1]}, and the project runs on {oldest[0]}.{oldest[1]}")
+        raise Withheld(f"{feature} needs torch {since[0]}.{since[1]}, and {project_torch(oldest)}")
+
+
+def project_torch(oldest: Release) -> str:
+    """Says where to look, since `torch>=1.13` counts as 1.13 whatever is installed."""
+    return f"the project pins or has installed {oldest[0]}.{oldest[1]}"
