@@ -159,9 +159,6 @@ class Watcher:
 
     def gradients_ready(self) -> None: ...
 
-    def optimizer_called(self, optimizer: Optimizer) -> None:
-        """Just before a step that has no closure."""
-
     def step_ended(self) -> None: ...
 
     def suspended(self) -> contextlib.AbstractContextManager[None]:

@@ -214,7 +214,7 @@ class Session:
         self.run.steps.has_optimizer = True
         add(*args, **kwargs)
 
-    def _before_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         if is_compiling() or _is_skipping(optimizer):
             return
         self.run.steps.optimizer_called(optimizer)
@@ -223,8 +223,6 @@ class Session:
         self._watcher.gradients_ready()
         self.run.step_taken(optimizer)
         self.run.in_optimizer = self._is_stepping = True
-        if not any(map(callable, [*args[1:], *kwargs.values()])):
-            self._watcher.optimizer_called(optimizer)
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         # An optimizer that calls another, or its base class, has ended with that one.

@@ -53,13 +53,27 @@ def test_it_needs_no_firstfault_there_and_brings_none_of_its_libraries(firstfaul
         "import threading, torch\n"
         "run = lambda: torch.nn.Linear(1, 1)(torch.ones(1)).mul(0).sub(1).sqrt()\n"
         "threading.Thread(target=run).start(); threading.Event().wait()",
+        "import multiprocessing, torch\n"
+        "multiprocessing.get_context('fork').Process(target=lambda: torch.ones(2) / 0).start()",
     ],
-    ids=["swallowed", "found at exit", "in a thread"],
+    ids=["swallowed", "found at exit", "in a thread", "at the end of a forked process"],
 )
 def test_a_fault_always_ends_the_run_with_status_3(firstfault, code):
     done = firstfault(*python(code))
     assert done.returncode == 3
     assert done.stderr.count("| fault: ") == 1
+
+
+def test_data_with_gaps_is_no_fault_when_a_spawned_worker_ends(firstfault, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch\n"
+        "def collate(rows): return torch.tensor(rows) * 2\n"
+        "if __name__ == '__main__':\n"
+        "    options = dict(collate_fn=collate, num_workers=1, multiprocessing_context='spawn')\n"
+        "    print([batch.nansum().item() for batch in torch.utils.data.DataLoader([1.0, torch.nan], 2, **options)])\n"
+    )
+    done = firstfault("probe", "--", sys.executable, "job.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[2.0]\n", "")
 
 
 def test_going_on_keeps_the_status_and_prints_the_headroom(firstfault):

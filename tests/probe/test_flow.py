@@ -1,6 +1,7 @@
 """A value is judged by where it goes: harmless if the code removes it or takes it to the right limit, else a fault."""
 
 import inspect
+import io
 import math
 
 import numpy
@@ -314,6 +315,22 @@ def guarded_outside_a_checkpoint():
     return weight.grad
 
 
+@healthy
+def a_checkpoint_with_a_table_and_a_metric_that_was_left_out():
+    model, scores = small_model(), iou()
+    model.register_buffer("log_sigmas", torch.linspace(0, 1, 4).log())
+    mean = scores.nanmean()
+    train(model, 2)
+    torch.save([model.state_dict(), scores, torch.tensor(inf)], io.BytesIO())
+    return mean
+
+
+@healthy
+def compared_with_nothing():
+    scores = iou()
+    return (scores[:, None] == torch.ones(0)).sum() + scores.nansum()
+
+
 PACKING = torch.library.Library("packing", "DEF")
 PACKING.define("quantize(Tensor weight) -> Tensor")
 PACKING.impl("quantize", lambda weight: (weight * 0 + 255).byte().view(torch.bfloat16), "CPU")
@@ -461,6 +478,53 @@ def a_table_whose_infinity_is_read_later():
     train(model, 1, lambda _: table[:, None].expand(2, 4, 8))
 
 
+@faulty("division-by-zero")
+def saved_after_training():
+    scores = torch.zeros(2) / 0  # born
+    train(small_model(), 2)
+    torch.save({"scores": scores}, io.BytesIO())
+
+
+@faulty("division-by-zero")
+def ranked_after_training():
+    scores = torch.zeros(2) / 0  # born
+    train(small_model(), 2)
+    return scores.argmax()
+
+
+@faulty("division-by-zero")
+def made_an_integer_while_training_goes_on():
+    bins = (torch.zeros(2) / 0).long()  # born
+    train(small_model(), 2)
+    return bins
+
+
+@faulty("empty-mean")
+def a_moving_average_in_a_buffer():
+    model = small_model()
+    model.register_buffer("average", torch.zeros(()))
+    for _ in range(3):
+        model.average.lerp_(torch.ones(0).mean(), 0.1)  # born
+        train(model, 1)
+
+
+@faulty("overflow")
+def a_weight_s_row_that_this_batch_misses():
+    table = nn.Embedding(2, 2).half()
+    table.weight.data[1] = half(60000) * 2  # born
+    return table(torch.tensor([0]))
+
+
+@faulty("invalid-operation")
+def an_optimizer_s_state_that_was_changed():
+    model = small_model()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        model(torch.randn(2, 4, 8)).sum().backward()
+        optimizer.step()  # born
+        optimizer.state[model[0].weight]["exp_avg_sq"].sub_(1e6)
+
+
 @faulty("invalid-operation")
 def a_loss_that_the_loop_skips():
     model = small_model()
@@ -539,6 +603,18 @@ def test_a_model_s_output_is_judged_while_the_loop_still_runs():
             model(torch.full((2,), float(step != 3)))
 
     assert (fault_of(infer).step, steps[-1]) == (3, 4)
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 3), reason="batch norm has no fp16 kernel for the CPU there")
+def test_a_running_variance_that_overflows_stops_the_step_in_which_it_does():
+    model, steps = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)).half(), []
+
+    def batch(step):
+        steps.append(step)
+        return torch.randn(16, 4).half() * (3000 if step == 2 else 1)
+
+    record = fault_of(lambda: train(model, 5, batch))
+    assert (record.kind, record.get("module"), record.step, steps[-1]) == ("overflow", "0 (BatchNorm1d)", 2, 2)
 
 
 def test_a_loop_with_no_model_is_stopped_too(monkeypatch):

@@ -7,9 +7,10 @@ import torch
 import transformers
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from firstfault_probe import probe
-from probe.helpers import Attention, fault_of, half, inf, large_at, small_model, train
+from probe.helpers import Attention, fault_of, half, inf, large_at, records_of, small_model, train
 
 pytestmark = pytest.mark.usefixtures("tape")
 
@@ -92,3 +93,19 @@ def test_a_kernel_that_writes_in_place_is_not_blamed_on_the_next_operation():
 
     record = fault_of(lambda: Kernel.apply(torch.ones(2, requires_grad=True) * 2) + 1)
     assert record.kind == "hidden-kernel"
+
+
+class SlowCopies(TorchDispatchMode):
+    """As after a non-blocking copy from a GPU, the target still holds what was in its memory."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return args[0].fill_(torch.nan) if func is torch.ops.aten.copy_.default else func(*args, **(kwargs or {}))
+
+
+def test_a_copy_that_has_not_arrived_is_judged_by_its_source():
+    def offload(value):
+        torch.zeros(2).half().copy_(torch.full((2,), value), non_blocking=True)
+
+    with SlowCopies():
+        assert records_of(lambda: offload(1.0)) == []
+        assert fault_of(lambda: offload(1e6)).kind == "cast-overflow"

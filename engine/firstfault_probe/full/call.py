@@ -126,6 +126,7 @@ class Purpose(Enum):
     OUTPUT = "what a model returned"
     SHOWN = "printed, or given to Python or NumPy"
     FILTERED = "the same, in a function that tests for NaN itself"
+    KEPT = "saved, or held in a model's buffer"
     BRANCH = "a bool was given to Python"
     BATCHED = "put in a batch by a DataLoader's worker"
     REQUIRED = "given to code that cannot do with a NaN"

@@ -7,7 +7,9 @@ stall on each, so there every call goes on a tape with its checks still on the d
 from __future__ import annotations
 
 import contextlib
+import multiprocessing.util
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -69,6 +71,7 @@ class Checker:
         if hasattr(os, "register_at_fork"):
             start_afresh = weakref.WeakMethod(self._start_afresh)
             os.register_at_fork(after_in_child=lambda: (method := start_afresh()) and method())
+        multiprocessing.util.register_after_fork(self, Checker._finish_with_child)
 
     @property
     def is_idle(self) -> bool:
@@ -123,6 +126,16 @@ class Checker:
             elif tensor.dtype in FLOATS and has_values(tensor) and (is_deferring or self._memories.is_marked(tensor)):
                 self.note_use(Purpose.FILTERED if caller_filters_nan() else Purpose.SHOWN, tensor)
 
+    def note_saved(self, tensor: Tensor) -> None:
+        if not self.is_idle:
+            self.note_use(Purpose.KEPT, tensor)
+
+    def note_buffers(self, model: torch.nn.Module) -> None:
+        if self._flow.ends:
+            with self.guarded("the buffers"):
+                buffers = filter(has_values, model.buffers())
+                self.note_use(Purpose.KEPT, list(filter(self._memories.is_marked, buffers)))
+
     def note_unchecked(self, value: Any) -> None:
         with self.guarded("a higher-order operator"):
             self._recorder.unchecked(all_tensors_in(value))
@@ -144,7 +157,8 @@ class Checker:
             self._flow.thread_ended(thread)
 
     def finish(self, has_failed: bool) -> None:
-        if not self._run.stopped:
+        # What a DataLoader's worker has put in its batches is judged already, or by the process that trains.
+        if not self._run.stopped and torch.utils.data.get_worker_info() is None:
             with self.guarded("the last step"), self._lock:
                 self._play_tape()
                 self._flow.finish(has_failed)
@@ -153,6 +167,11 @@ class Checker:
         """A forked process, such as a DataLoader's worker, cannot use the device or judge its parent's values."""
         self._tape, self._flow, self._lock = [], Flow(self._run), threading.RLock()
         self._reader.reset()
+
+    def _finish_with_child(self) -> None:
+        """A process that multiprocessing forks runs no exit handlers but that module's own."""
+        if self.is_on:
+            multiprocessing.util.Finalize(None, lambda: self.finish(sys.exc_info()[1] is not None), exitpriority=0)
 
     def _learn(self, func: Any) -> Operation | None:
         with self.guarded(str(func)):

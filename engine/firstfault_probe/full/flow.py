@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Optional
 
 from firstfault_probe.full import limits, operations
@@ -43,7 +44,7 @@ class Flow:
     def judge_ends(self, gradients: bool = False, updates: bool = False) -> None:
         """Judge the values that can go no further: those that are freed, and the gradients or updates if told so."""
         for taint, memory in list(self.ends.items()):
-            is_due = (gradients and taint.in_gradients) or (updates and taint.in_optimizer)
+            is_due = (gradients and taint.in_gradients) or (updates and taint.in_update)
             if is_due or memory.taint is not taint or memory.is_freed:
                 self._judge_end(taint, is_last_word=is_due)
 
@@ -60,13 +61,13 @@ class Flow:
 
     def _judge_end(self, taint: Taint, is_last_word: bool) -> None:
         origin = taint.origin
-        is_lost = origin.source is Source.OVERFLOW or taint.in_gradients or taint.in_optimizer
+        is_lost = origin.source is Source.OVERFLOW or taint.in_gradients or taint.in_update
         line = (origin.place.user, origin.place.library) if origin.place else (None, None)
         if taint.order < origin.removed_at and (taint.is_tested or not is_lost):
             pass  # A sibling of what the code removed, such as the mask that it removed it with.
         elif taint.is_handled or (taint.may_be_packed and not taint.from_model):
             pass
-        elif is_lost or taint.from_model or taint.is_tested or taint.is_shown:
+        elif is_lost or taint.from_model or taint.is_tested or taint.is_shown or taint.is_kept:
             self._report(taint)
         elif taint.order < self._went_on_at or line in self._unneeded:
             self._unneeded.add(line)  # Nothing read it, and the model ran or trained without it.
@@ -92,6 +93,8 @@ class Flow:
         for operand, taint in suspects:
             if operand.is_finite:
                 self.ends.pop(taint, None)  # The code took a slice that leaves it out.
+            elif _is_spoilt_weight(call, operand, taint):
+                self._report(taint)
             elif any(new and new.origin.source >= Source.UNDEFINED for new in taints):
                 self.ends.pop(taint, None)
             elif results or (call.results and call.operation.role == operations.CAST):
@@ -107,7 +110,8 @@ class Flow:
         if found is None:
             return None
         taint = Taint(self._born(found, call, result) if isinstance(found, Birth) else found, thread=moment.thread)
-        taint.in_gradients, taint.in_optimizer = moment.phase == BACKWARD, moment.phase == OPTIMIZER
+        is_statistic = any(each.memory is result.memory for each in call.operands if each.name in operations.STATISTICS)
+        taint.in_gradients, taint.in_update = moment.phase == BACKWARD, moment.phase == OPTIMIZER or is_statistic
         if isinstance(found, Birth):
             # Between the backward pass and the update, this is clipping or a scaler's own check.
             is_about_gradients = found.is_overflow or found.kind in ("received", "hidden-kernel")
@@ -119,8 +123,9 @@ class Flow:
                 self._report(taint)
         for operand, earlier in reversed(suspects):
             if earlier.origin is found and not operand.is_finite:
-                taint.in_gradients |= earlier.in_gradients and not taint.in_optimizer
+                taint.in_gradients |= earlier.in_gradients and not taint.in_update
                 taint.from_model |= earlier.from_model
+                taint.is_kept |= earlier.is_kept
                 taint.may_be_packed = earlier.may_be_packed and call.operation.role != operations.COMPUTE
                 if found.source is Source.OVERFLOW:
                     limits.carry(taint, earlier, call, operand, result)
@@ -173,9 +178,11 @@ class Flow:
         origin = taint.origin
         if origin.source is Source.OVERFLOW and not limits.is_right(taint, call, operand, call.results[0]):
             self._report(taint)
-        elif call.results[0].dtype.is_floating_point or not operand.has_nan:  # As an integer, NaN is garbage.
+        elif call.results[0].dtype.is_floating_point or not operand.has_nan:
             origin.removed_at = next_order()
             self.ends.pop(taint, None)
+        else:
+            taint.is_shown = True  # As an integer, NaN is garbage.
 
     def _inspected(self, call: Call, operand: Snapshot, taint: Taint) -> None:
         """The operation gave bools or indices."""
@@ -192,6 +199,8 @@ class Flow:
             # An infinity compares and sorts as it should, and NaN fails a comparison, as a filter wants.
             taint.origin.removed_at = next_order()
             self.ends.pop(taint, None)
+        else:
+            taint.is_shown = True
 
     def _sent(self, call: Call) -> None:
         for operand in call.operands:
@@ -211,6 +220,8 @@ class Flow:
             if taint is None or not taint.origin.is_suspect:
                 if purpose is Purpose.LOSS and not value.is_finite:
                     self._reached_loss(use, value)
+            elif purpose is Purpose.KEPT:
+                taint.is_kept |= _is_spoilt(value, taint)
             elif value.is_finite:
                 self.ends.pop(taint, None)
             else:
@@ -262,7 +273,7 @@ class Flow:
         if make_record is None:
             return
         record = make_record()
-        if origin.removed_at and (taint.in_gradients or taint.in_optimizer) and record.get("phase") == FORWARD:
+        if origin.removed_at and (taint.in_gradients or taint.in_update) and record.get("phase") == FORWARD:
             record.fields.append(("guard", GUARD_NOTE))
         if taint.in_gradients or record.kind == "received":
             self._run.report_in_gradients(record)
@@ -275,6 +286,18 @@ def _is_beyond_repair(call: Call, result: Snapshot, taint: Taint) -> bool:
     operation = call.operation
     mixes_values = operation.role == operations.COMPUTE and not operation.is_pointwise
     return taint.origin.source is Source.OVERFLOW and result.has_nan and mixes_values
+
+
+def _is_spoilt(value: Snapshot, taint: Taint) -> bool:
+    """Whether it is nothing to keep. The logarithm of a zero is, and so are data with gaps and packed bytes."""
+    is_wrong = value.has_nan or (taint.origin.source is Source.OVERFLOW and not value.is_finite)
+    return is_wrong and not (taint.origin.was_only_met or taint.may_be_packed)
+
+
+def _is_spoilt_weight(call: Call, operand: Snapshot, taint: Taint) -> bool:
+    """Whether a module computes with such a weight, even if this batch happens to miss the bad rows."""
+    is_used = call.operation.role == operations.COMPUTE and call.moment.place.layer is not None
+    return is_used and operand.is_parameter and not call.operation.written and _is_spoilt(operand, taint)
 
 
 def _is_no_metric(taint: Taint, value: Snapshot) -> bool:
@@ -290,4 +313,4 @@ def _tests_for_nan(call: Call) -> bool:
     if name not in ("eq", "ne"):
         return name in ("isfinite", "isinf", "isnan", "isneginf", "isposinf")
     other = call.argument(1)
-    return other.memory is call.argument(0).memory if isinstance(other, Snapshot) else abs(other) == float("inf")
+    return other.memory is call.argument(0).memory if isinstance(other, Snapshot) else other in (math.inf, -math.inf)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,18 +50,21 @@ def step_aside_for_higher_order_operators(note_result: Callable[[Any], None]) ->
     return wrap(torch._ops.HigherOrderOperator, "__call__", call)
 
 
-def watch_exits(note_shown: Callable[[Tensor], None]) -> Undo:
-    """Tell of each tensor that is printed or taken out of torch, which dispatches no operation."""
+def watch_exits(note_shown: Callable[[Tensor], None], note_saved: Callable[[Tensor], None]) -> Undo:
+    """Tell of each tensor that is printed, pickled or taken out of torch, which dispatches no operation."""
     undo = contextlib.ExitStack()
 
-    def show(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def leave(
+        note: Callable[[Tensor], None], original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
         is_unobserved = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
         if is_on_top() and not is_unobserved:
-            note_shown(tensor)
+            note(tensor)
         return original(tensor, *args, **kwargs)
 
-    for name in ("__repr__", "numpy", "tolist"):
+    exits = {"__repr__": note_shown, "numpy": note_shown, "tolist": note_shown, "__reduce_ex__": note_saved}
+    for name, note in exits.items():
         is_inherited = name not in vars(Tensor)
-        restore = wrap(Tensor, name, show)
+        restore = wrap(Tensor, name, functools.partial(leave, note))
         undo.callback(delattr, Tensor, name) if is_inherited else undo.callback(restore)
     return undo.close

@@ -51,6 +51,8 @@ OVERWRITES = names("""
 """)
 # What a forward kernel left for its backward one. Memory-efficient attention pads its logsumexp with Inf.
 WORKSPACES = names("log_alpha log_sumexp logsumexp reserve workspace")
+# Batch norm's kernels update these in place, though most of their schemas do not say so.
+STATISTICS = names("running_mean running_var")
 PRODUCTS = names("""
     addbmm addmm addmv baddbmm bmm conv1d conv2d conv3d convolution dot einsum embedding linear matmul mm mv tensordot
     _scaled_mm
@@ -84,12 +86,14 @@ class Operation:
         self.name = spelled.removesuffix("_")
         self.argument_names = [argument.name for argument in schema.arguments]
         written = [argument for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
-        self.written = [argument.name for argument in written]
+        self.statistics = [name for name in self.argument_names if name in STATISTICS and "backward" not in self.name]
+        self.written = [argument.name for argument in written if argument.name not in STATISTICS] + self.statistics
         self.overwritten = [argument.name for argument in written if argument.kwarg_only]  # out=
         if self.name in OVERWRITES and self.written:
             self.overwritten.append(self.argument_names[0])
         self.updated = [name for name in self.written if name not in self.overwritten]
-        self.unread = {*self.overwritten, *self._shape_arguments(), *(WORKSPACES if "backward" in self.name else ())}
+        left_by_forward = WORKSPACES | STATISTICS if "backward" in self.name else ()
+        self.unread = {*self.overwritten, *self._shape_arguments(), *left_by_forward}
         # A fused optimizer is the same update for each element of its lists, too.
         self.is_foreach = self.name.startswith("_foreach_") or (self.name.startswith("_fused_") and not schema.returns)
         self.element_name = self.name.removeprefix("_foreach_")
@@ -161,6 +165,9 @@ class Operation:
         return tensors
 
     def results(self, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> list[Tensor]:
+        if self.statistics:
+            arguments = self.named(args, kwargs)
+            return flatten([returned[0] if self.has_one_result else returned, *map(arguments.get, self.statistics)])
         if isinstance(returned, Tensor):
             return [returned]
         if returned is None and self.written:

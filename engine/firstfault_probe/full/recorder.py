@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firstfault_probe.full.call import BACKWARD, FORWARD, OPTIMIZER, Call, Moment, Purpose, Smallest, Unreadable, Use
 from firstfault_probe.full.forward_places import ForwardPlaces
-from firstfault_probe.full.operations import COMPUTE, PRODUCTS_WITH_BIAS, Operation, flatten
+from firstfault_probe.full.operations import CAST, COMPUTE, PRODUCTS_WITH_BIAS, Operation, flatten
 from firstfault_probe.full.provenance import Provenance
 from firstfault_probe.full.readings import Reader, Reading
 from firstfault_probe.full.saving import MAX_SAVED_BYTES
@@ -130,7 +130,9 @@ class Recorder:
         for tensor in filter(has_values, results):
             if operation.written:
                 self.overwritten(operation, tensor)
-            call.results.append(self._measure(self._snapshot(tensor, ""), tensor))
+            is_on_its_way = operation.role == CAST and tensor.is_cpu and arguments.get("non_blocking")
+            source = arguments.get("src", arguments.get("self")) if is_on_its_way else None
+            call.results.append(self._measure(self._snapshot(tensor, ""), tensor, source))
         return call
 
     def _stand_in(self, value: Any, name: str, operands: list[Snapshot] | None, before: Before) -> Any:
@@ -192,9 +194,15 @@ class Recorder:
             snapshot.held = tensor
         return snapshot
 
-    def _measure(self, snapshot: Snapshot, tensor: Tensor) -> Snapshot:
+    def _measure(self, snapshot: Snapshot, tensor: Tensor, source: Tensor | None = None) -> Snapshot:
+        """A copy to the host that may not have arrived yet is measured at its `source`."""
         if tensor.dtype in ALL_FLOATS:
-            snapshot.reading = self.reader.take(extent_on_device(tensor))
+            if source is None:
+                snapshot.reading = self.reader.take(extent_on_device(tensor))
+            elif _has_floats(source):
+                snapshot.reading = self.reader.take(
+                    [end.to(tensor.dtype).to(end.dtype) for end in extent_on_device(source)]
+                )
             if snapshot.is_whole and self.reader.is_deferring:
                 snapshot.memory.extent = (tensor.dtype, snapshot.reading)
         return snapshot

@@ -56,7 +56,8 @@ class Taint:
     order: int = field(default_factory=next_order)
     thread: int = 0
     in_gradients: bool = False
-    in_optimizer: bool = False
+    in_update: bool = False  # an optimizer's, or that of a norm's running statistics
+    is_kept: bool = False  # it was saved or is in a model's buffer, or what it was computed from
     from_model: bool = False  # a model returned it, or what it was computed from
     may_be_packed: bool = False  # as a custom operator returned it, which may be bytes in a float's clothing
     # Of an overflow:
@@ -66,7 +67,7 @@ class Taint:
     # What the code has done with this very tensor:
     is_tested: bool = False
     is_trained_on: bool = False  # it was tested in the training loop itself, and has a gradient
-    is_shown: bool = False  # printed, or taken out of torch
+    is_shown: bool = False  # printed, taken out of torch, or made into integers
     is_handled: bool = False  # Python code tested for it, and so may have done without it
 
 

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils._python_dispatch import _pop_mode, _push_mode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from firstfault_probe.compiling import is_compiled, run_eagerly
@@ -20,7 +18,6 @@ from firstfault_probe.full import mode
 from firstfault_probe.full.call import Purpose
 from firstfault_probe.full.checker import Checker
 from firstfault_probe.full.headroom import Headroom
-from firstfault_probe.full.safe_update import SafeUpdates
 from firstfault_probe.layers import Layer
 from firstfault_probe.patching import wrap
 from firstfault_probe.places import is_called_by_user
@@ -44,15 +41,12 @@ class FullWatcher(Watcher):
         self._owner = threading.get_ident()
         self._thread = threading.local()
         self._uses_compile = False
-        self._safe_updates = SafeUpdates()
-        self._set_aside: mode.Mode | None = None  # during a safe update
 
     def start(self) -> None:
         self._undo.callback(wrap(torch, "compile", self._compile))
         self._switch_on_when_due()
 
     def model_called(self, model: nn.Module, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> None:
-        self._put_mode_back()  # The optimizer may have raised.
         self._uses_compile |= is_compiled(model)
         self._switch_on_when_due()
         checker = self._checker
@@ -63,6 +57,7 @@ class FullWatcher(Watcher):
             torch._C._push_on_torch_dispatch_stack(mode.Mode(checker.dispatch))
             self._thread.life = life = _Life()
             weakref.finalize(life, checker.thread_ended, threading.get_ident()).atexit = False
+        checker.note_buffers(model)
         with checker.guarded("the batch"):
             has_weights = next(model.parameters(), None) is not None
             checker.provenance.model_called(all_tensors_in([inputs, named_inputs]), has_weights)
@@ -87,17 +82,7 @@ class FullWatcher(Watcher):
     def gradients_ready(self) -> None:
         self._checker.settle(gradients=True)
 
-    def optimizer_called(self, optimizer: Optimizer) -> None:
-        checker = self._checker
-        if checker.is_on and checker.is_idle and threading.get_ident() == self._owner and mode.is_on_top():
-            is_safe = False
-            with checker.guarded("the gradients"):
-                is_safe = self._safe_updates.is_safe(optimizer)
-            if is_safe:
-                self._set_aside = _pop_mode()
-
     def step_ended(self) -> None:
-        self._put_mode_back()
         self._checker.settle(updates=True)
         self._checker.provenance.step_ended()
         self._switch_on_when_due()
@@ -135,19 +120,13 @@ class FullWatcher(Watcher):
         checker.is_on = True
         undo.callback(run_eagerly())
         undo.callback(mode.step_aside_for_higher_order_operators(checker.note_unchecked))
-        undo.callback(mode.watch_exits(checker.note_shown))
+        undo.callback(mode.watch_exits(checker.note_shown, checker.note_saved))
         undo.callback(wrap(_BaseDataLoaderIter, "__next__", self._next_batch))
         undo.enter_context(mode.Mode(checker.dispatch))
 
     def _switch_off(self) -> None:
-        self._put_mode_back()
         self._checker.is_on = False
         self._undo_switch.close()
-
-    def _put_mode_back(self) -> None:
-        if self._set_aside is not None and threading.get_ident() == self._owner:
-            _push_mode(self._set_aside)
-            self._set_aside = None
 
     def _next_batch(self, load: Callable[[Any], Any], loader: Any) -> Any:
         batch = load(loader)
