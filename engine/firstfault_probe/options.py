@@ -20,7 +20,7 @@ class Options:
     headroom: bool = False
     keep_going: bool = False
     save: str | None = None  # folder for the operands of a fault
-    command: str | None = None  # shell-quoted; set only under `firstfault probe`
+    command: str | None = None  # shell-quoted and without its secrets; set only under `firstfault probe`
     status_file: str | None = None
 
     def __post_init__(self) -> None:

@@ -74,6 +74,7 @@ def test_names_are_replaced_alike_everywhere():
         (r"\\fs01\home\pavel", "pavel"),
         ("PATH=/usr/bin:/home/pavel/bin", "pavel"),
         ("/scratch/pavel/a.pt: quota exceeded for pavel, see run_pavel.log", "pavel"),
+        ("host: zeus, then zeus.corp.example.com", "corp"),
         ("SLURM_JOB_USER=pavel", "pavel"),
         ("mail to P.Novak@Example.ORG", "Novak"),
         ("from AA:BB:CC:DD:EE:0F", "BB:CC"),

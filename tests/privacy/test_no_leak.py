@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,17 @@ def test_the_api_returns_none_and_leaves_out_a_diff_that_holds_one(project):
     assert MARK not in report.model_dump_json()
     assert report.cause.verify.endswith("env HF_TOKEN=<secret> python train.py --db-password '<secret>' --lr 0.125")
     assert (report.settings["--lr"], [suspect.diff for suspect in report.suspects]) == ("0.125", [None])
+
+
+@pytest.mark.asyncio
+async def test_the_probe_prints_none_and_the_editor_still_reruns_its_job(firstfault, tmp_path):
+    (tmp_path / "job.py").write_text("import torch\nprint(torch.tensor(300.0).half() ** 2)\n")
+    job = [sys.executable, "job.py", "--hf_token", TOKEN]
+    probed = firstfault("probe", "--", *job, cwd=tmp_path)
+    assert (probed.returncode, "--hf_token ***" in probed.stderr, MARK in probed.stderr) == (3, True, False)
+    async with extension_in(tmp_path) as editor:
+        await editor.run(f"firstfault probe -- {shlex.join(job)}", probed.stderr, 3)
+        assert (await editor.click(*editor.noticed, {"action": "verify"})).type.text.endswith(shlex.join(job))
 
 
 def test_a_new_field_is_masked_without_being_listed():

@@ -1,4 +1,5 @@
 import random
+import re
 import string
 
 import pytest
@@ -171,6 +172,15 @@ def test_a_secret_that_was_named_once_is_masked_where_it_stands_bare():
     for log, command in [("DB_PASS=tr0ub4dor\n" + failed, None), (failed, "python t.py --db-password tr0ub4dor")]:
         report = firstfault.diagnose_text("password=postgres\n" + log, command=command).model_dump_json()
         assert ("me/*** refused by postgres" in report, "tr0ub4dor" in report) == (True, False)
+
+
+def test_a_passphrase_is_masked_where_it_stands_bare_and_where_a_title_is_cut():
+    for padding in range(150, 200, 7):
+        log = f"ValueError: {'x ' * (padding // 2)}refused Tr0ub4dor&3-xyzzy\n"
+        for password in ("Tr0ub4dor&3-xyzzy", "refused Tr0ub4dor&3-xyzzy"):
+            report = firstfault.diagnose_text(log, command=f"TOKEN=abc123 python t.py --pwd '{password}'")
+            assert not re.search("Tr0|abc123", report.model_dump_json())
+            assert "…" in report.cause.title or "***" in report.cause.title
 
 
 def test_a_secret_that_only_the_log_names_is_masked_in_the_command():

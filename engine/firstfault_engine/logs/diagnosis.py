@@ -29,6 +29,7 @@ from firstfault_engine.logs.job.dossier import Dossier
 from firstfault_engine.logs.lines import JobLog, Line
 from firstfault_engine.logs.matching import Matcher
 from firstfault_engine.logs.report import OtherJob, Report, State
+from firstfault_engine.privacy.secrets import MASK
 
 MAX_OTHER_JOBS = 20  # the newest are diagnosed and listed
 
@@ -98,6 +99,8 @@ def _tell_cause(report: Report, cause: Event, entry: Entry, inquiry: Inquiry) ->
         cause.doubt("likely")
         report.notes.append(note)
     facts = {**inquiry.facts, **_identity(cause, inquiry.events), **cause.facts}
+    if MASK in facts.get("command", ""):  # the log's copy of it, where the caller may know the real one
+        facts["command"] = inquiry.facts.get("command", facts["command"])
     report.verdict, report.cause = "failure", describe_cause(cause, entry, facts)
     report.notes += caveats(cause, inquiry.events)
     if cause.confidence != "confirmed" and entry.confirm:

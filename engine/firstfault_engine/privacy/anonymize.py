@@ -71,6 +71,9 @@ class _StandIns:
         for name in users:
             if name.lower() not in GENERIC and len(name) > 1 and not name.isdigit():
                 self._stand_in(name, "user")
+        for name in [name for name, stand_in in self._stand_ins.items() if stand_in.startswith("host")]:
+            for in_domain in re.findall(rf"\b{re.escape(name)}(?:\.[A-Za-z][\w-]*){{2,}}", text):
+                self._stand_ins[in_domain] = self._stand_ins[name]
         names = rf"(?<![A-Za-z0-9])(?:{_any_of(self._stand_ins)})(?![A-Za-z0-9])"
         # These may be plain words, such as a project's name. So the advice loses them only where they name a folder.
         folders = _any_of({each.name: self._stand_in(each.name, "folder") for each in in_paths if not each.is_user})

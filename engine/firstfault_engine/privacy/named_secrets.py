@@ -168,4 +168,4 @@ def _is_secret(value: str, name: str, kind: _Kind) -> bool:
         return has_random_part(value[:_JUDGED_CHARACTERS])
     if _NUMBER.fullmatch(value) or (_PATH.fullmatch(value) and not has_random_part(value)):
         return False
-    return len(value) >= _MIN_TOKEN_LENGTH or not name.lower().endswith("token")
+    return len(value) >= _MIN_TOKEN_LENGTH or name != "token"  # which may be a word of a text

@@ -60,7 +60,7 @@ _PLACE = lazy_pattern(
 _OPEN_NAME = lazy_pattern(r"""(?<![\w.-])([\w.-]{1,80})['"]?[:,]?\s*$""")
 _CONTINUATION = lazy_pattern(r"""\s*(?:['"]?value['"]?: ?|(?=['"][^'"]*['"],?\s*$))""")
 # Masked wherever it stands, a password such as `postgres` or `1234` would garble the log, and so give itself away.
-_DISTINCTIVE = lazy_pattern(r"(?=.*[A-Za-z])(?=.*[\d!@#$%^&*])[^\s(\[]{6,500}|[a-z]{16,500}|\d{10,500}")
+_DISTINCTIVE = lazy_pattern(r"(?=.*[A-Za-z])(?=.*[\d!@#$%^&*])[^(\[]{6,500}|[a-z]{16,500}|\d{10,500}")
 
 
 class Secrets:

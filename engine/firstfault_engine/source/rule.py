@@ -174,7 +174,8 @@ class Context:
         others = {Path(edit.path) for edit in offer.edits} - {self.module.path} if isinstance(offer, Fix) else set()
         excluded = sorted(filter(self._workspace.is_excluded, others))
         if offer and excluded and not self._workspace.is_excluded(self.module.path):
-            return WithheldFix(title=offer.title, reason=f"it would change {excluded[0].name}, which is excluded")
+            name = excluded[0].relative_to(self._workspace.project).as_posix()
+            return WithheldFix(title=offer.title, reason=f"it would change {name}, which is excluded")
         return offer
 
     def _trail(self, precision: Precision) -> Iterator[Related]:

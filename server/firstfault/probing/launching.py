@@ -12,6 +12,7 @@ from pathlib import Path
 from firstfault.probing.interpreter import probe_environment
 from firstfault.probing.signals import forwarding_signals
 from firstfault_engine.errors import InputError
+from firstfault_engine.privacy.secrets import Secrets
 from firstfault_probe.options import ATTACHED, FAULT_STATUS, STOPPED, VARIABLE, Options
 
 KILLED_BY_SIGNAL = 128  # plus its number, as shells report it
@@ -27,7 +28,8 @@ def run_probed(command: Sequence[str], options: Options) -> int:
     with tempfile.TemporaryDirectory(prefix="firstfault-") as folder:
         status_file = Path(folder, "status")
         status_file.touch()
-        options = dataclasses.replace(options, command=shlex.join(command), status_file=str(status_file))
+        shown = Secrets.of_environment().mask(shlex.join(command))  # records put it into the job's log
+        options = dataclasses.replace(options, command=shown, status_file=str(status_file))
         process = _start(command, {**probe_environment(), VARIABLE: options.encode()})
         with forwarding_signals(process, command):
             status = process.wait()

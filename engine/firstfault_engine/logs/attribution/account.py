@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from firstfault_engine.logs.advice import advise
 from firstfault_engine.logs.entry import Entry
 from firstfault_engine.logs.events.event import Event, Weight
+from firstfault_engine.logs.excerpts import start_of
 from firstfault_engine.logs.lines import Line
 from firstfault_engine.logs.report import Cause, Collateral, Evidence, RankGroup
 from firstfault_engine.logs.templates import outline
@@ -88,10 +89,7 @@ def note_on_survived(events: list[Event], facts: Mapping[str, str]) -> list[str]
 
 def quote(line: Line) -> Evidence:
     """The whole line, or its start, which is where a message says what happened."""
-    text = line.raw.strip()
-    return Evidence(
-        source=line.source, line=line.number, text=text if len(text) <= MAX_QUOTE else text[:MAX_QUOTE] + "…"
-    )
+    return Evidence(source=line.source, line=line.number, text=start_of(line.raw.strip(), MAX_QUOTE))
 
 
 def spans(ranks: Iterable[int]) -> str:
@@ -127,7 +125,7 @@ def _ranks(events: list[Event]) -> list[int]:
 
 
 def _excerpt(lines: list[Line]) -> list[str]:
-    texts = [line.text.rstrip()[:MAX_QUOTE] for line in lines if line.text.strip(" ^~")]
+    texts = [start_of(line.text.rstrip(), MAX_QUOTE) for line in lines if line.text.strip(" ^~")]
     if len(texts) <= MAX_TRACEBACK_LINES:
         return texts
     tail = MAX_TRACEBACK_LINES - TRACEBACK_HEAD - 1

@@ -7,6 +7,7 @@ from firstfault_engine.logs.events.ranks import LAUNCHER_LINE
 from firstfault_engine.logs.events.scene import Scene
 from firstfault_engine.logs.events.severity import is_warning
 from firstfault_engine.logs.events.topics import topic_of_words
+from firstfault_engine.logs.excerpts import start_of
 
 MAX_LINES_TO_EXCEPTION = 300  # buffered output may be flushed between a caught exception and the exit
 MAX_LINES_TO_MESSAGE = 12
@@ -31,7 +32,8 @@ def last_words(every_event: list[Event], failures: list[Event], scene: Scene) ->
         if id(line) in known or LAUNCHER_LINE.search(line.text) or is_warning(line.text):
             continue
         if message := _ERROR_MESSAGE.search(line.text[: 2 * MAX_HEADLINE]):
-            event = Event("message", line, "logged-error", Weight.ERROR, {"headline": message[1][:MAX_HEADLINE]})
+            headline = start_of(message[1], MAX_HEADLINE)
+            event = Event("message", line, "logged-error", Weight.ERROR, {"headline": headline})
             event.evidence, event.topic = [exit_event.line], topic_of_words(message[1])
             is_said_once = sum(message[1] in each.text for each in ordinary) == 1
             exited = {each.rank for each in failures if each.kind == "exit"} - {None}

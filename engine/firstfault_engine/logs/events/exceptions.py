@@ -10,6 +10,7 @@ from firstfault_engine.logs.events.scene import Scene
 from firstfault_engine.logs.events.severity import is_warning, says_handled
 from firstfault_engine.logs.events.topics import topic_of
 from firstfault_engine.logs.events.tracebacks.model import Frame, Raised, Traceback
+from firstfault_engine.logs.excerpts import start_of
 from firstfault_engine.logs.lines import Line
 from firstfault_engine.logs.matching import Hit, Matcher, Subject
 from firstfault_engine.logs.report import Location
@@ -100,7 +101,7 @@ def _facts(raised: Raised, forward: Traceback | None) -> dict[str, str]:
     facts = {
         "exception": raised.name,
         "message": raised.message,
-        "headline": f"{raised.name}: {detail}".rstrip(": ")[:MAX_HEADLINE],
+        "headline": start_of(f"{raised.name}: {detail}".rstrip(": "), MAX_HEADLINE),
         "frames": "\n".join(f"{frame.path}:{frame.function or ''}" for frame in raised.frames),
     }
     if raised.frames:

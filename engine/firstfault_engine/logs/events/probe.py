@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from firstfault_engine.lazy_pattern import lazy_pattern
+from firstfault_engine.logs.advice.job_command import job_command
 from firstfault_engine.logs.events.event import Event, Weight
 from firstfault_engine.logs.events.probe_records import MARK, VERSION, Field, Record, read_records
 from firstfault_engine.logs.events.scene import Scene
@@ -99,7 +100,9 @@ def _event(record: Record, peers: list[Record], weight: Weight) -> Event:
 
 def _facts(record: Record) -> dict[str, str]:
     facts = {name.replace(" ", "_"): "; ".join(field.text for field in record.named(name)) for name in _FACTS}
-    facts |= {"summary": record.summary, "dtype": record.get("precision"), "command": _command(record.get("command"))}
+    facts |= {"summary": record.summary, "dtype": record.get("precision")}
+    if job := job_command(_requoted(record.get("command")), ""):
+        facts |= {"command": job.program, "command.set_up": job.set_up}
     if path := _MODULE_PATH.fullmatch(record.get("module")):
         # The same layer of the other blocks is about as close to the limit.
         facts["module_pattern"] = ".".join("*" if part.isdigit() else part for part in path[1].split("."))
@@ -108,7 +111,7 @@ def _facts(record: Record) -> dict[str, str]:
     return {name: text for name, text in facts.items() if text}
 
 
-def _command(text: str) -> str:
+def _requoted(text: str) -> str:
     """Quoted afresh, since it will be offered for running and a log can hold anything."""
     try:
         return "" if text.endswith(CUT_SHORT) else shlex.join(shlex.split(text))
