@@ -50,6 +50,7 @@ UNTOUCHED = [
     "assert y.shape == x.shape and y.is_floating_point()",
     "if x.dtype == torch.float16:\n    x = x.clamp(-6e4, 6e4)",
 ]
+WIDE_BUFFER = "model.register_buffer('steps', x.clone())\nmodel.steps = model.steps.float()\n"
 # What follows HEAD, the fixes that are left, and a part of the reason.
 WITHHELD = {
     "assert x.dtype == torch.float16": ([], "line 12 of train.py checks a dtype"),
@@ -71,7 +72,10 @@ WITHHELD = {
     "x.numpy()": (["autocast"], "would get bf16, which it does not take"),
     "import numpy as np\nnp.asarray(x)": (["autocast"], "which it does not take"),
     "import numpy as np\nnp.savez('all', **{k: p.detach() for k, p in model.named_parameters()})": ([], "saves would"),
-    "torch.save(model, 'whole.pt')": ([], "saves would change"),
+    "torch.save(model, 'whole.pt')\nmodel(x)": ([], "saves would change"),
+    "torch.jit.trace(model, x).save('traced.pt')": ([], "saves would change"),
+    f"{WIDE_BUFFER}torch.save(model.state_dict(), 'all.pt')": (["bf16"], "saves would"),
+    f"{WIDE_BUFFER}torch.save(model, 'all.pt')": ([], "saves would"),
     "model.register_forward_hook(print)": ([], "register_forward_hook"),
     "model(torch.load('half.pt'))": (["autocast"], "a dtype that the code does not show and bf16"),
     "model(torch.load('half.pt').exp() * model[0].weight)": (["autocast"], "a dtype that the code does not show"),
@@ -198,6 +202,7 @@ def test_a_notebook_is_mended_and_its_cells_are_named(tmp_path):
     [
         "torch.save(model.state_dict(), 'saved.pt')",
         "state = {'step': 3, 'model': model.state_dict()}\ntorch.save(state, 'saved.pt')",
+        "best = {k: v.cpu().clone() for k, v in model.state_dict().items()}\ntorch.save(best, 'saved.pt')",
         "torch.save({'input': x, 'wide': wide}, 'saved.pt')",
     ],
 )
@@ -227,6 +232,24 @@ def test_a_flag_still_decides_what_is_saved(tmp_path, fix):
     export = run(offers(tmp_path, source)[0][fix])["export"]
     for half, dtype in ((True, torch.float16), (False, torch.float32)):
         export(tmp_path / "saved.pt", half)
+        assert torch.load(tmp_path / "saved.pt")["weight"].dtype == dtype
+
+
+@needs_cpu_autocast
+def test_a_dtype_that_the_run_chooses_is_never_saved_as_fp16_for_good(tmp_path):
+    source = dedent("""\
+        import torch
+
+        def export(path, half=False):
+            dtype = torch.float16 if half else torch.float32
+            model = torch.nn.LayerNorm(4).to(dtype)
+            model(torch.randn(2, 4).to(dtype))
+            torch.save(model.state_dict(), path)
+    """)
+    fixed, [reason] = offers(tmp_path, source)
+    assert [*fixed] == ["bf16"] and "saves would change" in reason
+    for half, dtype in ((True, torch.float16), (False, torch.float32)):
+        run(fixed["bf16"])["export"](tmp_path / "saved.pt", half)
         assert torch.load(tmp_path / "saved.pt")["weight"].dtype == dtype
 
 
@@ -296,7 +319,7 @@ def test_the_title_tells_of_an_optimizer_that_is_saved(tmp_path):
     source = TRAINING.format("loss = model(x).mean()")
     source += "torch.save([model.state_dict(), optimizer.state_dict()], 'last.pt')"
     [finding] = lint(tmp_path, {"train.py": source}, "optimizer-half")
-    assert finding.fixes[0].title.endswith("; line 15 of train.py then saves fp32")
+    assert finding.fixes[0].title.endswith("; line 15 of train.py then saves the optimizer's state in fp32")
     assert "v.half()" in apply_edits(source, finding.fixes[0].edits)
 
 
@@ -403,9 +426,104 @@ def test_generated_text_has_no_dtype(tmp_path):
     assert "bf16" in offers(tmp_path, dedent(source), "pretrained-half")[0]
 
 
-def test_a_trained_model_may_be_saved_in_fp32_and_the_title_says_so(tmp_path):
-    source = (
-        LOADED.format("model = AutoModelForCausalLM.from_pretrained('gpt2').half()") + "model.save_pretrained('out')"
-    )
-    [finding] = lint(tmp_path, {"train.py": source}, "optimizer-half")
-    assert finding.fixes[0].title.endswith("; line 13 of train.py then saves fp32")
+def tuned(ending, loading="model = AutoModelForCausalLM.from_pretrained('saved').half()"):
+    return LOADED.format(loading) + ending
+
+
+BY_TRAINER = """\
+import torch
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+def main():
+    model, ids = AutoModelForCausalLM.from_pretrained('saved').half(), torch.arange(8)
+    arguments = TrainingArguments('logs', max_steps=1, save_strategy='no', report_to=[], use_cpu=True)
+    trainer = Trainer(model, arguments, train_dataset=[{'input_ids': ids, 'labels': ids}])
+    trainer.train()
+    trainer.save_model('out')
+main()
+"""
+
+
+@needs_cpu_autocast
+@pytest.mark.parametrize(
+    "source",
+    [
+        tuned("model.save_pretrained('out')\nprint(loss.item())"),
+        tuned("def save(net):\n    net.save_pretrained('out')\nsave(model)"),
+        tuned("model.transformer.save_pretrained('out')"),
+        tuned("from safetensors.torch import save_model\nsave_model(model, 'out/model.safetensors')"),
+        tuned(
+            "from safetensors.torch import save_file\nstate = model.transformer.wte.state_dict()\n"
+            "save_file(state, 'out/model.safetensors')"
+        ),
+        BY_TRAINER,
+    ],
+)
+def test_a_trained_model_is_still_saved_in_fp16(tmp_path, monkeypatch, source):
+    from safetensors.torch import load_file
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)).half().save_pretrained("saved")
+    fixed, reasons = offers(tmp_path, source, "optimizer-half")
+    assert len(fixed) == 2, reasons
+    for each in fixed.values():
+        run(each)
+        assert {value.dtype for value in load_file("out/model.safetensors").values()} == {torch.float16}
+        assert lint(tmp_path, {"train.py": each}) == []
+        (tmp_path / "out/model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        tuned("model.save_pretrained('out')\nmodel.generate(ids)"),
+        tuned("def save():\n    model.save_pretrained('out')\nfor _ in range(2):\n    save()"),
+        BY_TRAINER.replace("\nmain()", "\n    trainer.train()\nmain()"),
+        BY_TRAINER.replace("trainer.save_model('out')", "")
+        .replace(
+            "\ndef main",
+            "class Ours(Trainer):\n    def compute_loss(self, model, inputs):\n"
+            "        model.save_pretrained('out')\ndef main",
+        )
+        .replace("= Trainer(", "= Ours("),
+    ],
+)
+def test_a_model_that_may_run_on_is_not_halved_to_be_saved(tmp_path, source):
+    fixed, reasons = offers(tmp_path, source, "optimizer-half")
+    assert not fixed and len(reasons) == 2 and all("saves would change" in reason for reason in reasons)
+
+
+@pytest.mark.parametrize(("saved", "is_halved"), [("model", False), ("model.merge_and_unload()", True)])
+def test_adapters_are_not_halved_to_be_saved(tmp_path, saved, is_halved):
+    source = dedent(f"""\
+        import peft
+        from transformers import AutoModelForSeq2SeqLM
+        model = peft.get_peft_model(AutoModelForSeq2SeqLM.from_pretrained("t5-3b").half(), peft.LoraConfig())
+        model.generate()
+        {saved}.save_pretrained("out")
+    """)
+    assert (".half()" in offers(tmp_path, source, "pretrained-half")[0]["bf16"]) == is_halved
+
+
+def test_a_state_dict_that_holds_more_than_tensors_is_not_cast(tmp_path):
+    net = "class Net(nn.Sequential):\n    def get_extra_state(self):\n        return {}\nmodel = Net("
+    source = HEAD.replace("model = nn.Sequential(", net) + "torch.save(model.state_dict(), 'saved.pt')"
+    fixed, reasons = offers(tmp_path, source)
+    assert not fixed and all("saves would change" in reason for reason in reasons)
+
+
+def test_the_title_tells_where_a_checkpoint_of_unknown_dtype_is_saved_in_fp32(tmp_path):
+    source = tuned("model.save_pretrained('out')", "model = AutoModelForCausalLM.from_pretrained('saved')")
+    source = source.replace("loss = ", "with torch.autocast('cuda'):\n    loss = ")
+    [finding] = lint(tmp_path, {"train.py": source}, "missing-grad-scaler")
+    assert finding.fixes[0].title.endswith("; line 14 of train.py then saves the weights in fp32")
+
+
+@pytest.mark.parametrize(
+    "loss", ["model(x).float().mean()", "nn.functional.cross_entropy(model(x), torch.load('y.pt'))"]
+)
+def test_a_loss_that_is_not_in_fp16_is_scaled_too(tmp_path, loss):
+    fixed, _ = offers(tmp_path, TRAINING.format(f"loss = {loss}"), "optimizer-half")
+    assert "scaler.scale(loss).backward()" in fixed["autocast"]

@@ -80,5 +80,4 @@ class Reach(NamedTuple):
     sources: frozenset[Origin]
     sites: frozenset[Site]
     backward_calls: frozenset[Place]
-    is_trained: bool  # a loss is backpropagated, or an optimizer or a Trainer is given the parameters
     refusals: frozenset[Site]  # the ways to operators that autocast refuses

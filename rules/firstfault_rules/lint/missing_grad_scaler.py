@@ -58,8 +58,8 @@ def _scaler_fix(context: Context, backward: ast.Call, autocast: Origin) -> Fix:
             given = argument(node, 0, "device_type")
             devices = {str(given.value)} if isinstance(given, ast.Constant) else set()
     add_scaler(changes, Spot(context, backward), Spot(where, flag) if flag else None, next(iter(devices), None))
-    edits, _ = checked(context, changes.edits(), is_trained=True)
-    return Fix(id="grad-scaler", title="Scale the loss with a GradScaler", safety="unsafe", edits=edits)
+    edits, remark = checked(context, changes.edits())
+    return Fix(id="grad-scaler", title=f"Scale the loss with a GradScaler{remark}", safety="unsafe", edits=edits)
 
 
 RULE = Rule(

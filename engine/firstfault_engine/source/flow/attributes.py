@@ -1,6 +1,7 @@
 """Looks up attributes, with inheritance."""
 
 import ast
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -41,6 +42,7 @@ from firstfault_engine.source.flow.values import (
 from firstfault_engine.source.module import FunctionNode, last_name
 
 _members_by_class: WeakKeyDictionary[ast.ClassDef, dict[str, list[ast.stmt]]] = WeakKeyDictionary()
+_NO_SUBMODULE = re.compile("config|tokenizer|processor|scheduler")
 _TABLE_METHODS = frozenset({"get", "pop", "items", "keys", "values", "update", "copy", "setdefault", "to"})
 
 
@@ -49,7 +51,7 @@ def attribute(machine: Machine, value: Value, name: str, node: ast.expr | None =
     if machine.audit:
         note_read(machine, value, name)
     if type(value) is Instance:
-        return _own(machine, value, name) or module_attribute(value, name)
+        return _own(machine, value, name) or _as_part(machine, module_attribute(value, name), value)
     if type(value) is Library:
         return library_value(machine, f"{value.name}.{name}", node)
     if type(value) is Tensor:
@@ -57,7 +59,7 @@ def attribute(machine: Machine, value: Value, name: str, node: ast.expr | None =
     if type(value) is Opaque:
         if name not in value.attributes:
             value.attributes[name] = _unknown_attribute(value, name)
-        return value.attributes[name]
+        return _as_part(machine, value.attributes[name], machine.audit.owners.get(value) if machine.audit else None)
     if type(value) is Either:
         return join_all(attribute(machine, option, name, node) for option in value.options if option != NONE)
     if name == "__name__" and isinstance(value, Class | Function):
@@ -79,6 +81,13 @@ def attribute(machine: Machine, value: Value, name: str, node: ast.expr | None =
     if type(value) is Const and name == "type":  # of a device
         return Const(str(value.value).partition(":")[0])
     return value if type(value) is Plain else Opaque(name)
+
+
+def _as_part(machine: Machine, value: Value, owner: Instance | None) -> Value:
+    """An unknown attribute of a library's model may be a submodule, which is saved in the model's dtype."""
+    if machine.audit and type(value) is Opaque and owner and owner.is_module and not _NO_SUBMODULE.search(value.name):
+        machine.audit.owners[value] = owner
+    return value
 
 
 def method(machine: Machine, value: Value, name: str, node: ast.expr | None = None) -> Value:

@@ -23,8 +23,6 @@ from firstfault_engine.source.notebook import notebook_module
 from firstfault_engine.source.precision import Place
 from firstfault_engine.source.workspace import Workspace
 
-_Uses = tuple[Use, ...]
-
 
 class Auditor:
     """Audits one list of edits."""
@@ -64,7 +62,7 @@ class Auditor:
                 if any(use.objection for use in after.uses):
                     before = self._notes(entry, trace, "cuda", ())
                     before = self._notes(entry, trace, device, ()) if before.needed_device else before
-                    yield from _compare(before.uses, after.uses, self._origins)
+                    yield from _compare(before, after, self._origins)
                 if not after.needed_device:
                     break
 
@@ -102,7 +100,7 @@ class Auditor:
             module = audit.edited.get(entry.path, original)
             line = dict(zip(_definition_lines(original), _definition_lines(module), strict=True))[entry.line]
             is_whole = follow_for_audit(self._workspace, module, definitions_at(module, line) or [], audit, self._pause)
-            trace.audits[key] = Notes(tuple(audit.uses), audit.needed_device) if is_whole else None
+            trace.audits[key] = audit.notes() if is_whole else None
         if (notes := trace.audits[key]) is None:
             raise OutOfSteps
         return notes
@@ -117,20 +115,20 @@ def _definition_lines(module: Module) -> list[int]:
     return [0, *(node.lineno for node in statements(module.tree.body) if isinstance(node, FunctionNode | ast.ClassDef))]
 
 
-def _compare(before: _Uses, after: _Uses, origins: dict[Path, dict[int, int]]) -> Iterator[Conflict]:
+def _compare(before: Notes, after: Notes, origins: dict[Path, dict[int, int]]) -> Iterator[Conflict]:
     def original(place: Place) -> tuple[Path, int]:
         return place.path, origins.get(place.path, {}).get(place.span[0], place.span[0])
 
     at_line: defaultdict[tuple[str, tuple[Path, int]], list[Use]] = defaultdict(list)
-    for use in before:
+    for use in before.uses:
         at_line[use.name, (use.place.path, use.place.span[0])].append(use)
-    for use in after:
+    for use in after.uses:
         if use.objection:
             there, way = at_line[use.name, original(use.place)], [*map(original, use.calls)]
             earlier = [old for old in there if [(call.path, call.span[0]) for call in old.calls] == way] or there
             if not _was_so_before(use, earlier):
                 path, line = original(use.place)
-                yield Conflict(use, tuple(earlier), Place(path, (line, 0, line, 0)))
+                yield Conflict(use, tuple(earlier), Place(path, (line, 0, line, 0)), use in after.last_saves)
 
 
 def _was_so_before(use: Use, earlier: Sequence[Use]) -> bool:

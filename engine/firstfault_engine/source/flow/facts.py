@@ -104,8 +104,7 @@ class Facts:
         return Reach(
             frozenset(sources),
             frozenset(site for trace in traces for site in trace.sites),
-            frozenset(call for trace in traces for call in trace.backward_calls),
-            any(trace.backward_calls or any(map(_trains, trace.uses)) for trace in traces),
+            frozenset(call for trace in traces for call in _backward_calls(trace)),
             frozenset(site for trace in traces for site in trace.refusals),
         )
 
@@ -148,8 +147,10 @@ def _risk(sighting: Sighting) -> tuple[int, bool, bool]:
     return RISK[tensor.dtype], not (tensor.origin and tensor.origin.kind == "assumed"), bool(tensor.casts)
 
 
-def _trains(use: LayerUse) -> bool:
-    return use.name.startswith("torch.optim.") or use.name == "transformers.Trainer"
+def _backward_calls(trace: Trace) -> list[Place]:
+    """Those that pass through fp16. Where fp16 parameters are updated, that is so whatever the dtype of the loss."""
+    updates_fp16 = any(use.name.startswith("torch.optim.") for use in trace.uses)
+    return [call for call, is_from_fp16 in trace.backward_calls.items() if is_from_fp16 or updates_fp16]
 
 
 def _overlap(one: Origin, other: Origin) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from firstfault_engine.source.flow.values import Opaque, Table
+from firstfault_engine.source.flow.values import Instance, Opaque, Table
 from firstfault_engine.source.module import Module
 from firstfault_engine.source.precision import DTypeName, Place
 
@@ -23,7 +23,7 @@ class Operand(NamedTuple):
     dtype: DTypeName
     varies: bool = False  # it may have another dtype as well
     place: Place | None = None  # where it is written, if a cast can be put there
-    is_state: bool = False  # it is a whole state_dict
+    holder: Literal["state_dict", "model", "trainer", "optimizer"] | None = None  # if it stands for many tensors
 
 
 class Use(NamedTuple):
@@ -44,6 +44,7 @@ class Notes(NamedTuple):
 
     uses: tuple[Use, ...]
     needed_device: bool  # an autocast was on whose device the code does not name
+    last_saves: frozenset[Use]  # no model runs after these
 
 
 class Conflict(NamedTuple):
@@ -52,6 +53,15 @@ class Conflict(NamedTuple):
     use: Use  # in the edited program
     earlier: tuple[Use, ...]  # what the original did there
     place: Place  # its line in the original
+    is_last_save: bool  # no model is seen to run after it
+
+    @property
+    def changed(self) -> list[Operand]:
+        """The operands that the original did not always have in this dtype."""
+        operands = self.use.operands
+        earlier = [use.dtypes for use in self.earlier if len(use.dtypes) == len(operands)]
+        narrowest = min(earlier, key=lambda dtypes: -dtypes.count(("fp16", False)), default=None)
+        return [each for index, each in enumerate(operands) if narrowest is None or narrowest[index] != each[:2]]
 
 
 @dataclass(eq=False)
@@ -62,8 +72,15 @@ class Audit:
     device: str  # supposed wherever the code does not name one
     torch_version: tuple[int, int] | None
     uses: dict[Use, None] = field(default_factory=dict)
-    states: dict[Table, Place] = field(default_factory=dict)  # where each state_dict was taken
+    saves: dict[Use, bool] = field(default_factory=dict)  # whether a model has run since
+    states: dict[Table, Place | None] = field(default_factory=dict)  # where each state_dict can be cast
+    optimizer_states: set[Table] = field(default_factory=set)
+    owners: dict[Opaque, Instance] = field(default_factory=dict)  # the library's model that each is a part of
     makers: dict[Opaque, str] = field(default_factory=dict)  # the library call that gave each unknown object
     reads: list[Operand] = field(default_factory=list)  # the values whose dtype has been asked for
     arrays: list[Operand] = field(default_factory=list)  # the tensors that numpy arrays were made of
     needed_device: bool = False
+
+    def notes(self) -> Notes:
+        last_saves = frozenset(use for use, has_run_on in self.saves.items() if not has_run_on)
+        return Notes(tuple(self.uses), self.needed_device, last_saves)

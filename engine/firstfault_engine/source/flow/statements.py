@@ -62,7 +62,10 @@ def assign(machine: Machine, target: ast.expr, value: Value) -> None:
     elif isinstance(target, ast.Attribute):
         for owner in options(machine.evaluate(target.value)):
             if isinstance(owner, Instance | Opaque | Class):
-                machine.write(owner.attributes, target.attr, value)
+                old = owner.attributes.get(target.attr)
+                is_buffer = type(old) is Tensor and old.stored  # it stays one, whatever tensor it is given
+                new = value._replace(stored=True) if is_buffer and type(value) is Tensor else value
+                machine.write(owner.attributes, target.attr, new)
             elif type(owner) is Tensor and target.attr == "data":
                 assign_data(machine, owner, value, target)
             elif type(owner) is Tensor and target.attr == "grad":

@@ -52,7 +52,7 @@ class Trace:
     uses: list[LayerUse] = field(default_factory=list)
     sources: set[Origin] = field(default_factory=set)  # the casts, autocasts and settings that were computed with
     sites: set[Site] = field(default_factory=set)
-    backward_calls: set[Place] = field(default_factory=set)  # those whose loss came from fp16
+    backward_calls: dict[Place, bool] = field(default_factory=dict)  # whether the loss is seen to come from fp16
     wrapped: dict[int, Place] = field(default_factory=dict)  # where DDP or FSDP takes each module, by its number
     visits: "dict[FunctionName, list[Visit]]" = field(default_factory=dict)  # only to files that an editor has open
     refusals: set[Site] = field(default_factory=set)  # the ways to operators that autocast refuses

@@ -53,7 +53,7 @@ def autocast_fix(context: Context, precision: Precision) -> Fix:
     for backward in unscaled:
         add_scaler(changes, backward, flag, device="cuda" if _is_on_cuda(casts) else None)
     title = f"Keep fp32 weights and inputs, and run under torch.autocast{' with a GradScaler' if unscaled else ''}"
-    edits, remark = checked(context, changes.edits(), reach.is_trained, flag)
+    edits, remark = checked(context, changes.edits(), flag)
     return Fix(id="autocast", title=title + remark, safety="unsafe", edits=edits)
 
 

@@ -23,7 +23,7 @@ def bf16_fix(context: Context, precision: Precision) -> Fix:
     need_torch(context, (1, 10), "bf16 in norms and autocast")
     for place in sorted({_choice(source).place for source in reach.sources}):
         _switch(changes, changes.spot(place))
-    edits, remark = checked(context, changes.edits(), reach.is_trained)
+    edits, remark = checked(context, changes.edits())
     title = f"Use bf16 instead of fp16 (the range of fp32, fewer digits; needs an Ampere GPU or newer){remark}"
     return Fix(id="bf16", title=title, safety="unsafe", edits=edits)
 

@@ -17,6 +17,6 @@ def fp32_weights_fix(context: Context, precision: Precision) -> Fix:
     need(all(cast.kind == "module" for cast in casts), "inputs are cast too, and would no longer fit the weights")
     spots = [changes.spot(place) for place in sorted({cast.place for cast in casts})]
     remove_casts(changes, spots, is_optional=False, still_read=set())
-    edits, remark = checked(context, changes.edits(), is_trained=True)
+    edits, remark = checked(context, changes.edits())
     hint = "" if len(casts) < len(sources) else " (fp16=True in the arguments then mixes the precisions)"
     return Fix(id="fp32-weights", title=f"Keep the weights in fp32{hint}{remark}", safety="unsafe", edits=edits)

@@ -23,7 +23,7 @@ from firstfault_engine.source.flow.values import (
     options,
     weights_of,
 )
-from firstfault_engine.source.precision import Origin, OriginKind
+from firstfault_engine.source.precision import WIDE, Origin, OriginKind
 
 CAST_METHODS = frozenset(
     {"to", "type", "type_as", "half", "float", "double", "bfloat16", "long", "int", "short", "bool", "byte"}
@@ -131,6 +131,12 @@ def descendants(module: Instance) -> list[Instance]:
                 found[child] = None
                 queue.append(child)
     return queue
+
+
+def wide_tensors(module: Instance) -> list[Tensor]:
+    """The parameters and buffers that are known to be in fp32 or float64, which those of a halved module can be."""
+    values = (value for part in descendants(module) for value in part.attributes.values())
+    return [value for value in values if type(value) is Tensor and value.stored and value.dtype in WIDE]
 
 
 def named_children(module: Instance) -> Iterator[tuple[object, Instance]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from firstfault_engine.source.flow.conditions import Condition, condition
 from firstfault_engine.source.flow.ledger import Objection, Operand, Use
 from firstfault_engine.source.flow.library.autocast import policy_of
-from firstfault_engine.source.flow.library.casts import descendants
+from firstfault_engine.source.flow.library.casts import descendants, wide_tensors
 from firstfault_engine.source.flow.machine import Call, Machine
 from firstfault_engine.source.flow.values import (
     FOREIGN,
@@ -164,9 +164,24 @@ def note_unknown(machine: Machine, name: str, call: Call) -> None:
         )
 
 
+def note_saving_by(machine: Machine, name: str, call: Call, model: Instance) -> None:
+    """A Trainer saves the model that it has been given."""
+    if machine.audit:
+        trainer = getattr(getattr(call.node, "func", None), "value", None)
+        operands = [each._replace(holder="trainer") for each in _held(machine, Argument(model, trainer), True)]
+        _note(machine, name, call.node, operands, "saved")
+
+
+def note_run(machine: Machine) -> None:
+    """A model runs, so what has been saved so far on this pass was not saved at the end."""
+    if audit := machine.audit:
+        audit.saves |= {use: True for use in audit.saves if use.is_switched_off == machine.avoids_fp16_branches}
+
+
 def note_model(machine: Machine, weights: Tensor, call: Call) -> None:
     """A model whose code is out of view. An input of unknown dtype is taken for token ids or a mask."""
     if machine.audit:
+        note_run(machine)
         tensors = filter(None, map(as_tensor, (*call.args, *call.keywords.values())))
         floats = [Argument(tensor) for tensor in tensors if tensor.dtype != "unknown"]
         note_operator(machine, "linear", [*floats, Argument(weights)], call.node)
@@ -247,7 +262,10 @@ def _note(
     if machine.audit and operands:
         site = machine.running[-1][1] if machine.running and node is None else ()  # a layer in a Sequential
         place, calls = site[-1] if site else machine.place(node), machine.frame.situation.calls
-        machine.audit.uses[Use(name, place, calls, tuple(operands), objection, machine.avoids_fp16_branches)] = None
+        use = Use(name, place, calls, tuple(operands), objection, machine.avoids_fp16_branches)
+        machine.audit.uses[use] = None
+        if objection == "saved":
+            machine.audit.saves.setdefault(use, False)
 
 
 def _operands(machine: Machine, argument: Argument) -> Iterator[Operand]:
@@ -268,27 +286,52 @@ def _operands(machine: Machine, argument: Argument) -> Iterator[Operand]:
         yield Operand("unknown", False, machine.place(node) if node else None)
 
 
+def _has_adapters(model: Instance) -> bool:
+    return model.is_module and model.attributes.get(MASTER_WEIGHTS) == Const(True)
+
+
+def _dtypes_of(values: Iterable[Tensor | DType | None]) -> list[tuple[DTypeName, bool]]:
+    return sorted({(value.dtype, value.varies) for value in values if value})
+
+
+def _holds_only_parameters(table: Table) -> bool:
+    """As a copy of a state_dict does: `{k: v.cpu() for k, v in state.items()}`."""
+    values = table.entries.values()
+    return bool(values) and not table.exact and all(type(value) is Tensor and value.learned for value in values)
+
+
 def _held(
     machine: Machine, argument: Argument, with_arrays: bool = False, depth: int = _MAX_NESTING
 ) -> Iterator[Operand]:
     """Every tensor, model and dtype in a value. A numpy array may come from any tensor that has been made one."""
     machine.spend()
+    audit = machine.audit
+    assert audit is not None
     for value in options(argument.value):
+        here = machine.place(argument.node) if argument.node and value is argument.value else None
         if type(value) is Tensor:
             yield from _operands(
                 machine, Argument(value, argument.node if value is argument.value and not value.guessed else None)
             )
-        elif value == FOREIGN and with_arrays and machine.audit:
-            yield from dict.fromkeys(machine.audit.arrays)
+        elif value == FOREIGN and with_arrays:
+            yield from dict.fromkeys(audit.arrays)
         elif type(value) is DType:
             yield Operand(value.dtype, value.varies)
         elif type(value) is Opaque:
             yield Operand(weights.dtype if type(weights := value.attributes.get(WEIGHTS)) is DType else "unknown")
+        elif type(value) is Instance and with_arrays and _has_adapters(value):
+            yield Operand("fp32")  # peft saves only its adapters
         elif type(value) is Instance and value.is_module:
-            yield from map(Operand, sorted({weights_of(part).dtype for part in descendants(value)}))
-        elif type(value) is Table and machine.audit and (place := machine.audit.states.get(value)):
-            parts = sorted({tensor.dtype for tensor in map(as_tensor, value.entries.values()) if tensor})
-            yield from (Operand(dtype, False, place if len(parts) == 1 else None, True) for dtype in parts)
+            parts = _dtypes_of([*map(weights_of, descendants(value)), *wide_tensors(value)])
+            yield from (Operand(*part, here if len(parts) == 1 else None, "model") for part in parts)
+        elif type(value) is Table and (value in audit.states or _holds_only_parameters(value)):
+            parts, place = _dtypes_of(map(as_tensor, value.entries.values())), audit.states.get(value, here)
+            for dtype, varies in parts:  # in a mix, only bf16 tells which values a fix has changed
+                yield Operand(dtype, varies, place if len(parts) == 1 or dtype == "bf16" else None, "state_dict")
+        elif type(value) is Table and value in audit.optimizer_states:
+            yield from (
+                Operand(*part, None, "optimizer") for part in _dtypes_of(map(as_tensor, value.entries.values()))
+            )
         elif depth and isinstance(value, Items | Table):
             items = value.items if isinstance(value, Items) else list(value.entries.values())
             written = getattr(argument.node, "elts" if isinstance(value, Items) else "values", [])

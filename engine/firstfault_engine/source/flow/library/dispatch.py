@@ -158,7 +158,9 @@ def call_unknown(machine: Machine, callee: Value, call: Call, library: str = "")
     machine.has_lost_track |= bool(machine.running)
     name = callee.name if type(callee) is Opaque else ""
     for value in (*call.args, *call.keywords.values()):
-        if type(value) is Instance and "sched" not in name.lower():
+        if type(value) is Instance and name in SAVERS and name.startswith("save"):
+            mark_saved(machine, value)
+        elif type(value) is Instance and "sched" not in name.lower():
             optimizers.hand_over(machine, value)
             if value.is_module and (machine.autocast or weights_of(value).dtype == "fp16") and not machine.running:
                 machine.call(value, Call(None, is_open=True))
@@ -212,6 +214,8 @@ def _call_on_instance(machine: Machine, instance: Instance, name: str, call: Cal
     elif optimizers.PARAMETERS in instance.attributes and name == "state_dict" and machine.audit:
         return optimizers.state_of(machine, instance)
     elif instance.library.endswith("GradScaler"):
+        if name == "step" and type(first) is Instance:
+            optimizers.step(machine, first, call.node)
         if machine.audit and type(first) is Instance:
             note_unscaling(machine, optimizers.parameters_of(first), call.node)
         return first._replace(unscaled=None) if type(first) is Tensor else Opaque(name)
@@ -245,6 +249,12 @@ def _call_on_unknown(machine: Machine, receiver: Value, name: str, call: Call) -
         return call_method(machine, Tensor(weights.dtype, weights.origin, learned=True), name, call)
     if name == "get" and type(key := call.get(0)) is Const:
         return join_all([machine.attribute(receiver, str(key.value)), *call.args[1:]])
+    if machine.audit and (name in SAVERS or name == "state_dict"):
+        if WEIGHTS in receiver.attributes and name in SAVERS:
+            note_unknown(machine, name, call._replace(args=[receiver, *call.args]))
+            return NONE
+        if owner := machine.audit.owners.get(receiver):
+            return call_module_method(machine, owner, name, call)
     if name.rstrip("_") not in OPERATIONS:
         maker = _maker_of(machine, receiver)
         return call_unknown(machine, Opaque(name), call, maker and f"{maker}.{name}")

@@ -13,8 +13,9 @@ from firstfault_engine.source.flow.library.configuration import (
     set_by_project,
     set_in_environment,
 )
-from firstfault_engine.source.flow.library.demands import note_unknown
+from firstfault_engine.source.flow.library.demands import note_saving_by, note_unknown
 from firstfault_engine.source.flow.library.dtypes import as_dtype
+from firstfault_engine.source.flow.library.modules import mark_saved
 from firstfault_engine.source.flow.library.operators import subscript
 from firstfault_engine.source.flow.library.optimizers import hand_over, trained_weights
 from firstfault_engine.source.flow.library.tensors import note_use
@@ -90,7 +91,10 @@ def call_method(machine: Machine, framework: Instance, name: str, call: Call) ->
     if name == "launch" and call.args:
         return machine.call(call.args[0], call._replace(args=[framework, *call.args[1:]]))
     if name in SAVERS:
-        note_unknown(machine, name, call._replace(args=[*_modules(framework.attributes.get(MODEL)), *call.args]))
+        note_unknown(machine, name, call)
+        for model in _modules(framework.attributes.get(MODEL)):
+            mark_saved(machine, model)
+            note_saving_by(machine, name, call, model)
     if name == "unwrap_model":
         return call.get(0, "model") or Opaque()
     if name in ("fit", "validate", "test", "predict", "train", "evaluate"):
@@ -172,6 +176,7 @@ def _set_accelerate_precision(machine: Machine, accelerator: Instance, call: Cal
 def _set_trainer_precision(machine: Machine, trainer: Instance, call: Call) -> None:
     factory = call.get(None, "model_init")
     trainer.attributes[MODEL] = call.get(0, "model") or (machine.call(factory, Call(None)) if factory else NONE)
+    trainer.attributes["model"] = trainer.attributes[MODEL]
     for arguments in options(call.get(1, "args") or NONE):
         given = _arguments_given(machine, arguments) if type(arguments) is Instance else {}
         is_from_command_line = type(arguments) is Opaque or FROM_COMMAND_LINE in given

@@ -12,6 +12,7 @@ from firstfault_engine.source.flow.library.casts import (
     descendants,
     named_children,
     requested_dtype,
+    wide_tensors,
 )
 from firstfault_engine.source.flow.library.demands import (
     Argument,
@@ -19,6 +20,7 @@ from firstfault_engine.source.flow.library.demands import (
     note_call,
     note_model,
     note_operator,
+    note_run,
     note_unknown,
 )
 from firstfault_engine.source.flow.library.dtypes import as_dtype
@@ -32,6 +34,7 @@ from firstfault_engine.source.flow.values import (
     INTEGERS,
     LAYERS,
     LOADED,
+    MASTER_WEIGHTS,
     NONE,
     NUMBER,
     UNKNOWN,
@@ -134,6 +137,7 @@ def run_module(machine: Machine, module: Instance, call: Call, code: object, bod
     """Runs one of a module's methods. Within one outermost call, equal arguments are followed only once."""
     if machine.is_local and len(machine.running) >= MAX_LOCAL_MODULE_DEPTH and module.kind:
         return _result_of_unknown_model(machine, module, call)
+    note_run(machine)
     arguments = (*call.args, *call.keywords.values())
     alike = (as_tensor(value) if type(value) in (Opaque, Either, Items, Table) else value for value in arguments)
     key = (module, code, machine.autocast, *call.keywords, *alike)
@@ -256,6 +260,8 @@ def call_module_method(machine: Machine, module: Instance, name: str, call: Call
         if dtype := requested_dtype(machine, name, call):
             cast_module(machine, module, dtype, call.node)
         return module
+    if name == "merge_and_unload" and MASTER_WEIGHTS in module.attributes:
+        machine.write(module.attributes, MASTER_WEIGHTS, Const(False))
     if name in _RETURN_SELF:
         return module
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
@@ -309,7 +315,9 @@ def _state_of(machine: Machine, module: Instance, call: Call) -> Table:
     parts = descendants(module) if machine.audit else [module]
     state = Table({Opaque(): parameter_of(part)._replace(owner=None) for part in parts}, exact=False)
     if machine.audit and call.node:
-        machine.audit.states[state] = machine.place(call.node)
+        state.entries |= {Opaque(): tensor for tensor in wide_tensors(module)}
+        has_objects = any(type(machine.method(part, "get_extra_state")) is Function for part in parts)
+        machine.audit.states[state] = None if has_objects else machine.place(call.node)
     return state
 
 

@@ -50,7 +50,10 @@ def parameters_of(optimizer: Instance) -> list[Tensor]:
 def state_of(machine: Machine, optimizer: Instance) -> Table:
     """An optimizer keeps its state in the dtypes of its parameters."""
     now = (p if p.owner is None else weights_of(machine.instances[p.owner]) for p in parameters_of(optimizer))
-    return Table({Opaque(): Tensor(each.dtype, guessed=True) for each in now}, exact=False)
+    state = Table({Opaque(): Tensor(each.dtype, guessed=True) for each in now}, exact=False)
+    if machine.audit:
+        machine.audit.optimizer_states.add(state)
+    return state
 
 
 def hand_over(machine: Machine, value: Value) -> None:

@@ -102,8 +102,8 @@ def operate(machine: Machine, name: str, call: Call) -> Value:
     if name in _INTEGER_RESULTS:
         return INTEGERS
     if name == "backward":
-        if subject.dtype == "fp16" or subject.unscaled or subject.product:
-            machine.trace.backward_calls.add(machine.place(call.node))
+        calls, place = machine.trace.backward_calls, machine.place(call.node)
+        calls[place] = bool(calls.get(place) or subject.dtype == "fp16" or subject.unscaled or subject.product)
         return NONE
     if name == "normal" and as_tensor(first):
         return Tensor(subject.dtype, subject.origin, varies=subject.varies)
