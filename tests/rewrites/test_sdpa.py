@@ -385,3 +385,19 @@ def test_operands_of_different_dtypes_still_meet(tmp_path, parts):
     for dtype in (torch.float32, torch.float64):
         old, new = (loaded(tmp_path, name, text).to(dtype) for name, text in (("old", source), ("new", after)))
         torch.testing.assert_close(results(new, dtype=dtype), results(old, dtype=dtype), atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"end": "w = s.softmax(-1).type_as(v)\ny = w @ v\nassert w.dtype == v.dtype\nreturn y"},
+        {
+            "scores": "q.float() @ k.float().transpose(-2, -1) * self.gain",
+            "setup": "self.gain = nn.Parameter(torch.ones(3, 1, 1))",
+        },
+    ],
+)
+def test_an_upcast_that_float64_would_trip_over_withholds_it(tmp_path, parts):
+    source = attention(**{"scores": "q.float() @ k.float().transpose(-2, -1)", **parts})
+    source = source.replace("    return Attention().half()(", "    with torch.autocast('cuda'):\n        Attention()(")
+    assert "dtype" in reason(tmp_path, source)

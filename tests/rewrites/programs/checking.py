@@ -155,7 +155,8 @@ def _silent_change(before, after, fixes):
     for name, dtype in before.items():
         # A scaler skips the first steps, and the optimizer then has no state yet.
         now = after.get(name, dtype if ":optimizer:" in name else "nothing")
-        if now != dtype and not (is_bf16 and (dtype, now) == ("float16", "bfloat16")):
+        is_counter = now == "int64"  # BatchNorm's, which only `Module.type` casts
+        if now != dtype and not is_counter and not (is_bf16 and (dtype, now) == ("float16", "bfloat16")):
             return f"saves {now} for {dtype} in {name}"
     return None
 

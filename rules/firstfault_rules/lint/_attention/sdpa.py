@@ -88,7 +88,8 @@ class _Writer:
         check_merged_size(self.tracer, chain, rank)
         mask = self._merge_masks(query, key)
         value = arranged(rewrite, layout.value)
-        scale, query, factors = scale_argument(rewrite, chain, query)
+        scale, scaled, factors = scale_argument(rewrite, chain, query)
+        has_factor, query = scaled != query, scaled
         dropout, rates = dropout_argument(rewrite, chain)
         is_causal, tests = causal_argument(rewrite, self.shortcuts.causal)
         read = [(node, self.first) for node in (layout.query.node, layout.key.node)]
@@ -100,7 +101,7 @@ class _Writer:
         if mask.text:
             need_torch(context, WITH_SCALE_AND_FUSED_MASKS, "a mask in its fused kernels")
 
-        (query, key, value), undo = self._in_one_dtype([query, key, value], mask)
+        (query, key, value), undo = self._in_one_dtype([query, key, value], mask, has_factor)
         if split:
             sizes = ", ".join(map(rewrite.text, split))
             query, key, value = (f"{as_primary(text)}.unflatten(0, ({sizes}))" for text in (query, key, value))
@@ -158,6 +159,7 @@ class _Writer:
             read = self.tracer.consumer(use)
             is_limit = isinstance(read, ast.expr) and self.tracer.name_of(self.tracer.consumer(read)) == "finfo"
             need(not is_limit, "a bias of fp16's lowest value would not hide a key among larger scores")
+            need(not self._reads_dtype_after_cast(use), "the dtype of the weights is read, and may not be that of q")
             need(
                 self._can_repeat_operands() and not self.layout.is_turned and not self._is_reshaped(use),
                 "the scores' shape is read, and cannot be taken from q and k",
@@ -168,6 +170,12 @@ class _Writer:
                 "the scores' shape is read after q or k has changed",
             )
             restate_read(self.rewrite, self.chain, use, self._plain(query), self._plain(key))
+
+    def _reads_dtype_after_cast(self, use: ast.Name) -> bool:
+        """It reads the dtype once the weights have been made and cast."""
+        module, casts = self.rewrite.module, self.chain.of_kind("cast")
+        is_after = all(module.end(step.statement) <= module.start(use) for step in self.chain.of_kind("softmax"))
+        return bool(casts) and is_after and self.tracer.name_of(self.tracer.consumer(use)) == "dtype"
 
     def _is_reshaped(self, use: ast.Name) -> bool:
         """This use may see the scores between the two reshapes around a mask."""
@@ -265,7 +273,7 @@ class _Writer:
         is_shared = any(isinstance(n, ast.Name) and n.id == query for other in others for n in ast.walk(other))
         return bool(self.tracer.bindings(node)) and not is_elsewhere and not is_shared
 
-    def _in_one_dtype(self, texts: list[str], mask: Mask) -> tuple[list[str], str]:
+    def _in_one_dtype(self, texts: list[str], mask: Mask, has_factor: bool) -> tuple[list[str], str]:
         """q, k and v in the wider of their dtypes, and the cast of the result.
 
         The product shows that q and k have one dtype, but a cast or a wider bias lets the values have another.
@@ -274,6 +282,7 @@ class _Writer:
         nodes = [self.layout.query.node, self.layout.key.node, self.layout.value.node]
         origins = [tracer.origins(node, VIEWS | {"mul", "div"}) for node in nodes]
         are_upcast = [all(is_upcast(tracer, tracer.operation(each)) for each in found) for found in origins]
+        need(not (has_factor and are_upcast[0]) or are_upcast[2], "its factor may give q another dtype than k")
         queries, _, values = map(tracer.context.precision, nodes)
         is_mixed = queries.dtype != values.dtype and not queries.autocast
         is_mixed |= any(has_own_dtype(tracer, each) for found in origins for each in found)
