@@ -52,7 +52,7 @@ def diagnose(
     full: Annotated[bool, typer.Option("--full", help="In text, show what does not fit one screen too.")] = False,
 ) -> None:
     """Name the first fault in a job's logs. Exits 0 for no failure, 1 for a failure, 2 for unusable input."""
-    from firstfault.diagnosing import earlier_report, project_catalogue, finish_report
+    from firstfault.diagnosing import earlier_report, finish_report, project_catalogue
 
     if sample is not None and (inputs or follow or job is not None):
         raise InputError("--sample takes the place of the logs; give one or the other")
