@@ -6,6 +6,7 @@ from textwrap import dedent
 import pytest
 import torch
 
+import firstfault
 from firstfault_engine.source.editing import apply_edits
 from lint.fake_cuda import fake_cuda
 from lint.project import lint, run
@@ -493,6 +494,15 @@ def test_a_trained_model_is_still_saved_in_fp16(tmp_path, monkeypatch, source):
 def test_a_model_that_may_run_on_is_not_halved_to_be_saved(tmp_path, source):
     fixed, reasons = offers(tmp_path, source, "optimizer-half")
     assert not fixed and len(reasons) == 2 and all("saves would change" in reason for reason in reasons)
+
+
+def test_a_model_of_which_transformers_keeps_a_part_in_fp32_is_not_halved_to_be_saved(tmp_path):
+    loading = "import torch\nfrom transformers import AutoModel\nmodel = AutoModel.from_pretrained('t5-small'{}\n"
+    use = "model(torch.ones(1, 2).long())\nmodel.save_pretrained('out')\n"
+    for cast, is_offered in [(").half()", True), (", dtype=torch.float16)", False)]:
+        (tmp_path / "run.py").write_text(loading.format(cast) + use)
+        [finding] = firstfault.lint([tmp_path / "run.py"], select=["pretrained-half"]).findings
+        assert ("bf16" in [fix.id for fix in finding.fixes]) == is_offered
 
 
 @pytest.mark.parametrize(("saved", "is_halved"), [("model", False), ("model.merge_and_unload()", True)])

@@ -3,32 +3,20 @@
 import ast
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from firstfault_engine.source.findings import Fix, Offer
-from firstfault_engine.source.module import argument, last_name
+from firstfault_engine.source.module import argument
 from firstfault_engine.source.precision import LayerUse, Precision
 from firstfault_engine.source.rule import Context, Rule
 from firstfault_rules.lint._casts import bf16_fix
 from firstfault_rules.lint._casts.changes import Changes
+from firstfault_rules.lint._casts.families import Family, checkpoints_of, family_of
 from firstfault_rules.lint._casts.removal import dtype_argument, remove_casts
 from firstfault_rules.lint._casts.sdpa_models import has_sdpa
 from firstfault_rules.lint._rewriting.rewrite import Rewrite
 from firstfault_rules.lint._rewriting.withheld import Inapplicable, Withheld, need_torch, offered_as
 from firstfault_rules.lint._tracing.tracer import Tracer
 
-
-class Family(NamedTuple):
-    name: str
-    pattern: str  # in the name of its class or checkpoint
-    kept_in_fp32: str = ""  # the submodule that `from_pretrained` spares when it is the one to cast
-
-
-_FAMILIES = (
-    Family("LongT5", r"(?i)long-?t5"),
-    Family("T5", r"\b(?:U?M)?T5[A-Z]|(?i:(?:^|[/_ -])(?:u?m|by|code)?t5(?:[p_ -]|$)|\bul2\b)|\bT0(?:pp?|_3B)?$", "wo"),
-    Family("Gemma 2 and 3", r"(?i)gemma-?[23](?![\dbn])"),
-)
 _EAGER = "Eager attention computes its scores in fp16, where they overflow past 65,504 and become NaN in the softmax."
 
 
@@ -39,7 +27,7 @@ def check(context: Context) -> None:
         call, precision = context.module.expression_at(use.made_at.span), _precision(use)
         if not isinstance(call, ast.Call) or precision is None:
             continue
-        if family := _family(context, use, call):
+        if family := family_of(context, use, call):
             _report_family(context, call, family, use, precision)
         elif (choice := argument(call, None, "attn_implementation")) and context.constants(choice) == ("eager",):
             context.report(choice, _EAGER, precision, _eager_fixes(context, use, call, choice, precision))
@@ -49,18 +37,6 @@ def _precision(use: LayerUse) -> Precision | None:
     if autocast := use.weights.autocast:
         return use.weights._replace(dtype="fp16", origin=autocast)
     return use.weights if use.weights.dtype == "fp16" and not use.weights.is_assumed else None
-
-
-def _family(context: Context, use: LayerUse, call: ast.Call) -> Family | None:
-    if "from_pretrained" not in use.name and "pipeline" not in use.name:  # fresh weights are small
-        return None
-    names = [use.name, *map(str, _checkpoints(context, call))]
-    return next((family for family in _FAMILIES if any(re.search(family.pattern, name) for name in names)), None)
-
-
-def _checkpoints(context: Context, call: ast.Call) -> tuple[object, ...]:
-    checkpoint = argument(call, 1 if last_name(call) == "pipeline" else 0, "pretrained_model_name_or_path", "model")
-    return context.constants(checkpoint) if checkpoint else ()
 
 
 def _report_family(context: Context, call: ast.Call, family: Family, use: LayerUse, precision: Precision) -> None:
@@ -113,7 +89,7 @@ def _sdpa_fix(context: Context, use: LayerUse, call: ast.Call, choice: ast.expr)
         raise Withheld("the implementation is chosen elsewhere")
     if re.search("attentions|head_mask", context.module.text):
         raise Withheld("this file uses attention weights or a head mask, which only eager attention has")
-    if argument(call, None, "trust_remote_code") or not has_sdpa(use.name, _checkpoints(context, call)):
+    if argument(call, None, "trust_remote_code") or not has_sdpa(use.name, checkpoints_of(context, call)):
         raise Withheld("this model is not known to have an SDPA implementation")
     need_torch(context, (2, 2), "SDPA in transformers")  # it refuses 2.1.0
     rewrite = Rewrite(Tracer(context), choice)

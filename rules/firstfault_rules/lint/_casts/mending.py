@@ -12,6 +12,7 @@ from firstfault_engine.source.operator_table import OPERATORS
 from firstfault_engine.source.precision import WIDE, Place
 from firstfault_engine.source.rule import Context
 from firstfault_rules.lint._casts.changes import Spot
+from firstfault_rules.lint._casts.families import loads_a_partly_fp32_model
 from firstfault_rules.lint._casts.switches import means_the_same
 from firstfault_rules.lint._rewriting.lines import Lines
 from firstfault_rules.lint._rewriting.rewrite import as_primary
@@ -98,9 +99,9 @@ class Mending:
         return casts
 
     def _may_halve(self) -> bool:
-        """Not a trace or an export, whose graph has the dtypes in it."""
+        """Not a trace or an export, whose graph has the dtypes in it, nor a model of which a part was saved in fp32."""
         saving = self._at(self._conflict.use.place)
-        if saving is None or not isinstance(saving.node, ast.Call):
+        if saving is None or not isinstance(saving.node, ast.Call) or loads_a_partly_fp32_model(self._context):
             return False
         is_pickled = saving.module.qualified(saving.node.func) == "torch.save"
         return (is_pickled or last_name(saving.node) in _SAVE_WEIGHTS) and self._ends_the_run()
