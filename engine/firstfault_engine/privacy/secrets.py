@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from functools import cache
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.privacy.named_secrets import NAME_HINTS, named_secrets
@@ -74,7 +73,9 @@ class Secrets:
     def of_environment(cls) -> "Secrets":
         """Knows those of our own environment, which is often the job's too."""
         secrets = cls()
-        secrets._known.update(_in_environment())
+        for name, value in os.environ.items():
+            if _NAME_HINT.search(name.lower()) or "@" in value:
+                secrets.learn(f"{name}='{value}'")
         return secrets
 
     def learn(self, text: str) -> None:
@@ -136,12 +137,3 @@ def _masked(text: str, spans: list[tuple[int, int]]) -> str:
             pieces += [text[position:start], MASK]
         position = max(position, end)
     return "".join([*pieces, text[position:]])
-
-
-@cache
-def _in_environment() -> frozenset[str]:
-    secrets = Secrets()
-    for name, value in os.environ.items():
-        if _NAME_HINT.search(name.lower()) or "@" in value:
-            secrets.learn(f"{name}='{value}'")
-    return frozenset(secrets._known)
