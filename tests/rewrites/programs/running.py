@@ -106,7 +106,9 @@ def _model_in(path):
 @contextlib.contextmanager
 def _isolated(folder, scratch):
     previous = os.getcwd()
+    own = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
     with (
+        mock.patch.dict(os.environ, own, clear=True),  # transformers 4 leaves an earlier Trainer's precision there
         mock.patch("sys.path", [str(folder), *sys.path]),
         mock.patch("sys.dont_write_bytecode", True),
         contextlib.redirect_stdout(io.StringIO()),
