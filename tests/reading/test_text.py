@@ -8,6 +8,7 @@ from io import BytesIO
 import pytest
 
 from firstfault_engine.logs.reading import clean_text, read_stream
+from firstfault_engine.privacy.secrets import Secrets
 from reading.helpers import FAILED_RUN, lines_of
 
 
@@ -112,7 +113,7 @@ def test_json_record_gives_its_traceback_and_writer():
 
 def test_clean_text_is_what_the_terminal_showed():
     text = "\x1b[31m10%\r20%\x1b[0m\r\n\nexport HF_TOKEN=abcdefgh12345678\x07\n"
-    assert clean_text(text) == "20%\n\nexport HF_TOKEN=***\n"
+    assert Secrets().mask(clean_text(text)) == "20%\n\nexport HF_TOKEN=***\n"
 
 
 TRACEBACK = [line.removeprefix("[rank1]: ") for line in FAILED_RUN.splitlines()[3:]]

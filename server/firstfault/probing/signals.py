@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 FORWARDED = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGBREAK")
 # Slurm, systemd and pkill signal one process after another.
 SENDER_SECONDS = 0.1
+_WAIT = "exec(compile('input()', 'firstfault-witness', 'exec'))"  # by this name its stack is not taken for a rank's
 
 
 @contextlib.contextmanager
@@ -54,8 +55,12 @@ class _Witness:
     def __init__(self, command: Sequence[str]) -> None:
         self.command = command
         # The job's words are its unused arguments, so that `pkill -f` matches both or neither.
+        # It is a Python because `py-spy dump --subprocesses` gives up at a child that is none.
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", "read line", "sh", *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}
+            [sys.executable, "-S", "-c", _WAIT, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
         )
 
     def fileno(self) -> int:

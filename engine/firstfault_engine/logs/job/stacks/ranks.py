@@ -16,7 +16,7 @@ _LAUNCHERS = (
 _HELPERS = (
     ("data/_utils/worker.py", "_worker_loop"), ("compile_worker/", None), ("resource_tracker.py", "main"),
     ("multiprocessing/pool.py", "worker"), ("futures/process.py", "_process_worker"), ("managers.py", "serve_forever"),
-    ("wandb/sdk/service/server.py", None),
+    ("wandb/sdk/service/server.py", None), ("firstfault-witness", None),
 )  # fmt: skip
 _LOCAL_RANK = lazy_pattern(r"--local[_-]rank[= ](\d{1,4})\b")
 _SEVERAL_NODES = lazy_pattern(r"--(?:nnodes|num_machines)[= ](?!1(?!\S))")
