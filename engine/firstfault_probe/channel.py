@@ -10,6 +10,8 @@ from typing import Any
 from firstfault_probe.record import MARK, VERSION, current_rank
 
 CHANNEL_VARIABLE = "FIRSTFAULT_RUN"  # holds the file's path
+IGNORE_VARIABLE = "FIRSTFAULT_IGNORE"  # the checks that are silenced, with commas between
+DEEP_VARIABLE = "FIRSTFAULT_DEEP"
 MAX_FILE_BYTES = 32 * 1024**2
 
 

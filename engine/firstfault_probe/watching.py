@@ -25,6 +25,7 @@ class Watch:
             ("traceback", self.catcher.watch_formatting),
             ("threading", self.catcher.watch_threads),
             ("torch", self._watch_torch),
+            ("torch", self._watch_training),
             ("transformers.tokenization_utils_base", _watch_tokenizers),
         ]
         for name, hook in hooks:
@@ -46,6 +47,12 @@ class Watch:
         if self.channel.size == 0:  # once for the job, whose workers may be started anew in every epoch
             self.channel.send("state", "started", python=sys.executable)
         return watch_construction(torch)
+
+    def _watch_training(self, torch: ModuleType) -> Undo:
+        from firstfault_probe.training.findings import Findings
+        from firstfault_probe.training.watching import watch_training
+
+        return watch_training(Findings(self.channel))
 
 
 def watch_process(channel: Channel) -> None:

@@ -12,6 +12,7 @@ from firstfault_engine.model.progress import Progress
 Category = Literal[
     "numerics", "dtype", "shape", "device", "index", "autograd", "gpu-memory", "host-memory", "collective", "network",
     "hardware", "environment", "checkpoint", "data", "storage", "compile", "scheduler", "config", "crash", "user-code",
+    "training",
 ]  # fmt: skip
 Confidence = Literal["confirmed", "likely", "possible"]
 Verdict = Literal["failure", "inconclusive", "no-failure"]

@@ -1,0 +1,1 @@
+"""Checks what must hold in any training run, while the job runs."""
