@@ -10,14 +10,15 @@ from typing import Any
 from firstfault_probe.record import MARK, VERSION, current_rank
 
 CHANNEL_VARIABLE = "FIRSTFAULT_RUN"  # holds the file's path
-IGNORE_VARIABLE = "FIRSTFAULT_IGNORE"  # the checks that are silenced, with commas between
+IGNORE_VARIABLE = "FIRSTFAULT_IGNORE"  # the checks that are silenced, with commas between, or "all"
 DEEP_VARIABLE = "FIRSTFAULT_DEEP"
 MAX_FILE_BYTES = 32 * 1024**2
 
 
 class Channel:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, is_followed: bool = True) -> None:
         self.path = path
+        self.is_followed = is_followed  # its reader tells of each finding as it comes
 
     @property
     def is_open(self) -> bool:

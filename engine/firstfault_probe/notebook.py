@@ -1,4 +1,4 @@
-"""`%load_ext firstfault_probe`: diagnoses the error that ends a cell.
+"""`%load_ext firstfault_probe`: diagnoses the error that ends a cell, and runs the training checks.
 
 The diagnosis is made by firstfault as a program of its own, so that the kernel imports none of its libraries.
 """
@@ -33,7 +33,7 @@ def watch_cells(shell: Any) -> None:
     descriptor, path = tempfile.mkstemp(prefix="firstfault-", suffix=".jsonl")
     os.close(descriptor)
     _loaded.callback(_remove, path, os.getpid())
-    watch = Watch(Channel(path))
+    watch = Watch(Channel(path, is_followed=False))
     watch.start()
     _loaded.callback(watch.stop)
 

@@ -17,6 +17,7 @@ from typing import Any
 MARK = "firstfault-probe"
 VERSION = 1  # raised only when a key changes its meaning: readers pass over keys, fields and levels that are new
 MAX_TEXT_CHARACTERS = 2000
+FINDING_LEVELS = ("mistake", "warning", "withdrawn")  # of the training checks
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -40,7 +41,7 @@ class Record:
     summary: str
     step: int | None = None
     fields: list[Field] = field(default_factory=list)
-    level: str = "fault"  # or "warning", which never stops the run
+    level: str = "fault"  # or one of FINDING_LEVELS, which never stop the run
     late_fields: Callable[[], list[Field]] | None = field(default=None, repr=False)  # made only if it is printed
 
     def get(self, name: str) -> str | None:
@@ -82,6 +83,11 @@ def render(data: dict[str, Any]) -> list[str]:
     return [f"{data['level']}: {data['kind']}: {data['summary']}", *step, *fields]
 
 
+def printed_form(data: dict[str, Any]) -> str:
+    """A record's lines as a log holds them."""
+    return _with_margin(render(data), data["rank"])
+
+
 def publish(record: Record) -> None:
     """Print a record's lines, and after them its data, unless a terminal is all that would get it."""
     data = record.data()
@@ -96,10 +102,13 @@ def emit(lines: Iterable[str]) -> None:
     _write(map(_printable, lines))
 
 
-def _write(lines: Iterable[str]) -> None:
-    rank = current_rank()
+def _with_margin(lines: Iterable[str], rank: int | None) -> str:
     prefix = MARK if rank is None else f"{MARK} rank {rank}"
-    text = "".join(f"{prefix} | {line}\n" for line in lines)
+    return "".join(f"{prefix} | {line}\n" for line in lines)
+
+
+def _write(lines: Iterable[str]) -> None:
+    text = _with_margin(lines, current_rank())
     with contextlib.suppress(OSError, ValueError, AttributeError):  # A closed stdout must not cost the record.
         sys.stdout.flush()
     # One write keeps the ranks' records apart. The first newline ends a progress bar.

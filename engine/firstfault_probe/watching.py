@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from firstfault_probe.channel import Channel
+from firstfault_probe.channel import IGNORE_VARIABLE, Channel
 from firstfault_probe.crash.catching import Catcher
 from firstfault_probe.patching import Undo, when_imported
 
@@ -49,6 +50,8 @@ class Watch:
         return watch_construction(torch)
 
     def _watch_training(self, torch: ModuleType) -> Undo:
+        if os.environ.get(IGNORE_VARIABLE) == "all":
+            return lambda: None
         from firstfault_probe.training.findings import Findings
         from firstfault_probe.training.watching import watch_training
 

@@ -14,7 +14,10 @@ NEAR_MISSES = [
 @each_entry
 def test_the_sample_gives_its_own_entry(entry):
     report = report_on(entry.sample)
-    if entry.role == "cause":
+    if entry.category == "training" and report.cause is None:  # it may be meant
+        assert (report.verdict, [warning.id for warning in report.warnings]) == ("no-failure", [entry.id])
+        assert report.warnings[0].fix
+    elif entry.role == "cause":
         assert (report.verdict, cause_id(report)) == ("failure", entry.id)
         assert report.cause.evidence
         assert report.cause.fix or not entry.fix
@@ -38,4 +41,4 @@ def test_a_near_miss_does_not_give_the_entry(entry, log):
     if entry.role == "noise":
         assert report.verdict != "no-failure"
     else:
-        assert entry.id not in [cause_id(report), *(symptom.id for symptom in report.collateral)]
+        assert entry.id not in [each.id for each in (*report.causes, *report.collateral)]

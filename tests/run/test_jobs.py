@@ -197,12 +197,13 @@ def test_a_report_that_cannot_be_written_is_refused_first(tmp_path, path):
 def test_a_warning_that_ranks_send_is_reported_once(tmp_path):
     channel = Channel(str(write(tmp_path, '{"cut short\n[1]\n{"firstfault-probe":1,"kind":"exception"}\n', "records")))
     place = Value("train.py:4 in main", path="train.py", line=4, function="main")
+    check = "gradients-never-cleared"
     for _rank in range(2):
-        channel.append(Record("spike", "the loss rose", 7, [("at", place)], level="warning").data())
+        channel.append(Record(check, "they pile up", 7, [("at", place)], level="warning").data())
     log = read_output([b"done\n"], "output", ())
     report = report_with_records(log, Path(channel.path).read_bytes(), tmp_path, 0, None)
     assert (report.verdict, report.cause) == ("no-failure", None)
-    assert [(each.id, each.step, each.location.line) for each in report.warnings] == [("probe-spike", 7, 4)]
+    assert [(each.id, each.step, each.location.line) for each in report.warnings] == [(check, 7, 4)]
 
 
 NOTEBOOK = """

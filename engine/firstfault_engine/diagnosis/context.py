@@ -30,6 +30,16 @@ class Context:
         return [event for event in self.events if event.severity > Severity.WARNING]
 
     @cached_property
+    def warnings(self) -> list[Event]:
+        """What was found to spoil the run, once for each place. The certain come first, then the higher priority."""
+        found: dict[tuple[str | None, str | None], Event] = {}
+        for event in filter(None, map(self.classified, self.run.warnings)):
+            found.setdefault((event.signal, event.facts.get("origin") or event.facts.get("at")), event)
+        return sorted(
+            found.values(), key=lambda event: (-event.severity, -(event.entry.priority if event.entry else 0))
+        )
+
+    @cached_property
     def victims(self) -> list[Event]:
         """The failures that a rank reports when another has failed."""
         return [event for event in self.failures if event.role == "victim"]

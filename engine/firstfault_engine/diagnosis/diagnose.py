@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from firstfault_engine.catalogue.entries import Catalogue
 from firstfault_engine.catalogue.matching import Matcher
-from firstfault_engine.diagnosis.analyzers import hangs, job_record, last_error, numerics, stated, unexplained
+from firstfault_engine.diagnosis.analyzers import hangs, job_record, last_error, numerics, stated, training, unexplained
 from firstfault_engine.diagnosis.context import Context
 from firstfault_engine.diagnosis.ranking import rank
 from firstfault_engine.diagnosis.report_builder import build_report
@@ -27,6 +27,7 @@ ANALYZERS: tuple[Analyzer, ...] = (
     hangs.skipped_batches,
     numerics.numeric_symptoms,
     unexplained.unexplained_ending,
+    training.training_mistakes,
     stated.survived_errors,
 )
 

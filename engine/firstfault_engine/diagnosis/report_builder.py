@@ -34,7 +34,7 @@ def build_report(ranking: Ranking, context: Context) -> Report:
         last_step=context.metrics.last_step,
         last_epoch=context.steps.places[-1].epoch if context.steps.has_restarts else None,
         progress=progress_of(context, cause, has_failed=bool(winner or context.failures)),
-        warnings=_warnings(context),
+        warnings=_warnings(cause, context),
         unread=[each.source for each in run.inputs.unread],
         alternatives=_alternatives(ranking, context.facts),
         notes=[*([record.summary] if record else []), *run.notes, *context.metrics.notes],
@@ -56,7 +56,11 @@ def build_report(ranking: Ranking, context: Context) -> Report:
         report.notes += _note_on_survived(context)
     if report.verdict != "no-failure":
         report.collateral, report.timeline = _effects(winner, cause, context)
-    if (winner or context.failures) and (run.timelines.has_progress or run.inputs.checkpoints):
+    # A run that never learnt is started again, not resumed.
+    is_resumable = (
+        bool(context.failures) if cause and cause.category == "training" else bool(winner or context.failures)
+    )
+    if is_resumable and (run.timelines.has_progress or run.inputs.checkpoints):
         from firstfault_engine.diagnosis.resume.plan import where_to_resume
 
         report.resume = where_to_resume(cause, context)
@@ -120,14 +124,9 @@ def _cause(candidate: Candidate, entry: Entry, context: Context) -> Cause:
     )
 
 
-def _warnings(context: Context) -> list[Cause]:
-    """Each once for its place, however many ranks sent it. The gravest has the highest priority."""
-    found: dict[tuple[str, str | None, str | None], tuple[Event, Entry]] = {}
-    for event in filter(None, map(context.classified, context.run.warnings)):
-        if event.entry:
-            found.setdefault((event.entry.id, event.facts.get("file"), event.facts.get("line")), (event, event.entry))
-    ranked = sorted(found.values(), key=lambda each: -each[1].priority)
-    return [_cause(Candidate(event, Strength.WARNED), entry, context) for event, entry in ranked]
+def _warnings(cause: Event | None, context: Context) -> list[Cause]:
+    others = (event for event in context.warnings if not (cause and event.line is cause.line))
+    return [_cause(Candidate(event, Strength.WARNED), event.entry, context) for event in others if event.entry]
 
 
 def _alternatives(ranking: Ranking, facts: Mapping[str, str]) -> list[Alternative]:

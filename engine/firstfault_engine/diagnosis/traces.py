@@ -14,6 +14,8 @@ _KEPT_FACTS = ("api.", "misfit.", "live.")  # what the releases, the environment
 
 def trace_of(event: Event) -> Trace | None:
     """None where no frame is in the user's code."""
+    if event.places:
+        return Trace(message="", frames=[], facts=dict(event.facts), places=dict(event.places))
     chain = event.traceback.chain if event.traceback else []
     stacks = [frames for raised in chain if (frames := _user_frames(raised))]
     own = next((frames for frames in reversed(stacks) if frames[-1] == event.location), None)

@@ -48,6 +48,7 @@ class Event:
     location: Location | None = None
     library_location: Location | None = None
     origin: Location | None = None  # the line to change, where a reader knows it
+    places: Mapping[str, Location] = field(default_factory=dict)  # the lines that a live check names, by their part
     outdated: Sequence[OutdatedUse] = ()
     observations: Sequence[str] = ()  # what the live process or the environment showed, a sentence each
     crash_state: CrashState | None = None

@@ -77,11 +77,12 @@ class Hypothesis(Model):
 
 
 class Trace(Model):
-    """What is needed to follow an exception back through the source."""
+    """What is needed to follow an exception, or a live check's finding, back through the source."""
 
     message: str  # `Type: message`
     frames: list[Location]  # those in the user's code, outermost first
     facts: dict[str, str] = {}
+    places: dict[str, Location] = {}  # the lines that a finding names, by their part in it
 
 
 class Cause(Model):

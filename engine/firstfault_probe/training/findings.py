@@ -8,7 +8,7 @@ import re
 
 from firstfault_probe.channel import DEEP_VARIABLE, IGNORE_VARIABLE, Channel
 from firstfault_probe.crash.frames import Site, place
-from firstfault_probe.record import Field, Record, Value
+from firstfault_probe.record import Field, Record, Value, publish
 
 MAX_OF_ONE_CHECK = 3  # places; more would bury the first
 
@@ -48,28 +48,34 @@ class Findings:
         if any(_is_silenced(site, check) for site in (origin, at) if site):
             return
         stated = {"origin": origin, "at": at, **facts}
-        fields = [_field(name, value) for name, value in stated.items() if value is not None]
+        fields = [field for name, value in stated.items() if value is not None for field in _fields(name, value)]
         record = Record(check, summary, step, fields, "mistake" if is_certain else "warning")
         self._told.setdefault(check, {})[key] = record
-        self.channel.append(record.data())
+        self._send(record)
 
     def withdraw(self, check: str, site: Site | None, reason: str) -> None:
-        """Take back what was told for this origin, or else this line, because the run has since shown it to be meant."""
+        """Take back what was told for this origin, or else this line: the run has since shown it to be meant."""
         if told := self._told.get(check, {}).pop(_key(site), None):
             places = [field for field in told.fields if field[0] in ("origin", "at")]
-            self.channel.append(Record(check, reason, None, places, "withdrawn").data())
+            self._send(Record(check, reason, None, places, "withdrawn"))
+
+    def _send(self, record: Record) -> None:
+        self.channel.append(record.data())
+        if not self.channel.is_followed:
+            publish(record)
 
 
 def _key(site: Site | None) -> tuple[str, int] | None:
     return (site[0].co_filename, site[1]) if site else None
 
 
-def _field(name: str, value: object) -> Field:
+def _fields(name: str, value: object) -> list[Field]:
     name = name.replace("_", " ")
     if not isinstance(value, tuple):
-        return name, str(value)
+        return [(name, str(value))]
     parts = place(*value)
-    return name, Value(f"{parts['path']}:{parts['line']} in {parts['function']}", **parts, code=_code(value))
+    text = Value(f"{parts['path']}:{parts['line']} in {parts['function']}", **parts)
+    return [(name, text), *([(f"{name} code", _code(value))] if _code(value) else [])]
 
 
 def _code(site: Site) -> str:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shlex
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -28,17 +26,24 @@ def run(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the report there as JSON, however the job ends.")
     ] = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also run the first batch again, to find leaks between samples or in time.")
+    ] = False,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="CHECK", help="Leave out these training checks, or `all`.")
+    ] = None,
     fix: Annotated[bool, typer.Option("--fix", help="If the job fails, apply the report's patch.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Show what does not fit one screen too.")] = False,
 ) -> None:
-    """Run a training command, and diagnose it if it fails. Exits with the command's own status."""
+    """Run a training command, check that it learns, and diagnose it if it fails. Exits with its own status."""
+    from firstfault.api.running.checks import chosen_checks
     from firstfault.api.running.job import end_like, run_job
 
     if not command:
         raise InputError("give the command to run, as in: firstfault run -- python train.py")
     if report:
         _refuse_unwritable(report)
-    job = run_job(command)
+    job = run_job(command, chosen_checks(deep, ignore or []), _tell)
     # Whatever happens to us from here on, the status is the job's.
     try:
         _conclude(job, report, fix, full)
@@ -109,6 +114,8 @@ def _as_json(report: Report) -> str:
 
 def _patch_command(report: Report) -> str | None:
     """Saves a report that has a patch, and returns the command that applies it without running the job again."""
+    from firstfault.api.running.job import command_line
+
     repair = report.cause.repair if report.cause else None
     if not (repair and repair.diff and repair.edits):
         return None
@@ -117,8 +124,7 @@ def _patch_command(report: Report) -> str | None:
             file.write(_as_json(report))
     except OSError:
         return None
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join(["firstfault", "diagnose", file.name, "--fix"])
+    return command_line(["firstfault", "diagnose", file.name, "--fix"])
 
 
 def _finished_report(job: EndedJob, fix: bool) -> Report:
@@ -143,6 +149,14 @@ def _show(report: Report, full: bool = False, is_framed: bool = False, apply_wit
     rows = report_rows(report, width(), full, apply_with)
     show([[(OPENING, "dim")], *rows, [(CLOSING, "dim")]] if is_framed else rows)
     sys.stdout.flush()
+
+
+def _tell(finding: str) -> None:
+    """One write, which starts with a newline to end a progress bar."""
+    from firstfault.render.words import printable
+
+    sys.stderr.write("\n" + printable(finding))
+    sys.stderr.flush()
 
 
 def _say(text: str) -> None:

@@ -142,7 +142,9 @@ def _changed_lines(diff: str) -> Iterator[Row]:
 
 def _warning(page: _Page, warning: Cause) -> Iterator[Row]:
     yield from wrapped(f"{warning.title} [{warning.id}]", page.room, style="bold yellow")
-    yield from wrapped(warning.explanation, page.room)
+    for sentence in warning.observations:
+        yield from wrapped(sentence, page.room)
+    yield from wrapped(warning.explanation, page.room) if page.full or not warning.observations else ()
     if place := warning.origin or warning.location:
         yield [(words.place(place), "cyan"), (f"  {words.shorten((place.code or '').strip(), 80)}", "dim")]
     for fix in warning.fix[: None if page.full else 1]:

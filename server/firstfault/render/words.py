@@ -59,6 +59,8 @@ def headline(report: Report) -> str:
         return "The job failed, but its cause is not in these logs"
     if report.verdict == "inconclusive":
         return "The job may have failed"
+    if report.warnings:
+        return f"No failure, but {count(len(report.warnings), 'warning')}"
     return "No failure in these logs"
 
 

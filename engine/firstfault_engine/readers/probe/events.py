@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 from dataclasses import replace
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -11,15 +10,16 @@ from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.event import Event, Severity
 from firstfault_engine.model.report import Location
 from firstfault_engine.model.run import Run
-from firstfault_engine.readers.probe.records import MARK, VERSION, Field, Record, read_records
+from firstfault_engine.readers.probe.findings import add_findings
+from firstfault_engine.readers.probe.records import MARK, VERSION, Record, frame_of, read_records
 from firstfault_engine.readers.profile.job_command import job_command
 
 CUT_SHORT = " [cut]"
 MAX_NOTED_SPIKES = 3
 
-_FRAME = lazy_pattern(r"^(?P<path>.{1,1000}?):(?P<line>\d{1,9}) in (?P<function>\S{1,200})")
 _FRAME_PARTS = ("path", "line", "function", "package", "version")
 _MODULE_PATH = lazy_pattern(r"^([\w.]{1,500}) \(\w{1,200}\)")
+_OF_SPIKES = ("spike", "recovered")
 _FOUND_BAD = ("bad-input", "bad-weights")  # within one step, a rank that made a value comes before one that met it
 # The fields that become facts, and those that are quoted, the most telling first.
 _FACTS = (
@@ -48,16 +48,17 @@ def read_probe_records(run: Run) -> None:
         run.notes.append(
             "A newer probe wrote these records, so some of their details may be missed: upgrade firstfault."
         )
+    add_findings(run, (record for record in records if record.level != "fault" and record.kind not in _OF_SPIKES))
     spikes = _lasting_spikes(records, run)
     if faults := [record for record in records if record.level == "fault"]:
         # A rank that only received the value is never the one where it was born.
         first = min(faults, key=lambda record: (record.kind == "received", record.step or 0, record.kind in _FOUND_BAD))
-        event = event_of(first, faults, Severity.PROOF)
+        event = _event_of(first, faults, Severity.PROOF)
         if spikes and spikes[0].step:
             event = event.with_facts(spike_step=str(spikes[0].step)).quoting(spikes[0].line)
         run.events.append(event)
     elif spikes:
-        run.events.append(event_of(spikes[0], spikes, Severity.ERROR))
+        run.events.append(_event_of(spikes[0], spikes, Severity.ERROR))
 
 
 def _lasting_spikes(records: list[Record], run: Run) -> list[Record]:
@@ -75,7 +76,7 @@ def _lasting_spikes(records: list[Record], run: Run) -> list[Record]:
     return sorted(lasting.values(), key=lambda record: record.step or 0)
 
 
-def event_of(record: Record, peers: list[Record], severity: Severity) -> Event:
+def _event_of(record: Record, peers: list[Record], severity: Severity) -> Event:
     facts = _facts(record)
     library = _location(record, "library", "library code")
     if location := _location(record, "at", "code") or library:
@@ -117,14 +118,7 @@ def _requoted(text: str) -> str:
 
 def _location(record: Record, name: str, code_name: str) -> Location | None:
     for field in record.named(name)[:1]:
-        parts, code = field.value or _parts_of_frame(field), record.get(code_name) or None
+        parts, code = frame_of(field), record.get(code_name) or None
         with contextlib.suppress(ValidationError):
             return Location.model_validate({key: parts.get(key) for key in _FRAME_PARTS} | {"code": code})
     return None
-
-
-def _parts_of_frame(field: Field) -> dict[str, Any]:
-    release, _, frame = field.text.partition(", ") if field.name == "library" else ("", "", field.text)
-    package, _, version = release.partition(" ")
-    found = _FRAME.fullmatch(frame)
-    return {**found.groupdict(), "package": package or None, "version": version or None} if found else {}

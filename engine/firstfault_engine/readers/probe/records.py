@@ -18,8 +18,9 @@ MARK = "firstfault-probe"
 VERSION = 1
 
 _DATA = lazy_pattern(r'\{"' + MARK + '": ?\\d')
-_LINE = lazy_pattern(MARK + r"(?: rank (?P<rank>\d{1,9}))? \| +(?P<name>[a-z][a-z ]{0,20}): (?P<text>.*)")
-_LEVELS = ("fault", "warning")
+_LINE = lazy_pattern(MARK + r"(?: rank (?P<rank>\d{1,9}))? \| +(?P<name>[a-z][a-z0-9 ]{0,40}): (?P<text>.*)")
+_FRAME = lazy_pattern(r"^(?P<path>.{1,1000}?):(?P<line>\d{1,9}) in (?P<function>\S{1,200})")
+_LEVELS = ("fault", "mistake", "warning", "withdrawn")
 
 
 class Field(NamedTuple):
@@ -87,6 +88,16 @@ def read_records(lines: Iterable[Line]) -> Reading:
             elif writer in open_records:
                 _add(open_records[writer], Field(name, text, line))
     return Reading(records, own, newest)
+
+
+def frame_of(field: Field) -> dict[str, Any]:
+    """The parts of a field that names a line of code, or nothing if it does not."""
+    if field.value:
+        return field.value
+    release, _, frame = field.text.partition(", ") if field.name == "library" else ("", "", field.text)
+    package, _, version = release.partition(" ")
+    found = _FRAME.fullmatch(frame)
+    return {**found.groupdict(), "package": package or None, "version": version or None} if found else {}
 
 
 def _add(record: Record, printed: Field) -> None:

@@ -13,7 +13,7 @@ from firstfault_engine.model.event import Severity
 from firstfault_engine.model.lines import Line, file_name
 from firstfault_engine.model.run import Run
 from firstfault_engine.model.traceback import Frame, Raised, Traceback
-from firstfault_engine.readers.probe.events import event_of
+from firstfault_engine.readers.probe.findings import add_findings
 from firstfault_engine.readers.probe.records import MARK, VERSION, record_of
 from firstfault_engine.readers.text.cleaning import tidy
 
@@ -39,8 +39,9 @@ class _Exception(Model):
 
 
 def read_sent_records(run: Run) -> None:
-    """Gives each printed exception the state that its process recorded, and adds the warnings to the run."""
+    """Gives each printed exception the state that its process recorded, and adds the findings to the run."""
     exceptions: dict[str, list[_Exception]] = {}
+    findings = []
     for number, data in enumerate(run.inputs.records, 1):
         if data.get(MARK) != VERSION:
             continue
@@ -48,8 +49,9 @@ def read_sent_records(run: Run) -> None:
             with contextlib.suppress(ValidationError):
                 exception = _Exception.model_validate(data)
                 exceptions.setdefault(exception.type, []).append(exception)
-        elif data.get("level") == "warning" and (record := record_of(data, Line(SOURCE, number, "", ""), None, True)):
-            run.warnings.append(event_of(record, [record], Severity.WARNING))
+        elif record := record_of(data, Line(SOURCE, number, "", ""), None, True):
+            findings.append(record)
+    add_findings(run, findings)
     for at, event in enumerate(run.events if exceptions else ()):
         if event.traceback:
             rank = run.ranks.rank_of(event.line) if event.rank is None else event.rank

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING
 from firstfault.api.probing.interpreter import probe_environment
 from firstfault.api.probing.signals import forwarding_signals
 from firstfault.api.probing.starting import KILLED_BY_SIGNAL, start
+from firstfault.api.running.checks import Checks
+from firstfault.api.running.live_findings import LiveFindings
 from firstfault.api.running.relay import Relay
 from firstfault.api.running.transcript import Transcript
 from firstfault_probe.channel import CHANNEL_VARIABLE, MAX_FILE_BYTES
@@ -54,7 +56,7 @@ class EndedJob:
 
         from firstfault.api.running.reporting import report_with_records
 
-        command = (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(self.command)
+        command = command_line(self.command)
         report = report_with_records(log, self.records, self.source, self.exit_code, command)
         if self.status and report.cause is None:
             report.notes.insert(0, f"The command exited with status {self.exit_code}.")
@@ -70,26 +72,34 @@ class EndedJob:
         return bool(report.warnings) or (not was_stopped and (self.status != 0 or cause is not None))
 
 
-def run_job(command: Sequence[str]) -> EndedJob:
-    """Returns once the job has ended. Raises InputError if it cannot be started."""
+def run_job(command: Sequence[str], checks: Checks, say: Callable[[str], None]) -> EndedJob:
+    """Returns once the job has ended. `say` gets each finding meanwhile. Raises InputError if it cannot start."""
     source = Path.cwd()
     transcript = Transcript(source)
     relay = Relay(transcript.add)
     sys.setswitchinterval(SWITCH_SECONDS)
     with _channel() as channel:
         environment = {**probe_environment(), CHANNEL_VARIABLE: str(channel)} if channel else dict(os.environ)
+        environment |= checks.environment
+        live = LiveFindings(channel or Path(os.devnull), source, say)
         process = start(command, relay.environment | environment, relay.stdout, relay.stderr)
         with forwarding_signals(process, command) as arrivals, _terminal_signals(relay):
             relay.start()
             transcript.start()
+            live.start()
             status = process.wait()
         with contextlib.suppress(KeyboardInterrupt):  # The reader of the output may have stopped reading.
             relay.finish()
+            live.finish()
         records = _read(channel)
     was_interrupted = time.monotonic() - arrivals.get(signal.SIGINT, -float("inf")) < INTERRUPT_SECONDS
     return EndedJob(
         command, source, status, was_interrupted, relay.has_lost_reader, relay.write_error, transcript, records
     )
+
+
+def command_line(words: Sequence[str]) -> str:
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def end_like(job: EndedJob) -> None:

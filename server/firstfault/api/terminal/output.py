@@ -7,9 +7,10 @@ from firstfault_engine.readers.files.reading import clean_text
 _INTERRUPTION = re.compile(r"(?<!except )(?<!\()KeyboardInterrupt|got signal: 2\b")
 _ERROR_LINE = re.compile(
     r"(?<![\w.])[\w.]{0,200}(?:Error|Exception):\s\S|Traceback \(most recent call last\)"
-    r"|firstfault-probe.{0,20}\| fault:|Watchdog caught collective operation timeout"
+    r"|firstfault-probe.{0,20}\| (?:fault|mistake|warning):|Watchdog caught collective operation timeout"
     r"|(?i:\bloss['\"]?[=: ]{1,4}['\"]?-?(?:nan|inf)\b)"
 )
+_FINDING = re.compile(r"firstfault-probe.{0,20}\| +(?:mistake|warning|withdrawn|fix):")
 _SUBMITTED = re.compile(r"^Submitted batch job (\d{1,12})\b.*\n", re.M)
 _PARSABLE = re.compile(r"^(\d{1,12})(?:;\S+)?\n", re.M)
 
@@ -22,6 +23,11 @@ def error_start(line: str) -> int | None:
 
 def shows_error(output: str) -> bool:
     return error_start(clean_text(output)) is not None
+
+
+def shows_finding(output: str) -> bool:
+    """Whether `firstfault run` tells of something that its training checks found."""
+    return bool(_FINDING.search(output))
 
 
 def shows_interruption(output: str) -> bool:

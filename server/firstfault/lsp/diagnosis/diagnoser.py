@@ -26,7 +26,8 @@ from firstfault.render import words
 from firstfault.render.markdown import report_markdown
 from firstfault.samples import SAMPLES
 from firstfault_engine.errors import InputError
-from firstfault_engine.model.report import Evidence, Report
+from firstfault_engine.model.lines import file_name
+from firstfault_engine.model.report import Cause, Evidence, Report
 from firstfault_engine.model.run import Setup
 
 _SAMPLE_FILES = ("failed_run.log", "model.py", "train.py")
@@ -115,6 +116,13 @@ class Diagnoser:
             message += " It has failed this way before."
         is_bad = record.report.verdict != "no-failure" or record.report.state == "stalled"
         self._client.notice(words.printable(message), is_bad, record.id)
+
+    def announce_finding(self, record: Record, cause: Cause) -> None:
+        """Shows a notification on one thing that spoils the record's run."""
+        place = cause.origin or cause.location
+        where = f" ({file_name(place.path)}:{place.line})" if place else ""
+        message = f"{cause.title.replace('`', '')}{where}, in {words.shorten(record.subject, 60)}."
+        self._client.notice(words.printable(message), True, record.id)
 
     async def forget(self, params: Forget) -> None:
         for record_id in [params.id] if params.id else [record.id for record in self.history.newest_first()]:

@@ -1,4 +1,4 @@
-"""Watches what commands print. Only a failed PyTorch command, or a loss that goes bad meanwhile, notifies."""
+"""Watches what commands print. A failed PyTorch command notifies, and so does what spoils one meanwhile."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from collections import deque
 from firstfault.api.follow.watch import Watch
 from firstfault.api.history.store import Record
 from firstfault.api.terminal.command_lines import CommandLine
-from firstfault.api.terminal.output import error_start, is_blank, shows_error, shows_interruption
+from firstfault.api.terminal.output import error_start, is_blank, shows_error, shows_finding, shows_interruption
 from firstfault.api.terminal.transcript import Transcript
 from firstfault.lsp.background import in_thread
 from firstfault.lsp.checking import Checker
@@ -15,7 +15,7 @@ from firstfault.lsp.diagnosis.diagnoser import Diagnoser, as_diagnosis, as_part_
 from firstfault.lsp.diagnosis.jobs import Jobs
 from firstfault.lsp.diagnosis.messages import CommandOutput, Diagnosis, Input, InTerminal, Span
 from firstfault.render.words import shorten
-from firstfault_engine.model.report import Report
+from firstfault_engine.model.report import Cause, Report
 
 SOURCE = "terminal"
 _COMMANDS_KEPT = 8  # that have ended, for Diagnose Last Failed Command and for links
@@ -33,6 +33,8 @@ class Command:
         self.transcript = Transcript()
         self.dropped = 0
         self.record: Record | None = None
+        self.has_notified = False  # of its failure; a finding does not use that up
+        self.told: set[tuple[str, str]] = set()  # the findings, each by its id and place
         self.checking: asyncio.Task[None] | None = None
         self.lock = asyncio.Lock()  # one thread at a time uses the watch and the transcript
 
@@ -43,8 +45,8 @@ class Command:
 
     @property
     def has_failed(self) -> bool:
-        if self.record:
-            return self.record.report.verdict != "no-failure"
+        if self.record and (self.has_notified or self.params.ended):
+            return self.record.report.verdict != "no-failure" or bool(self.record.report.warnings)
         return self.params.exit_code not in (None, 0)
 
     def read(self, params: CommandOutput) -> None:
@@ -76,9 +78,11 @@ class Terminals:
             await in_thread(command.read, params)
         if line.runs_a_job or line.submits_a_job:
             self._jobs.notice(command.transcript.tail(len(params.text) + _OVERLAP), is_from_sbatch=line.submits_a_job)
+        if line.runs_a_job and shows_finding(command.transcript.tail(len(params.text) + _OVERLAP)):
+            await self._tell_findings(command)
         if params.ended:
             await self._end(command, line)
-        elif command.watch and not command.record and not command.checking:
+        elif command.watch and not command.has_notified and not command.checking:
             command.checking = asyncio.create_task(self._check(command))
 
     async def close(self, params: InTerminal) -> None:
@@ -108,6 +112,21 @@ class Terminals:
             return None
         return Span(start=_utf16_length(line[:start]), length=_utf16_length(line[start:]))
 
+    async def _tell_findings(self, command: Command) -> None:
+        async with command.lock:
+            if command.watch:
+                report = await in_thread(command.watch.finish, None, command.params.command_line)
+                if command.record or any(map(_is_finding, report.causes)):
+                    self._announce_findings(command, await self._keep(command, report))
+
+    def _announce_findings(self, command: Command, record: Record) -> None:
+        for cause in filter(_is_finding, record.report.causes):
+            place = cause.origin or cause.location
+            key = (cause.id, f"{place.path}:{place.line}" if place else "")
+            if key not in command.told:
+                command.told.add(key)
+                self._diagnoser.announce_finding(record, cause)
+
     async def _check(self, command: Command) -> None:
         await asyncio.sleep(_CHECK_SECONDS)
         started = time.monotonic()
@@ -120,10 +139,13 @@ class Terminals:
                 if report.state != "stalled":
                     report = await in_thread(watch.finish, None, command.params.command_line)
                 record = await self._keep(command, report)
+                command.has_notified = True
                 self._diagnoser.announce(record, f"{shorten(record.subject, 60)} went wrong while running")
+            elif report and report.cause and _is_finding(report.cause):
+                self._announce_findings(command, await self._keep(command, report))
             read_so_far = command.params
         await asyncio.sleep(spent / _CHECK_SHARE)
-        is_unchecked = command.watch and not command.record and command.params is not read_so_far
+        is_unchecked = command.watch and not command.has_notified and command.params is not read_so_far
         command.checking = asyncio.create_task(self._check(command)) if is_unchecked else None
 
     async def _end(self, command: Command, line: CommandLine) -> None:
@@ -139,13 +161,14 @@ class Terminals:
             if not (watch and line.runs_a_job):
                 return
             report = await in_thread(watch.finish, exit_code, command.params.command_line)
-            if command.record:
-                if command.record.id in self._diagnoser.history:
-                    await self._keep(command, report)  # it has had its one notification
-            elif await in_thread(_deserves_notice, command, line, report):
+            is_news = not command.has_notified and await in_thread(_deserves_notice, command, line, report)
+            has_findings = any(map(_is_finding, report.causes))
+            if is_news or (command.record.id in self._diagnoser.history if command.record else has_findings):
                 record = await self._keep(command, report)
-                lead = f"{shorten(record.subject, 60)} {'failed' if exit_code else 'went wrong'}"
-                self._diagnoser.announce(record, lead)
+                self._announce_findings(command, record)
+                if is_news:
+                    lead = f"{shorten(record.subject, 60)} {'failed' if exit_code else 'went wrong'}"
+                    self._diagnoser.announce(record, lead)
                 if command not in self._ended:
                     self._ended.append(command)
 
@@ -172,7 +195,14 @@ class Terminals:
         return command.record
 
 
+def _is_finding(cause: Cause) -> bool:
+    return cause.category == "training"
+
+
 def _deserves_notice(command: Command, line: CommandLine, report: Report) -> bool:
+    """Whether it failed. Findings have notifications of their own."""
+    if report.cause and _is_finding(report.cause) and not command.params.exit_code:
+        return False
     # `python train.py | tee log` exits 0 whatever happens, and so does a run whose loss is NaN.
     if report.verdict == "no-failure" or not (command.params.exit_code or report.cause):
         return False
