@@ -61,6 +61,31 @@ async def test_a_nan_notifies_once_while_the_job_runs_and_its_report_is_complete
         assert (await editor.ask("diagnoseTerminal", terminal=1)).report.last_step == 5000
 
 
+async def test_each_finding_notifies_once_at_once_and_a_later_crash_still_does(tmp_path):
+    def finding(line):
+        return (
+            "\nfirstfault-probe | mistake: gradients-never-cleared: They were not cleared.\n"
+            f"firstfault-probe |   origin: train.py:{line} in main\n"
+            "firstfault-probe |   fix: Clear them.\n"
+        )
+
+    async with extension_in(tmp_path) as editor:
+        send = editor.start("firstfault run -- python train.py")
+        await send("step 1 | loss 2.5\n" + finding(30))
+        await send("step 2 | loss 2.4\n")
+        await send(finding(41))
+        await until(lambda: len(editor.noticed) == 2)
+        assert [notice.message.partition(", in ")[0] for notice in editor.noticed] == [
+            f"The gradients are never cleared (train.py:{line})" for line in (30, 41)
+        ]
+
+        await send(programs.TRACEBACK, ended=True, exitCode=1)
+        assert [" failed: " in notice.message for notice in editor.noticed] == [False, False, True]
+        assert len(await editor.ask("history")) == 1
+        report = (await editor.ask("diagnoseTerminal", terminal=1)).report
+        assert (report.cause.category != "training", len(report.warnings)) == (True, 2)
+
+
 async def test_the_probe_is_put_before_the_job_and_not_before_what_prepared_it(tmp_path):
     async with extension_in(tmp_path) as editor:
         for line, set_up, job in [

@@ -10,6 +10,7 @@ from firstfault_engine.model.report import Cause, Comparison, Report
 
 AS_BAD = 0.75  # of a loss that diverged
 
+_ONLY_SEEN_LIVE = "No log shows that this mistake is gone. It is, if a rerun under `firstfault run` tells of nothing."
 _EXIT_CODE = "If it has ended, give its exit code."
 
 
@@ -21,6 +22,10 @@ def compared(new: Report, old: Report) -> Report:
     elif new.verdict != "no-failure":
         comparison = "same-failure" if _fails_alike(new, old) else "different-failure"
         note = "These logs do not show this run's cause, so it may be the same." if old.cause and not new.cause else ""
+    elif old.cause and old.cause.id in (warning.id for warning in new.warnings):
+        comparison, note = "same-failure", ""
+    elif old.cause and old.cause.category == "training" and old.cause.is_observed:
+        comparison, note = "not-there-yet", _ONLY_SEEN_LIVE
     elif old.cause and _progress(new).caught == old.cause.id:
         comparison, note = "same-failure", "This run caught the same error, and did no more work after it."
     else:

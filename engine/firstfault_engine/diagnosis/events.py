@@ -48,13 +48,14 @@ def _metric_faults(run: Run, metrics: Metrics) -> Iterator[Event]:
 
 def _messages(run: Run, matcher: Matcher, facts: Mapping[str, str]) -> Iterator[Event]:
     """The other lines that an entry matches."""
+    last_words = set(run.last_words)
     for line in dict.fromkeys([*run.log.containing(*matcher.literals), *run.last_words]):
         is_launchers = line in run.ranks.launcher_lines
         subject = Subject([line.text], facts, "any" if is_error(line.text) and not is_launchers else "line")
         if is_source_code(line.text):
             continue
         stated = matcher.match_text(subject)
-        is_last = line in run.last_words and not is_launchers
+        is_last = line in last_words and not is_launchers
         if (hit := stated or (_as_exception(line, matcher, facts) if is_last else None)) is None:
             continue
         category, rank = hit.entry.category, None

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from firstfault.api.catalogue import project_catalogue
-from firstfault.api.mistakes import add_mistake
+from firstfault.api.mistakes import with_mistake
 from firstfault.api.reports import Progress, report_on, report_on_files, report_on_stream, report_on_text
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.job_log import JobLog
@@ -191,8 +191,9 @@ class _Request:
             from firstfault.api.suspects import with_suspects
 
             report = with_suspects(report, Path(os.path.abspath(self._source)))
-        if self.setup.source and report.cause:
-            add_mistake(report.cause, self.setup.source, self.catalogue)
+        if source := self.setup.source:
+            report.cause = report.cause and with_mistake(report.cause, source, self.catalogue)
+            report.warnings = [with_mistake(warning, source, self.catalogue) for warning in report.warnings]
         secrets = Secrets.of_environment()
         secrets.learn(inputs)
         mask_model(report, secrets)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from firstfault_engine.errors import InputError
@@ -26,6 +26,11 @@ def places(report: Report) -> list[Location]:
         for each in (*frames(cause), cause.origin, *cause.chain, *cause.outdated)
         if each
     ]
+
+
+def files_in_command(cause: Cause) -> set[str]:
+    """Returns each word of the job's command, as the name of a file without its folders."""
+    return {PureWindowsPath(word.strip("'\"")).name for word in (cause.command or "").split()}
 
 
 def match_frames(cause: Cause | None, linters: dict[Path, Linter]) -> None:

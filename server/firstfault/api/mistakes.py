@@ -9,20 +9,26 @@ from firstfault_engine.model.report import Cause
 logger = logging.getLogger(__name__)
 
 
-def add_mistake(cause: Cause, source: Path, catalogue: Catalogue) -> None:
-    """Sets the cause's origin and patch, where the files under `source` lead to them. It may run in any thread."""
+def with_mistake(cause: Cause, source: Path, catalogue: Catalogue) -> Cause:
+    """Returns a copy with its origin and patch, where the files under `source` lead to them. Any thread may call it."""
+    cause = cause.model_copy(deep=True)
     if cause.outdated:
         from firstfault.api.renaming import offer_renames
 
         offer_renames(cause, source)
-    if cause.trace:
-        from firstfault.api.origins import add_origin
+    if cause.trace is None:
+        return cause
+    traced = cause.model_copy()
+    try:
+        if cause.trace.places:
+            from firstfault.api.training_mistakes import place_finding
 
-        traced = cause.model_copy()
-        try:
+            place_finding(traced, source)
+        else:
+            from firstfault.api.origins import add_origin
+
             add_origin(traced, source, catalogue)
-        except Exception:  # a fault of ours must cost no more than the origin
-            logger.debug("the origin could not be traced", exc_info=True)
-            return
-        for name, value in traced:
-            setattr(cause, name, value)
+    except Exception:  # a fault of ours must cost no more than the origin
+        logger.debug("the origin could not be traced", exc_info=True)
+        return cause
+    return traced

@@ -1,9 +1,9 @@
 """Puts the advice on a NaN to what the job's source shows."""
 
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
-from firstfault.api.frames import frames
+from firstfault.api.frames import files_in_command, frames
 from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.analysis.training_traits import training_traits, unguarded_operations
 from firstfault_engine.diagnosis.advice.narrowing import narrow_advice
@@ -24,8 +24,7 @@ def heed_source(report: Report, linters: dict[Path, Linter]) -> Iterator[None]:
     cause = report.cause
     if cause is None or cause.category != "numerics" or cause.is_observed:
         return
-    words = (PureWindowsPath(word.strip("'\"")).name for word in (cause.command or "").split())
-    named = {word for word in words if word.endswith(".py")}
+    named = {word for word in files_in_command(cause) if word.endswith(".py")}
     scripts = [file for file in linters if file.name in named]
     is_elsewhere = bool(named and not scripts) or any(frame.local_path is None for frame in frames(cause)[:1])
     if is_elsewhere:

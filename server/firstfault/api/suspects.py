@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
-from firstfault.api.frames import frames, match_frames
+from firstfault.api.frames import files_in_command, frames, match_frames
 from firstfault.api.linting import linters_for
 from firstfault.api.source_advice import heed_source
 from firstfault_engine.analysis.linter import Linter
@@ -102,7 +102,7 @@ def _best(findings: list[Finding], cause: Cause) -> list[Finding]:
 
 def _is_in_command(finding: Finding, cause: Cause) -> bool:
     """Whether its way from the cast passes through a file that the job's command names."""
-    named = {PureWindowsPath(word.strip("'\"")).name for word in (cause.command or "").split()}
+    named = files_in_command(cause)
     return any(Path(path).name in named for path in (finding.path, *(step.path for step in finding.related)))
 
 

@@ -26,7 +26,7 @@ def advice_facts(facts: Mapping[str, str], frameworks: Frameworks) -> dict[str, 
     """Every `change.*` and `command.*` fact that applies. Given a failure's `host` or `job`, they name it."""
     derived = DerivedFacts(facts, frameworks)
     names = (name for name in derived if name.startswith(("change.", "command.")))
-    return command_facts(facts, frameworks) | {name: text for name in names if (text := derived.get(name))}
+    return derived.of_command | {name: text for name in names if (text := derived.get(name))}
 
 
 class DerivedFacts(Mapping[str, str]):
@@ -42,7 +42,8 @@ class DerivedFacts(Mapping[str, str]):
         asked.sort(key=lambda each: each.kind != "server")  # what holds for any other job is about training
         spellers = [each for each in asked[::-1] if each is stack or each.is_application or each.kind == "scheduler"]
         usual = {f"flag.{name}": setting.names[0] for each in spellers for name, setting in each.settings.items()}
-        self._given = {**usual, **facts, **_helpers(facts), **command_facts(facts, frameworks)}
+        self.of_command = command_facts(facts, frameworks)
+        self._given = {**usual, **facts, **_helpers(facts), **self.of_command}
         names = {name for framework in asked for name in framework.facts}
         self._choices = {name: [one for each in asked for one in each.facts.get(name, ())] for name in sorted(names)}
 

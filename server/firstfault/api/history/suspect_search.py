@@ -6,7 +6,7 @@ from pathlib import Path
 from firstfault.api.frames import match_frames
 from firstfault.api.history.applied_fixes import AppliedFix
 from firstfault.api.history.store import Record
-from firstfault.api.mistakes import add_mistake
+from firstfault.api.mistakes import with_mistake
 from firstfault.api.session import Session
 from firstfault.api.source_advice import heed_source
 from firstfault.api.suspects import add_suspects
@@ -29,20 +29,20 @@ class SuspectSearch:
         """Walks the folders. It comes before `steps`, and may run in another thread."""
         self._files = {file: linter for linter, folder in self._folders for file in linter.files([folder])}
 
-    def cause_with_mistake(self) -> Cause | None:
-        """Returns the cause with its origin and patch, where one folder gives them. It may run in a thread."""
-        cause = self._record.report.cause
-        if cause is None:
-            return None
+    def with_mistakes(self) -> list[Cause]:
+        """Returns the report's cause and warnings, each with its origin and patch. It may run in a thread."""
+        return [self._with_mistake(cause) for cause in self._record.report.causes]
+
+    def _with_mistake(self, cause: Cause) -> Cause:
+        """It has them where exactly one folder gives them."""
         folders = [folder for _, folder in self._folders]
         cwd = self._record.cwd and self._record.unmasked_path(self._record.cwd)
         around = [folder for folder in folders if cwd and cwd.is_relative_to(folder)]
         # The job's own folder comes first, since its relative paths start there.
-        for tried in ([cwd] if cwd and around else []), around or folders:
-            copies = [cause.model_copy(deep=True) for _ in tried]
-            for copy, folder in zip(copies, tried, strict=True):
-                add_mistake(copy, folder, self._catalogue())
-            if len(found := [copy for copy in copies if copy.chain or copy.repair]) == 1:
+        own = [cwd] if cwd and around else []
+        for tried in own, [folder for folder in around or folders if folder not in own]:
+            copies = (with_mistake(cause, folder, self._catalogue()) for folder in tried)
+            if len(found := [copy for copy in copies if _is_placed(copy)]) == 1:
                 return found[0]
         return cause
 
@@ -51,6 +51,11 @@ class SuspectSearch:
         match_frames(self._record.report.cause, self._files)
         yield from heed_source(self._record.report, self._files)
         yield from add_suspects(self._record.report, self._files)
+
+
+def _is_placed(cause: Cause) -> bool:
+    named = cause.trace.places.values() if cause.trace else ()
+    return bool(cause.chain or cause.repair) or any(place.local_path for place in named)
 
 
 def suspected_files(record: Record) -> set[Path]:

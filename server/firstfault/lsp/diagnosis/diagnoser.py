@@ -93,7 +93,7 @@ class Diagnoser:
 
     async def keep(self, record: Record, transcript: Transcript | None = None, command: str = "") -> Record:
         """Puts the record in the history, with the text that its evidence points into, and starts its search."""
-        record.awaits_search, record.masking = record.report.cause is not None, MASKING
+        record.awaits_search, record.masking = bool(record.report.causes), MASKING
         text = None
         if transcript:
             record.first_line, text = transcript.first_line, await in_thread(transcript.clean_text)

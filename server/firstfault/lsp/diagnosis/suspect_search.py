@@ -40,7 +40,8 @@ class SuspectSearches:
     async def _search(self, record: Record) -> None:
         try:
             search = SuspectSearch(self._checker.synced(), record)
-            record.report.cause = await in_thread(search.cause_with_mistake)
+            causes = await in_thread(search.with_mistakes)
+            record.report.cause, record.report.warnings = record.report.cause and causes.pop(0), causes
             await in_thread(search.list_files)
             await in_slices(search.steps())
         except Exception:  # the cause is worth showing without them
