@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 from firstfault_probe.patching import Undo
+from firstfault_probe.training import taps
 from firstfault_probe.training.findings import Findings
+from firstfault_probe.training.loop import Loop
 
-# Each installs the hooks of one group of checks.
-WATCHERS: list[Callable[[Findings], Undo]] = []
+# Each adds one group of checks to the loop.
+WATCHERS: list[Callable[[Loop], None]] = []
 
 
 def watch_training(findings: Findings) -> Undo:
-    undo = contextlib.ExitStack()
+    loop = Loop(findings)
     for watch in WATCHERS:
-        with contextlib.suppress(Exception):  # A torch that one group does not know must not cost the others.
-            undo.callback(watch(findings))
-    return undo.close
+        taps.safely(watch, loop)  # A torch that one group does not know must not cost the others.
+    taps.safely(loop.start)
+    return loop.stop

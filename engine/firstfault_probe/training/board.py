@@ -1,0 +1,30 @@
+"""Lets the processes of a job compare notes through the channel, so that no check needs a collective."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from firstfault_probe.channel import Channel
+
+
+class Board:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._offset = 0
+        self._notes: dict[str, list[dict[str, Any]]] = {}
+
+    def post(self, topic: str, **data: Any) -> None:
+        self._channel.send("state", "note", topic=topic, **data)
+
+    def read(self, topic: str) -> list[dict[str, Any]]:
+        """Every process's notes so far, each with its `rank`. It never waits: whoever posts last sees them all."""
+        with open(self._channel.path, "rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset += len(line)
+                if b'"kind":"note"' in line and (note := json.loads(line))["kind"] == "note":
+                    self._notes.setdefault(note["topic"], []).append(note)
+        return self._notes.get(topic, [])
