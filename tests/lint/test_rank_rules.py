@@ -89,6 +89,190 @@ COLLECTIVE = {
                 print("saving")
             dist.barrier()
     """,
+    "constant arguments": """
+        from contextlib import contextmanager
+        @contextmanager
+        def first(rank):
+            if rank not in (-1, 0):
+                dist.barrier()
+            yield
+            if rank == 0:
+                dist.barrier()
+        def load(rank=-1):
+            with first(rank):
+                return []
+        def log(value, *, mode="local"):
+            if mode != "local":
+                dist.all_reduce(value)
+        rank = dist.get_rank()
+        load(rank)
+        if rank == 0:
+            load()
+            load(rank=-1)
+            log(1)
+            log(1, mode="mean")  # here
+    """,
+    "a helper that goes first, on one rank": """
+        def first(rank):
+            if rank != 0:
+                dist.barrier()
+            if rank == 0:
+                dist.barrier()
+        rank = dist.get_rank()
+        first(rank)
+        if rank == 0:
+            first(rank)  # here
+    """,
+    "every caller switches it off": """
+        def report(value, average):
+            if dist.get_rank() == 0 and average:
+                dist.all_reduce(value)
+        report(1, False)
+    """,
+    "correlated flags": """
+        def score(args, value):
+            sharded = args.fsdp and args.world_size > 1
+            alone = not sharded
+            if alone and dist.get_rank() != 0:
+                return
+            if args.fsdp:
+                dist.broadcast(value, 0)
+            if not args.fsdp:
+                dist.barrier()  # here
+    """,
+    "flags that may be related": """
+        def score(self, value):
+            if self.rank == 0 or self.everywhere:
+                if self.gathers:
+                    dist.all_reduce(value)
+    """,
+    "a flag that is handed on": """
+        def score(value, together):
+            if together:
+                dist.all_reduce(value)
+        def main(args):
+            if args.rank == 0 or args.shared:
+                score(1, args.shared)
+            if args.rank == 0 and args.shared:
+                score(1, args.shared)  # here
+    """,
+    "the test of the rank is an argument": """
+        def score(value, verbose):
+            if verbose:
+                dist.all_reduce(value)
+        score(1, dist.get_rank() == 0)  # here
+    """,
+    "the others wait in a helper": """
+        def wait():
+            if dist.get_rank() > 0:
+                dist.barrier()
+        def main():
+            wait()
+            if dist.get_rank() == 0:
+                dist.barrier()
+    """,
+    "a group that is left at its default": """
+        def mean(value, group=None):
+            if dist.get_world_size() < 2:
+                return
+            dist.all_reduce(value, group=group)
+        if dist.get_rank() == 0:
+            mean(1, dist.new_group([0]))
+            mean(1)  # here
+    """,
+    "FSDP or DDP": """
+        def main(args, model):
+            if dist.get_rank() == 0:
+                print(model.state_dict())
+            if args.mode == "big":
+                model = FSDP(model)
+            if args.mode == "small" and dist.get_rank() == 0:
+                torch.save(model.state_dict(), "a")
+            if not isinstance(model, FSDP) and dist.get_rank() == 0:
+                torch.save(model.state_dict(), "a")
+            if args.save and dist.get_rank() == 0:
+                torch.save(model.state_dict(), "a")  # here
+    """,
+    "an FSDP model that is handed to a saver": """
+        def save(model):
+            if dist.get_rank() == 0:
+                torch.save(model.state_dict(), "a")  # here
+        def save_plain(model):
+            if dist.get_rank() == 0:
+                torch.save(model.state_dict(), "a")
+        save(FSDP(nn.Linear(4, 4)))
+        save_plain(DDP(nn.Linear(4, 4)))
+    """,
+    "torch's hidden collectives": """
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+        from torch.distributed.fsdp import fully_shard
+        model = fully_shard(nn.Linear(4, 4))
+        if dist.get_rank() == 0:
+            state = model.state_dict()
+            get_model_state_dict(model)
+            get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))  # here
+            state["weight"].full_tensor()  # here
+            dcp.save(state, checkpoint_id="a")  # here
+            dcp.save(state, checkpoint_id="a", no_dist=True)
+            DDP(nn.Linear(4, 4))  # here
+            with FSDP.summon_full_params(model):  # here
+                pass
+    """,
+    "accelerate without sharding": """
+        from accelerate import Accelerator
+        runner = Accelerator()
+        if runner.is_main_process:
+            runner.save_state("a")
+            runner.get_state_dict(None)
+            runner.gather_for_metrics(1)  # here
+    """,
+    "accelerate with DeepSpeed": """
+        from accelerate import Accelerator, DeepSpeedPlugin
+        runner = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=2))
+        if runner.is_main_process or runner.distributed_type == "DEEPSPEED":
+            runner.save_state("a")
+        if runner.is_main_process:
+            runner.get_state_dict(None)
+            runner.save_state("a")  # here
+    """,
+    "a Trainer": """
+        from transformers import Trainer, TrainingArguments
+        trainer = Trainer(args=TrainingArguments())
+        if trainer.is_world_process_zero():
+            trainer.save_model()
+            trainer.evaluate()  # here
+    """,
+    "a Trainer with FSDP": """
+        from transformers import Trainer, TrainingArguments
+        trainer = Trainer(args=TrainingArguments(fsdp="full_shard"))
+        if trainer.is_world_process_zero():
+            trainer.save_model()  # here
+    """,
+    "DeepSpeed": """
+        import deepspeed
+        engine, *_ = deepspeed.initialize(model=nn.Linear(4, 4))
+        if engine.global_rank == 0:
+            engine.save_checkpoint("a")  # here
+    """,
+    "Lightning and torchmetrics": """
+        import lightning as L
+        import torchmetrics
+        from lightning.pytorch.utilities import rank_zero_only
+        class Net(L.LightningModule):
+            def __init__(self):
+                self.score = torchmetrics.MeanMetric().to("cuda")
+            def on_validation_epoch_end(self):
+                if self.trainer.is_global_zero:
+                    self.log("a", 1)
+                    self.log("a", 1, sync_dist=True, rank_zero_only=True)
+                    self.log("a", 1, sync_dist=True)  # here
+                    self.all_gather(1)  # here
+                    self.score.compute()  # here
+            @rank_zero_only
+            def keep(self):
+                self.trainer.save_checkpoint("a")  # here
+    """,
 }
 PARAMETERS = {
     "made in __init__": """

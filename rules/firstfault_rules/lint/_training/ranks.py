@@ -12,6 +12,9 @@ _MAIN_NAME = re.compile(
     r"(?i)_?(?:is_(?:local_)?(?:main|master)(?:_process)?|(?:main|master)_process|is_global_zero|is_rank_?(?:0|zero)"
     r"|is_(?:world|local)_process_zero)"
 )
+SUGGESTS_RANK = re.compile(
+    r"(?i)(?<![a-z])(?:rank|main|master|lead|chief|primary|(?:global|process)_zero|process_index)"
+)
 _MAX_DEPTH = 3
 
 

@@ -1,0 +1,1 @@
+"""rank-dependent-collective, and the calls that are collectives."""
