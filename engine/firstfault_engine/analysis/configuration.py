@@ -28,6 +28,7 @@ class Configuration:
         self._files = files
         self._settings: dict[Path, list[Setting]] = {}
         self._relevant: dict[Path, str] | None = None
+        self._with_targets: list[Path] | None = None
 
     def file_named(self, name: str, reader: Path) -> Path | None:
         """The project's file that a path in the code means. Of several, the one nearest to the code."""
@@ -47,6 +48,18 @@ class Configuration:
         """What any file sets this key to, but for commands that run another script."""
         return [s for s in self._for(script, key) if s.keys[-1] == key and s.value is not ...]
 
+    def targets_for(self, key: str) -> list[tuple[Path, tuple[str, ...]]]:
+        """The parts of hydra's files that name a class for this key: under it, or in a folder of its name."""
+        if self._with_targets is None:
+            self._with_targets = [file for file in self._files if "_target_" in read_settings(file)]
+        found = (
+            (file, setting.keys[:-1])
+            for file in self._with_targets
+            for setting in self._settings_of(file)
+            if setting.keys[-2:] == (key, "_target_") or (setting.keys == ("_target_",) and file.parent.name == key)
+        )
+        return sorted(set(found))
+
     def deepspeed_fp16(self, script: Path) -> Setting | None:
         """Where fp16 is enabled: in the file that the script is launched with, or else in any."""
         named = [
@@ -61,7 +74,7 @@ class Configuration:
     def _for(self, script: Path, key: str) -> Iterator[Setting]:
         """The settings for that script in the files that speak of precision and of `key`. No others are parsed."""
         if self._relevant is None:
-            texts = ((file, _read(file).lower().replace("-", "_")) for file in self._files)
+            texts = ((file, read_settings(file).lower().replace("-", "_")) for file in self._files)
             self._relevant = {file: text for file, text in texts if _MENTIONS_PRECISION.search(text)}
         word = key.lower().replace("-", "_")
         settings = (s for file, text in self._relevant.items() if word in text for s in self._settings_of(file))
@@ -70,11 +83,12 @@ class Configuration:
     def _settings_of(self, path: Path) -> list[Setting]:
         if path not in self._settings:
             scan = _parse_data if path.suffix in DATA_SUFFIXES else _scan_script
-            self._settings[path] = list(scan(path, "\n".join(_read(path).splitlines())))
+            self._settings[path] = list(scan(path, "\n".join(read_settings(path).splitlines())))
         return self._settings[path]
 
 
-def _read(path: Path) -> str:
+def read_settings(path: Path) -> str:
+    """Returns the text of a configuration file or launch script. Empty if it is too large, or cannot be read."""
     try:
         data = path.read_bytes() if path.stat().st_size <= MAX_CONFIGURATION_BYTES else b""
     except OSError:

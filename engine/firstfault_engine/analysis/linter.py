@@ -178,7 +178,7 @@ class Linter:
         flow = self._results_of(module, pause)
         if (
             (remembered := self._remembered.get(path))
-            and remembered.recordings == flow.recordings
+            and remembered.recordings == flow.basis
             and remembered.has_fixes >= with_fixes
             and remembered.file_set_version == self._workspace.file_set_version
             and (not with_fixes or remembered.torch_version == self._workspace.torch_version(path))
@@ -192,7 +192,7 @@ class Linter:
             edited = {Path(edit.path) for finding in findings for fix in finding.fixes for edit in fix.edits}
             self._remembered[path] = _Remembered(
                 result,
-                flow.recordings,
+                flow.basis,
                 {path, *flow.files_read, *edited},
                 with_fixes,
                 self._workspace.file_set_version,

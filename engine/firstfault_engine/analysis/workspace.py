@@ -11,6 +11,7 @@ from firstfault_engine.analysis.configuration import Configuration
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES, is_excluded, walk
 from firstfault_engine.analysis.documents import Texts, read_document
 from firstfault_engine.analysis.features import Features
+from firstfault_engine.analysis.mentions import Mentions
 from firstfault_engine.analysis.module import Module
 from firstfault_engine.analysis.notebook import notebook_module
 from firstfault_engine.analysis.reparsing import reparsed
@@ -36,6 +37,7 @@ class Workspace:
         self._python = python
         self.features = Features(self)
         self.attribute_writes = AttributeWrites(self)
+        self.mentions = Mentions(self)
         self._exclude = exclude
         self._unsaved: dict[Path, Texts] = {}
         self._parsed: OrderedDict[Path, Parsed] = OrderedDict()
@@ -93,6 +95,7 @@ class Workspace:
         if path not in self._known:
             self._found.clear()
         self._unsaved[path] = texts
+        self.mentions.changed(path)
         self.drop_tree(path)
         return True
 
@@ -102,6 +105,7 @@ class Workspace:
     def forget(self, path: Path) -> None:
         self._unsaved.pop(path, None)
         self._last_good.pop(path, None)
+        self.mentions.changed(path)
         self._found.clear()
         if path.suffix in SOURCE_SUFFIXES:
             self.file_set_version += 1  # it may be back before a walk has seen it go
@@ -121,6 +125,7 @@ class Workspace:
 
     def add(self, path: Path) -> None:
         self._known[path] = None
+        self.mentions.changed(path)
         self.file_set_version += 1
         if path.suffix == ".py":
             module = path.parent if path.stem == "__init__" else path

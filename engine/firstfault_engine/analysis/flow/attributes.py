@@ -65,7 +65,7 @@ def attribute(state: State, value: Value, name: str, node: ast.expr | None = Non
     if name == "__name__" and isinstance(value, Class | Function):
         return Const(getattr(value.node, "name", "<lambda>"))
     if type(value) is Package:
-        return package_attribute(state, value, name)
+        return value if name == "__dict__" else package_attribute(state, value, name)  # it is looked into alike
     if type(value) is Class:
         return _inherited(state, lineage(state, value), name, value) or Method(value, name)
     if type(value) is Super:
@@ -195,4 +195,4 @@ def bound(state: State, function: Function, receiver: Value) -> Value:
 def _unknown_attribute(owner: Unknown, name: str) -> Value:
     if name == "dtype" and not holds_settings(owner):
         return owner.attributes.get(WEIGHTS, ANY_DTYPE)
-    return NUMBER if name in ("shape", "ndim") else Unknown(f"{owner.name}.{name}")
+    return NUMBER if name in ("shape", "ndim") else Unknown(f"{owner.name}.{name}", {}, owner.is_installed)

@@ -9,10 +9,14 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
+from firstfault_engine.analysis.flow.core.recording import EntryPoint
 from firstfault_engine.analysis.flow.interpreter import Definitions
 from firstfault_engine.analysis.flow.names import makers
+from firstfault_engine.analysis.layout import is_demonstration
 from firstfault_engine.analysis.module import FunctionNode, Module, statements
+from firstfault_engine.analysis.workspace import Workspace
 
 MAX_CALLERS = 8  # followed for one helper that no entry point reaches
 _MAX_CALLER_DEPTH = 3
@@ -20,6 +24,7 @@ _MAX_CALLER_DEPTH = 3
 _MARKS = (
     "float16", ".half", "HalfTensor", "autocast", '"fp16"', "'fp16'", "fp16=", "DTYPE", "precision=", ".backward(",
     "deepspeed.init", "Accelerator(", "Trainer(", "amp.initialize", "DataParallel(", "DDP(", "FSDP(",
+    "_fp16(", "wrap_fp16_model(", "_argparse_args(", "LightningCLI(", "Fabric(",
 )  # fmt: skip
 # Comments, examples, imports, comparisons, and an autocast that is switched off.
 _INERT_LINE = re.compile(r"^\s*(?:#|>>>|\.\.\. |import |from )|`|enabled=False|(?:[=!]=| in | is )[^=]{0,80}:\s*$")
@@ -74,6 +79,13 @@ def _indirect_callers(module: Module, function: FunctionNode) -> list[FunctionNo
         return []
     forwards = [member for member in owner.body if isinstance(member, FunctionNode) and member.name == "forward"]
     return forwards if f".{function.name}" in module.source(owner) else []
+
+
+def only_demonstrates(workspace: Workspace, entry: EntryPoint, path: Path) -> bool:
+    """Whether a run shows just one way to use a file: a test, an example, or the end of a package's own module."""
+    if entry.path == path:
+        return entry.line == 0 and workspace.module_in(path.parent, "__init__") is not None
+    return is_demonstration(entry.path, workspace.project) and not is_demonstration(path, workspace.project)
 
 
 def definitions_at(module: Module, line: int) -> Definitions | None:

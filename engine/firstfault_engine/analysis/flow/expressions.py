@@ -9,6 +9,8 @@ from firstfault_engine.analysis.flow.core.recording import Observation
 from firstfault_engine.analysis.flow.core.state import Call, Exit, State
 from firstfault_engine.analysis.flow.core.values import (
     INTEGERS,
+    MASK,
+    seen_as_tensor,
     MAX_ITEMS,
     NONE,
     NUMBER,
@@ -42,6 +44,7 @@ from firstfault_engine.analysis.flow.stubs.managers import Block
 from firstfault_engine.analysis.flow.stubs.modules import parameter_of
 from firstfault_engine.analysis.flow.stubs.operators import binary, subscript, unary
 from firstfault_engine.analysis.module import span_of
+from firstfault_engine.analysis.precision import join_facts
 
 _MAX_OBSERVATIONS = 16  # of one expression; beyond them, only another dtype is news
 _PRECISION_KEYWORDS = ("fp16", "fp16_full_eval", "precision")
@@ -79,30 +82,24 @@ def record(state: State, node: ast.expr, value: Value) -> None:
     if frame.observations is None:
         frame.observations = state.recording.observations[frame.scope.module.path]
     earlier = frame.observations.setdefault(span_of(node), [])
-    if not earlier or (
-        earlier[-1] != observation and (len(earlier) < _MAX_OBSERVATIONS or _is_new(observation, earlier))
-    ):
+    if not earlier or (earlier[-1] != observation and len(earlier) < _MAX_OBSERVATIONS):
         earlier.append(observation)
+    elif earlier[-1] != observation:
+        _fold_in(observation, earlier)
 
 
-def _is_new(observation: Observation, earlier: Sequence[Observation]) -> bool:
-    return all(observation.tensor.dtype != old.tensor.dtype for old in earlier)
+def _fold_in(new: Observation, earlier: list[Observation]) -> None:
+    """Adds an observation to a full list: its facts go to one of the same dtype."""
+    for index, old in enumerate(earlier):
+        if old.tensor.dtype == new.tensor.dtype:
+            if (facts := join_facts(old.tensor.facts, new.tensor.facts)) != old.tensor.facts:
+                earlier[index] = old._replace(tensor=old.tensor._replace(facts=facts))
+            return
+    earlier.append(new)
 
 
 def _seen_as_tensor(value: Value) -> Tensor:
-    if type(value) is Unknown:
-        return UNKNOWN_TENSOR
-    if type(value) is Plain:
-        return INTEGERS
-    if type(value) is Instance and value.is_module:
-        return parameter_of(value)
-    if type(value) is DType:
-        return Tensor(value.dtype, value.origin, varies=value.varies)
-    if type(value) is ListValue and (item := as_tensor(value)):
-        return item._replace(guessed=True)
-    return as_tensor(value) or (
-        UNKNOWN_TENSOR if any(type(option) is Unknown for option in options(value)) else INTEGERS
-    )
+    return parameter_of(value) if type(value) is Instance and value.is_module else seen_as_tensor(value)
 
 
 def _call(state: State, node: ast.Call) -> Value:
@@ -230,14 +227,14 @@ def _and_or(state: State, node: ast.BoolOp) -> Value:
 
 def _as_value(test: Condition) -> Value:
     if test.value is not None:
-        return INTEGERS
+        return MASK
     return Unknown() if test.truth is None else Const(test.truth)
 
 
 def _unary(state: State, node: ast.UnaryOp) -> Value:
     if isinstance(node.op, ast.Not):
         return _as_value(condition(state, node))
-    return unary(node.op, evaluate(state, node.operand))
+    return unary(state, node, evaluate(state, node.operand))
 
 
 def _binary(state: State, node: ast.BinOp) -> Value:
@@ -269,6 +266,9 @@ def _formatted(state: State, node: ast.JoinedStr) -> Value:
     if len(holes) != 1 or holes[0].format_spec:
         return NUMBER
     head, tail = (str(end.value) if type(end) is ast.Constant else "" for end in (node.values[0], node.values[-1]))
+    if len(node.values) == 1:
+        whole = options(configured(state, evaluate(state, holes[0].value)))
+        return join_all(Const(str(text.value), text.place) if type(text) is Const else NUMBER for text in whole)
     if not any(word.startswith(head) and word.endswith(tail) for word in HALF_WORDS):
         return NUMBER
     parts = options(configured(state, evaluate(state, holes[0].value)))

@@ -41,6 +41,7 @@ class Index:
         )  # also those that wait to run again
         self._runs: dict[EntryPoint, _Run] = {}  # pending entry points that have paused
         self._spent: Counter[Path] = Counter()  # steps of catching up for each file, since the last change
+        self._losing: dict[EntryPoint, Recording] = {}  # the recordings that lose sight of a model in 16 bits
         self._callers: Counter[EntryPoint] = Counter()  # how many other recordings reach each function
 
     def steps(self, are_short: bool) -> Iterator[None]:
@@ -121,6 +122,11 @@ class Index:
             if entry in self._recordings and not self._callers[entry]
         }
 
+    def runs_with_unseen_models(self) -> dict[EntryPoint, Recording]:
+        """Returns the recordings in which 16 bits run a model that is out of view, the scripts' first."""
+        entries = sorted((entry for entry in self._losing if not self._callers[entry]), key=lambda e: (e.line > 0, e))
+        return {entry: self._losing[entry] for entry in entries}
+
     def _is_known_file(self, path: Path) -> bool:
         return path in self._workspace.files and path.is_file()
 
@@ -191,6 +197,8 @@ class Index:
             start = entry.line or 1
             self.failures[entry.path] = f"fp16 was followed only part of the way from line {start}: too much code"
         self._recordings[entry] = recording
+        if recording.unseen_models:
+            self._losing[entry] = recording
         self._callers.update(recording.reached - {entry})
         for path in recording.read:
             self._readers[path][entry] = None
@@ -225,6 +233,7 @@ class Index:
 
     def _drop(self, entry: EntryPoint) -> None:
         self._runs.pop(entry, None)
+        self._losing.pop(entry, None)
         if (recording := self._recordings.pop(entry, None)) is None:
             return
         self._pending[entry] = None

@@ -2,17 +2,20 @@
 
 import ast
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from firstfault_engine.analysis.flow import attributes, calls, expressions, names, statements
 from firstfault_engine.analysis.flow.core.cooperative import Pause
 from firstfault_engine.analysis.flow.core.ledger import Audit
-from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
+from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording, UnseenModel
 from firstfault_engine.analysis.flow.core.state import Call, OutOfSteps, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
     AUTOCAST,
+    FP32,
     HALVED,
     HAS_RUN,
+    Autocast,
     Class,
     Const,
     DType,
@@ -22,9 +25,10 @@ from firstfault_engine.analysis.flow.core.values import (
     Unknown,
     constants,
     options,
+    weights_of,
 )
 from firstfault_engine.analysis.flow.names import global_value, set_up
-from firstfault_engine.analysis.flow.stubs import optimizers
+from firstfault_engine.analysis.flow.stubs import optimizers, unseen
 from firstfault_engine.analysis.flow.stubs.casts import descendants
 from firstfault_engine.analysis.module import FunctionNode, Module
 from firstfault_engine.analysis.precision import Origin, Place
@@ -34,6 +38,15 @@ _STEP_BUDGET_OF_SCRIPTS = 10_000
 _STEP_BUDGET_OF_LIBRARIES = 500
 
 Definitions = Sequence[FunctionNode | ast.ClassDef]  # a function, after the definitions that it is nested in
+
+
+class Start(NamedTuple):
+    """A function that a model out of view is supposed to run."""
+
+    module: Module
+    definitions: tuple[FunctionNode | ast.ClassDef, ...]
+    name: str  # of its class, or its own
+    takes_activations: bool  # it is handed what layers give, where a whole model is handed data
 
 
 class Interpreter(State):
@@ -104,16 +117,31 @@ def follow_locally(
     return state.recording
 
 
-def _run(state: Interpreter, definitions: Definitions) -> None:
+def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, pause: Pause) -> Recording:
+    """Follows a function as if it were a part of a model that runs out of view, under the same autocast or cast."""
+    state = Interpreter(workspace, Scope(start.module), Recording(read={start.module.path}))
+    state.is_local = state.is_library = True
+    state.step_budget, state.pause = _STEP_BUDGET_OF_LIBRARIES, pause
+    message = f"supposed: the model that runs in {model.dtype} here is out of view, and {start.name} may be part of it"
+    narrow = DType(model.dtype, Origin("assumed", model.place, message, model.origin))
+    state.supposed_weights = FP32 if model.is_autocast else narrow
+    if model.is_autocast:
+        state.supposed_inputs = narrow if start.takes_activations else FP32
+    _run(state, start.definitions, Autocast(narrow.dtype, narrow.origin) if model.is_autocast else None)
+    return state.recording
+
+
+def _run(state: Interpreter, definitions: Definitions, autocast: Autocast | None = None) -> None:
     try:
         if definitions:
-            _call_definition(state, definitions)
+            _call_definition(state, definitions, autocast)
         else:
             _run_file(state)
         if not state.is_local:
             _run_what_was_prepared(state)
     except (OutOfSteps, RecursionError):
         state.recording.is_complete = False
+        _note_what_was_cut_off(state)
     state.recording.steps += state.steps
 
 
@@ -127,12 +155,13 @@ def _run_file(state: Interpreter) -> None:
             break
 
 
-def _call_definition(state: Interpreter, definitions: Definitions) -> None:
+def _call_definition(state: Interpreter, definitions: Definitions, autocast: Autocast | None) -> None:
     scope = state.frame.scope
     set_up(state, scope)
     *outer, function = definitions
     assert not isinstance(function, ast.ClassDef)
     if not outer or not isinstance(outer[-1], ast.ClassDef):
+        state.set_autocast(autocast)
         state.call(Function(function, scope), Call(None, is_open=True))
         return
     known = options(global_value(state, scope, outer[-1].name) or Unknown())
@@ -142,6 +171,7 @@ def _call_definition(state: Interpreter, definitions: Definitions) -> None:
         _forget_switches(instance)
     if function.name != "__init__":
         prepared = len(state.halved)
+        state.set_autocast(autocast or state.autocast)
         state.call(attributes.bound(state, Function(function, scope, kind), instance), Call(None, is_open=True))
         if instance.is_module:  # a model that merely offers to halve itself is not yet in fp16
             del state.halved[prepared:]
@@ -169,6 +199,15 @@ def _run_what_was_prepared(state: Interpreter) -> None:
     for instance in state.instances:
         if optimizers.PARAMETERS in instance.attributes and HAS_RUN not in instance.attributes:
             optimizers.step(state, instance, None)
+
+
+def _note_what_was_cut_off(state: Interpreter) -> None:
+    """Notes the 16 bits in which a run that was given up had got to a model: the rest of that is out of view."""
+    if state.running:
+        unseen.note(state, state.autocast, None)
+    for model in filter(_awaits_call, dict.fromkeys(state.halved)):
+        if model.kind:
+            unseen.note(state, weights_of(model), None)
 
 
 def _awaits_call(module: Instance) -> bool:

@@ -8,6 +8,7 @@ from firstfault_engine.analysis.flow.core.state import Call, State, Store
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
     FOREIGN,
+    FP32,
     INTEGERS,
     NONE,
     NUMBER,
@@ -29,12 +30,16 @@ from firstfault_engine.analysis.flow.core.values import (
 )
 from firstfault_engine.analysis.flow.stubs.dispatch import FOREIGN_PACKAGES
 from firstfault_engine.analysis.flow.stubs.dtypes import HALF_WORDS
+from firstfault_engine.analysis.flow.stubs.meanings import lengths_in, seeded
 from firstfault_engine.analysis.module import Module, last_name
 
 _ARRAY_TYPE = re.compile(r"ndarray|NDArray|\b(?:tf|jax|jnp|mx|tl)\.")
 _INTEGER_TYPE = re.compile(r"(?:Long|Int|Bool)Tensor")
 _PLAIN_TYPE = re.compile(r"\b(?:int|float|str|Size|device)\b")
 _INTEGER_NAME = re.compile(r"(?:^|_)(?:ids?|idx|index|indices|labels?|positions?|pos|lengths|timesteps?|t)$")
+_DATA_NAME = re.compile(
+    r"target|tgt|label|(?:^|_)(?:gts?|y|true)(?:_|$)|mask|weight|noise|sigma|time|coord|anchor|batch|sample|freq|_pos"
+)
 _SETTING_NAME = re.compile(
     r"config|cfg|args|opts?$|dtype|device|^(?:n|num|is|use|return|output)_|(?:^|_)(?:dim|len|length|size|shape|heads)$"
     r"|^(?:module|model|cache|ctx|eps|scale|scaling|dropout|p|axis)$|past_key"
@@ -60,7 +65,9 @@ def bind(state: State, function: Function, call: Call) -> Store:
             guess = _guess(state, function, parameter, None)
             if type(guess) is Tensor:  # it has the model's dtype now, and keeps it if an edit changes the model's
                 value = join(value, UNKNOWN_TENSOR if state.audit else guess)
-        names[parameter.arg] = value
+        if type(value) is Unknown and parameter.arg in lengths_in(function):
+            value = NUMBER
+        names[parameter.arg] = value if state.audit else seeded(parameter.arg, value)
     if signature.vararg:
         rest = args[len(positional) :]
         names[signature.vararg.arg] = ListValue(rest or [Unknown()], False) if call.is_open else ListValue(rest)
@@ -126,6 +133,8 @@ def _guess(state: State, function: Function, parameter: ast.arg, default: Value 
             return state.suppose_instance(kind)
     receiver = function.receiver
     weights = weights_of(receiver) if type(receiver) is Instance and receiver.is_module else state.supposed_weights
+    if state.supposed_inputs:  # under autocast, where the weights say nothing of the inputs
+        weights = None if state.frame.caller else FP32 if _DATA_NAME.search(name) else state.supposed_inputs
     is_setting = _SETTING_NAME.search(name) or _INTEGER_NAME.search(name) or _is_other_type(annotation)
     if weights and weights.dtype != "unknown" and not is_setting and getattr(function.node, "name", "") != "__init__":
         return Tensor(weights.dtype, weights.origin, guessed=True)  # a module takes inputs of its own dtype

@@ -1,17 +1,20 @@
 """Answers questions about one file from the recordings that pass through it, and follows the rest on demand."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 
 from firstfault_engine.analysis.flow.auditing import Auditor
+from firstfault_engine.analysis.flow.candidates import Candidates
 from firstfault_engine.analysis.flow.core.cooperative import Pause
-from firstfault_engine.analysis.flow.core.recording import EntryPoint, Observation, Recording, precision_of
-from firstfault_engine.analysis.flow.entry_points import callers_of, definitions_at
+from firstfault_engine.analysis.flow.core.recording import EntryPoint, Evaluated, Observation, Recording, precision_of
+from firstfault_engine.analysis.flow.entry_points import callers_of, definitions_at, only_demonstrates
 from firstfault_engine.analysis.flow.index import Index
-from firstfault_engine.analysis.flow.interpreter import follow_locally
-from firstfault_engine.analysis.module import FunctionNode, Module, span_of
-from firstfault_engine.analysis.precision import RISK, CastExtent, LayerUse, Origin, Place, Precision
+from firstfault_engine.analysis.flow.interpreter import follow_locally, follow_supposed
+from firstfault_engine.analysis.flow.operations import written_as
+from firstfault_engine.analysis.module import FunctionNode, Module, Span, span_of
+from firstfault_engine.analysis.precision import RISK, CastExtent, Evaluation, LayerUse, Origin, Place, Precision, bf16_origin, join_facts
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.model.findings import TextEdit
 
@@ -26,7 +29,15 @@ class FlowResults:
         self._index = index
         self._module = module
         self._assume_fp16 = assume_fp16
-        self._local: dict[int, Recording] = {}
+        self._local: dict[object, Recording] = {}
+        runs = {} if assume_fp16 or self._is_draft else index.runs_with_unseen_models()
+        self.basis = [*self.recordings, *runs.values()]  # all that the answers rest on
+        self._candidates = Candidates(workspace, runs, module)
+        self._demonstrations = [
+            recording
+            for entry, recording in index.entries_through(module.path).items()
+            if only_demonstrates(workspace, entry, module.path)
+        ]
 
     @property
     def local_recordings(self) -> list[Recording]:
@@ -35,7 +46,8 @@ class FlowResults:
 
     @property
     def files_read(self) -> set[Path]:
-        return {path for recording in (*self.recordings, *self.local_recordings) for path in recording.read}
+        read = {path for recording in (*self.recordings, *self.local_recordings) for path in recording.read}
+        return read | self._candidates.files_read
 
     def precision(self, node: ast.expr) -> Precision:
         seen = self._observations(node)
@@ -46,10 +58,30 @@ class FlowResults:
         result = precision_of(worst.tensor, worst.call_context)
         return result._replace(
             autocast=result.autocast or next((s.call_context.autocast for s in seen if s.call_context.autocast), None),
-            unit=all(tensor.role == "unit" for tensor in alike),
+            facts=reduce(join_facts, (tensor.facts for tensor in alike)),
+            bf16=result.bf16 or next(filter(None, (bf16_origin(*s.tensor[:2]) for s in seen)), None),
+            varies=result.varies or any(s.tensor.dtype not in (worst.tensor.dtype, "other") for s in seen),
             learned=all(tensor.learned for tensor in alike),
             unscaled=next((s.tensor.unscaled for s in seen if s.tensor.unscaled), None),
         )
+
+    def operations(self, names: Collection[str], where: Callable[[ast.expr], object] | None) -> list[Evaluation]:
+        nodes = {span_of(node): node for node in written_as(self._module, names) if not where or where(node)}
+        found: dict[Span, dict[Evaluated, None]] = {}
+        path = self._module.path
+        for span, node in nodes.items():
+            ways = (way for each in self._recordings_at(node) for way in each.operations.get(path, {}).get(span, ()))
+            found[span] = dict.fromkeys(way for way in ways if way.name in names)
+        for recording in (*self.recordings, *self.local_recordings):  # layers, whose calls do not say what they are
+            for span, recorded in recording.operations.get(path, {}).items():
+                if span not in nodes and (named := [way for way in recorded if way.name in names]):
+                    found.setdefault(span, {}).update(dict.fromkeys(named))
+        listed = []
+        for span in sorted(span for span in found if found[span]):
+            at = nodes.get(span) or self._module.expression_at(span)
+            if at and (span in nodes or not where or where(at)):
+                listed += [_evaluation(at, way) for way in sorted(found[span], key=_risk_of_way, reverse=True)]
+        return listed
 
     def constants(self, node: ast.expr) -> tuple[object, ...]:
         if isinstance(node, ast.Constant):
@@ -144,13 +176,34 @@ class FlowResults:
         yield from self.recordings
         function = self._module.function_of(node)
         entry = EntryPoint(self._module.path, function.lineno if function else 0)
-        is_dead = any(recording.is_complete and entry in recording.reached for recording in self.recordings)
-        if (have_seen(self.recordings) or is_dead) and not self._assume_fp16:
+        in_16_bits = [recording for recording in self.recordings if recording.sources]
+        supposed = self._supposed(node, function) if function and not have_seen(in_16_bits) else []
+        yield from supposed
+        if any(seen.tensor.dtype == "fp16" for recording in supposed for seen in self._seen_by(recording, node)):
+            return
+        proofs = [each for each in self.recordings if each.sources or each not in self._demonstrations]
+        is_dead = any(recording.is_complete and entry in recording.reached for recording in proofs)
+        if (have_seen(proofs) or is_dead) and not self._assume_fp16:
             return
         local = [self._follow(caller.lineno) for caller in callers_of(self._module, function)] if function else []
         yield from local
         if not have_seen(local):
             yield self._follow(entry.line)
+
+    def _supposed(self, node: ast.expr, function: FunctionNode) -> list[Recording]:
+        """Returns what the models out of view would make of an expression, each from the farthest start that knows."""
+        found: list[Recording] = []
+        for model, groups in self._candidates.plans(function):
+            for starts in groups:
+                for start in starts:
+                    if (model, start) not in self._local:
+                        self._local[model, start] = follow_supposed(self._workspace, start, model, self._pause)
+                recordings = [self._local[model, start] for start in starts]
+                dtypes = {seen.tensor.dtype for each in recordings for seen in self._seen_by(each, node)}
+                if dtypes - {"unknown"}:
+                    found += recordings
+                    break
+        return found
 
     def _follow(self, line: int) -> Recording:
         if line not in self._local:
@@ -165,6 +218,18 @@ def _risk(observation: Observation) -> tuple[int, bool, bool]:
     """Returns a sort key. A real cast explains more than an assumed one, and a direct one more than a distant one."""
     tensor = observation.tensor
     return RISK[tensor.dtype], not (tensor.origin and tensor.origin.kind == "assumed"), bool(tensor.casts)
+
+
+def _risk_of_way(way: Evaluated) -> tuple[bool, bool, int]:
+    """Returns a sort key that puts what is known to be in 16 bits before what only may be."""
+    tensors = (way.result, *way.operands)
+    is_bf16 = any(bf16_origin(tensor.dtype, tensor.origin) for tensor in tensors)
+    return any(tensor.dtype == "fp16" for tensor in tensors), is_bf16, RISK[way.result.dtype]
+
+
+def _evaluation(node: ast.expr, way: Evaluated) -> Evaluation:
+    operands = tuple(precision_of(tensor, way.call_context) for tensor in way.operands)
+    return Evaluation(way.name, node, operands, precision_of(way.result, way.call_context), way.is_in_place)
 
 
 def _backward_calls(recording: Recording) -> list[Place]:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from firstfault_engine.analysis.flow import mutation
 from firstfault_engine.analysis.flow.core.conditions import Condition, branch, condition, equality
 from firstfault_engine.analysis.flow.core.state import NO_GRADIENTS, Call, Exit, State
 from firstfault_engine.analysis.flow.core.values import (
@@ -22,6 +23,7 @@ from firstfault_engine.analysis.flow.core.values import (
     Value,
     as_tensor,
     elements,
+    facts_of,
     join_all,
     options,
 )
@@ -37,6 +39,7 @@ from firstfault_engine.analysis.flow.stubs.demands import (
     note_unknown,
 )
 from firstfault_engine.analysis.flow.stubs.managers import Block
+from firstfault_engine.analysis.flow.stubs.meanings import seeded
 from firstfault_engine.analysis.flow.stubs.operators import binary
 from firstfault_engine.analysis.module import FunctionNode, imported_names, last_name
 
@@ -53,6 +56,7 @@ def assign(state: State, target: ast.expr, value: Value) -> None:
     if isinstance(target, ast.Name):
         state.spend()
         scope = state.frame.scope
+        value = value if state.audit else seeded(target.id, value)
         is_global = (ast.Global, target.id) in scope.names
         state.write((state.globals[scope.module.path] if is_global else scope).names, target.id, value)
         record(state, target, value)
@@ -75,6 +79,8 @@ def assign(state: State, target: ast.expr, value: Value) -> None:
         if state.audit:
             _note_stored(state, target, container, key, value)
         _assign_item(state, container, key, value)
+        if type(container) is Tensor:
+            mutation.overwrite(state, target, facts_of(value))
 
 
 def _note_stored(state: State, target: ast.Subscript, container: Value, key: Value, value: Value) -> None:
@@ -107,7 +113,7 @@ def _unpacked(value: Value, targets: Sequence[ast.expr]) -> list[Value]:
             each.append(items)
         elif not known.exact and option != NONE:
             item = join_all(items)
-            each.append([Unknown() if type(item) is Unknown else item for _ in targets])
+            each.append([Unknown("", {}, item.is_installed) if type(item) is Unknown else item for _ in targets])
     return [join_all(items[index] for items in each) for index in range(len(targets))]
 
 
@@ -129,7 +135,7 @@ def _assign_item(state: State, container: Value, key: Value, value: Value) -> No
 
 
 def _expression(state: State, node: ast.Expr) -> None:
-    state.evaluate(node.value)
+    mutation.after_call(state, node.value, state.evaluate(node.value))
 
 
 def _assignment(state: State, node: ast.Assign | ast.AnnAssign) -> None:
@@ -141,10 +147,10 @@ def _assignment(state: State, node: ast.Assign | ast.AnnAssign) -> None:
 
 def _augmented_assignment(state: State, node: ast.AugAssign) -> None:
     old = state.evaluate(node.target)
-    new = binary(state, node.op, old, state.evaluate(node.value), node.target)
-    if type(old) is Tensor and type(new) is Tensor and old.dtype != "other":
-        new = new._replace(dtype=old.dtype, origin=old.origin, varies=old.varies)  # in place, so nothing is promoted
-    if not isinstance(node.target, ast.Subscript):
+    new = binary(state, node.op, old, state.evaluate(node.value), node.target, is_in_place=True)
+    if isinstance(node.target, ast.Subscript):
+        mutation.overwrite(state, node.target, facts_of(new))
+    else:
         assign(state, node.target, new)
 
 
@@ -184,6 +190,8 @@ def _cases(state: State, subject: Value, cases: Sequence[ast.match_case]) -> Exi
 def _for(state: State, node: ast.For | ast.AsyncFor) -> Exit:
     known = elements(state.evaluate(node.iter))
     before = _dtypes(state)
+    if not known.exact:
+        mutation.widen(state, node)
     for _ in range(2):
         for item in list(known.items):
             assign(state, node.target, item)
@@ -211,6 +219,7 @@ def _needs_another_round(state: State, before: dict[str, str | None]) -> bool:
 def _while(state: State, node: ast.While) -> None:
     if condition(state, node.test).truth is not False:
         before = _dtypes(state) if state.audit else {}
+        mutation.widen(state, node)
         _iterate(state, node.body)
         if before and _needs_another_round(state, before):
             _iterate(state, node.body)

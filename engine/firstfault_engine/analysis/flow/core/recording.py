@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from firstfault_engine.analysis.flow.core.ledger import Notes
 from firstfault_engine.analysis.flow.core.values import Const, Tensor
 from firstfault_engine.analysis.module import Span
-from firstfault_engine.analysis.precision import CallSite, LayerUse, Origin, Place, Precision
+from firstfault_engine.analysis.precision import CallSite, DTypeName, LayerUse, Origin, Place, Precision, bf16_origin
 
 if TYPE_CHECKING:
     from firstfault_engine.analysis.flow.core.snapshots import CallSnapshot
@@ -42,8 +42,27 @@ class Observation(NamedTuple):
     is_rank: bool = False
 
 
+class UnseenModel(NamedTuple):
+    """A model whose class is out of view, at work in 16 bits."""
+
+    place: Place
+    dtype: DTypeName
+    origin: Origin
+    is_autocast: bool  # else its weights are cast
+    is_trained: bool
+
+
+class Evaluated(NamedTuple):
+    name: str
+    operands: tuple[Tensor, ...]
+    result: Tensor
+    call_context: CallContext
+    is_in_place: bool
+
+
 @dataclass(eq=False)
 class Recording:
+    operations: defaultdict[Path, dict[Span, list[Evaluated]]] = field(default_factory=lambda: defaultdict(dict))
     observations: defaultdict[Path, dict[Span, list[Observation]]] = field(default_factory=lambda: defaultdict(dict))
     callees: dict[Place, str | EntryPoint] = field(default_factory=dict)
     reached: set[EntryPoint] = field(default_factory=set)
@@ -59,6 +78,7 @@ class Recording:
     )  # only to files that an editor has open
     refusals: set[CallSite] = field(default_factory=set)  # the ways to operators that autocast refuses
     audits: dict[object, Notes | None] = field(default_factory=dict)  # from the same entry point; None if one gave up
+    unseen_models: dict[object, UnseenModel] = field(default_factory=dict)  # one of each kind
     reads_configuration: bool = False
     is_complete: bool = True
     steps: int = 0
@@ -71,10 +91,12 @@ def precision_of(tensor: Tensor, call_context: CallContext) -> Precision:
         autocast=call_context.autocast,
         origin=tensor.origin if tensor.dtype == "fp16" else None,
         calls=call_context.calls,
-        unit=tensor.role == "unit",
         learned=tensor.learned,
         cast=cast,
         is_tensor=not tensor.guessed,
         product=tensor.product,
         unscaled=tensor.unscaled,
+        bf16=bf16_origin(tensor.dtype, tensor.origin),
+        varies=tensor.varies,
+        facts=tensor.facts,
     )

@@ -125,6 +125,7 @@ class State(ABC):
         self.autocast: Autocast | None = None
         self.last_switch: object = None  # new each time that autocast is switched, even from off to off
         self.supposed_weights: DType | None = None  # what the unseen user of a class casts it to
+        self.supposed_inputs: DType | None = None  # what the unseen caller of the entry point hands it
         self.is_local = False  # it looks at one definition alone, with no caller in view
         self.is_draft = False  # it reads no new file, and if it is local it goes less deep
         self.audit: Audit | None = None  # set if it notes what each use demands of its dtypes
@@ -269,6 +270,13 @@ class State(ABC):
     def origin(self, kind: OriginKind, node: ast.expr | None, message: str, chosen: Origin | None = None) -> Origin:
         self.fp16_mentions += 1
         return Origin(kind, self.place(node), message, chosen, self.frame.call_context.calls)
+
+    def bf16_origin(
+        self, kind: OriginKind, node: ast.expr | None, message: str, chosen: Origin | None = None
+    ) -> Origin | None:
+        """Returns a step by which bf16 arrives. An audit needs none."""
+        calls = self.frame.call_context.calls
+        return None if self.audit else Origin(kind, self.place(node), message, chosen, calls, is_bf16=True)
 
     def mention(self, dtype: DTypeName) -> None:
         """Counts a mention of bf16 in an audit, where the branches that bring it in belong together."""

@@ -3,18 +3,18 @@
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from firstfault_engine.analysis.module import FunctionNode, Module
-from firstfault_engine.analysis.precision import RISK, DTypeName, Origin, Place
+from firstfault_engine.analysis.precision import NO_FACTS, RISK, DTypeName, Facts, Origin, Place, bf16_origin, either_origin, join_facts
+from firstfault_engine.analysis.ranges import MASK as ZERO_OR_ONE
+from firstfault_engine.analysis.ranges import exactly
 
 MAX_OPTIONS = 12  # alternatives kept for one value
 MAX_ITEMS = 256  # kept of one list
 _MAX_MERGED_ITEMS = 8  # lists that are longer, or inside another, are kept apart: merging them has no bound
-
-# The steps of an L2 normalisation: x / sqrt(sum(...)) or x * rsqrt(sum(...)) is a unit vector.
-NormStep = Literal["", "sum", "length", "inverse length", "unit"]
 
 
 class Tensor(NamedTuple):
@@ -24,10 +24,9 @@ class Tensor(NamedTuple):
     origin: Origin | None = None
     casts: frozenset[Origin] = frozenset()  # the casts to fp16 that it comes from with no layer between
     unscaled: Origin | None = None
-    role: NormStep = ""
+    facts: Facts = NO_FACTS
     learned: bool = False
     product: bool = False
-    bounded: bool = False  # it is known to fit in fp16
     scalar: bool = False  # it has no axes, so it does not widen the tensors that it meets
     guessed: bool = False  # it may as well be a container of tensors, or None
     stored: bool = False  # a parameter or buffer, which a cast of its module converts
@@ -52,6 +51,7 @@ class Plain(NamedTuple):
     """A value that is certainly no torch tensor."""
 
     what: str
+    facts: Facts = Facts(axes=())
 
 
 class Library(NamedTuple):
@@ -88,6 +88,7 @@ class Unknown:
 
     name: str = ""
     attributes: dict[Any, "Value"] = field(default_factory=dict)
+    is_installed: bool = False  # an installed package made it, so it is none of the project's models
 
 
 @dataclass(eq=False, slots=True)
@@ -194,6 +195,7 @@ RANK = Plain("the rank of this process")
 FOREIGN = Plain("an array of another framework")
 UNKNOWN_TENSOR = Tensor("unknown", guessed=True)
 INTEGERS = Tensor("other")
+MASK = Tensor("other", facts=Facts(ZERO_OR_ONE, made_by="mask"))
 FP32 = DType("fp32")
 ANY_DTYPE = DType("unknown")
 
@@ -249,8 +251,8 @@ def _merge(one: Value, other: Value, is_nested: bool) -> Value | None:
         return worst._replace(
             casts=one.casts | other.casts,
             unscaled=one.unscaled or other.unscaled,
-            role=one.role if one.role == other.role else "",
-            bounded=one.bounded and other.bounded,
+            origin=_origin_of_either(worst, other if worst is one else one),
+            facts=join_facts(one.facts, other.facts),
             learned=one.learned and other.learned,
             guessed=one.guessed or other.guessed,
             varies=_varies(one, other),
@@ -258,13 +260,16 @@ def _merge(one: Value, other: Value, is_nested: bool) -> Value | None:
     if type(one) is DType and type(other) is DType:
         worst_dtype = max(one, other, key=lambda dtype: RISK[dtype.dtype])
         is_literal = one.literal and other.literal and one.dtype == other.dtype
-        return worst_dtype._replace(literal=is_literal, varies=_varies(one, other))
+        origin = _origin_of_either(worst_dtype, other if worst_dtype is one else one)
+        return worst_dtype._replace(origin=origin, literal=is_literal, varies=_varies(one, other))
     if type(one) is ListValue and type(other) is ListValue and len(one.items) == len(other.items) <= _MAX_MERGED_ITEMS:
         pairs = zip(one.items, other.items, strict=True)
         if not is_nested:
             switches = tuple(dict.fromkeys(one.switches + other.switches))
             return ListValue([join(a, b, is_nested=True) for a, b in pairs], one.exact and other.exact, switches)
-    return Unknown() if type(one) is Unknown else None
+    if type(one) is Unknown and type(other) is Unknown:
+        return Unknown(is_installed=one.is_installed and other.is_installed)
+    return None
 
 
 def _varies(one: Tensor | DType, other: Tensor | DType) -> bool:
@@ -287,6 +292,38 @@ def as_tensor(value: Value | None) -> Tensor | None:
     return merged if type(merged) is Tensor else None
 
 
+def seen_as_tensor(value: Value) -> Tensor:
+    """Returns the tensor that stands for a value in a recording. A number is one of no floating dtype."""
+    if type(value) is Tensor:
+        return value
+    if type(value) is DType:
+        return Tensor(value.dtype, value.origin, varies=value.varies)
+    tensor = as_tensor(value)
+    if tensor and type(value) is ListValue:
+        return tensor._replace(guessed=True)
+    tensor = tensor or (UNKNOWN_TENSOR if any(type(option) is Unknown for option in options(value)) else INTEGERS)
+    facts = facts_of(value)
+    return tensor if facts is tensor.facts else tensor._replace(facts=facts)
+
+
+def facts_of(value: Value | None) -> Facts:
+    if type(value) is Tensor or type(value) is Unknown or type(value) is Plain:
+        return value.facts
+    if type(value) is Const:
+        is_number = type(value.value) is float or (isinstance(value.value, int) and value.value.bit_length() < 1000)
+        return Facts(exactly(float(value.value)), ()) if is_number else NO_FACTS
+    if type(value) is ListValue:
+        return tensor.facts if (tensor := as_tensor(value)) else NO_FACTS
+    if type(value) is not OneOf:
+        return NO_FACTS
+    given = [option for option in value.options if option != NONE]
+    defaults = [option for option in given if type(option) is Const]
+    if defaults and len(defaults) < len(given) and not as_tensor(value):  # a number is likely to keep its default
+        facts = reduce(join_facts, map(facts_of, defaults))
+        return facts._replace(range=facts.range._replace(is_sample=True))
+    return reduce(join_facts, map(facts_of, given)) if given else NO_FACTS
+
+
 def weights_of(instance: Instance) -> DType:
     weights = instance.attributes.get(WEIGHTS)
     return weights if type(weights) is DType else ANY_DTYPE
@@ -305,4 +342,6 @@ def elements(value: Value) -> ListValue:
     if type(value) is OneOf:
         each = [elements(option) for option in value.options if option != NONE]
         return ListValue([item for items in each for item in items.items][:MAX_ITEMS], exact=False)
+    if type(value) is Unknown:
+        return ListValue([Unknown(is_installed=value.is_installed)], exact=False)
     return ListValue([value if type(value) in (Tensor, Plain) else Unknown()], exact=False)

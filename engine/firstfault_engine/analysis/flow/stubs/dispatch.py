@@ -1,5 +1,6 @@
 """Finds the stub of a function, class or method that the project does not define."""
 
+import ast
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +22,6 @@ from firstfault_engine.analysis.flow.core.values import (
     DictValue,
     DType,
     Function,
-    Import,
     Instance,
     Library,
     ListValue,
@@ -38,7 +38,17 @@ from firstfault_engine.analysis.flow.core.values import (
     options,
     weights_of,
 )
-from firstfault_engine.analysis.flow.stubs import command_line, configuration, frameworks, managers, optimizers, python
+from firstfault_engine.analysis.flow.stubs import (
+    command_line,
+    configuration,
+    deepspeed,
+    frameworks,
+    managers,
+    optimizers,
+    python,
+    reflection,
+    unseen,
+)
 from firstfault_engine.analysis.flow.stubs.autocast import is_autocast, make_autocast, set_default, set_enabled
 from firstfault_engine.analysis.flow.stubs.casts import CAST_METHODS, cast_module, cast_tensor, requested_dtype
 from firstfault_engine.analysis.flow.stubs.demands import (
@@ -48,8 +58,9 @@ from firstfault_engine.analysis.flow.stubs.demands import (
     note_unknown,
     note_unscaling,
 )
-from firstfault_engine.analysis.flow.stubs.dtypes import DTYPES, as_dtype, promote_types
+from firstfault_engine.analysis.flow.stubs.dtypes import DTYPES, as_dtype, limits_of, promote_types
 from firstfault_engine.analysis.flow.stubs.modules import (
+    HALVES_ITSELF,
     as_parameter,
     call_module_method,
     mark_saved,
@@ -66,6 +77,7 @@ _TENSOR_NAMESPACES = frozenset(
 )
 _NOT_OPERATIONS = re.compile(r"^(?:is_|get_|set_|use_|[A-Z])|_(?:grad|mode|seed)$|^(?:load|from_numpy|pack|unpack)$")
 _MODEL_MAKER = re.compile(r"from_pretrained$|from_config$|^timm\.create_model|^torchvision\.models\.|\.pipeline$")
+_WRAPPER = re.compile(r"DataParallel$|^convert_sync_?b(?:atch)?n")
 _NOT_A_MODEL = re.compile(r"Tokenizer|Config\.|Processor|Extractor|Scheduler|_Weights")
 _SETS_THE_DTYPE = re.compile(r"dtype|quantiz|load_in_")
 _LIMITS = {"fp16": (65504.0, 2**-10, 2**-14), "bf16": (3.39e38, 2**-7, 1.18e-38), "fp32": (3.4e38, 2**-23, 1.18e-38)}
@@ -90,6 +102,8 @@ def call_function(state: State, name: str, call: Call) -> Value:
         return Tensor("fp32")  # complex numbers have next to no kernels in 16 bits, and `.float()` would drop a part
     if last.endswith("Tensor") and last in DTYPES:
         return cast_tensor(state, UNKNOWN_TENSOR, DType(DTYPES[last]), call.node)
+    if last in ("add_argparse_args", "from_argparse_args") and frameworks.is_framework_class(namespace):
+        return frameworks.from_lightning_flags(state, namespace, last, call)
     if namespace == "torch.nn.init":
         return as_tensor(call.get(0, "tensor")) or UNKNOWN_TENSOR
     if namespace in _TENSOR_NAMESPACES and (
@@ -108,8 +122,16 @@ def call_function(state: State, name: str, call: Call) -> Value:
         framework = state.new_instance(call.node, name, False)
         frameworks.set_up(state, framework, call)
         return framework
+    if _WRAPPER.search(last) and call.args:
+        return call.args[0]
+    may_be_own = unseen.may_build_own_class(state, name)
+    if may_be_own and (maker := reflection.registered(state, call.get(0, "model_name", "name"))):
+        return _built_by_name(state, maker, call)
     if _MODEL_MAKER.search(name) and not _NOT_A_MODEL.search(name):
-        return _loaded(state, state.new_instance(call.node, name, True), call)
+        model = state.new_instance(call.node, name, True)
+        if may_be_own and not all(type(option) is Const for option in options(call.get(0, "model_name") or NONE)):
+            model.attributes[unseen.OUT_OF_VIEW] = Const(True)
+        return _loaded(state, model, call)
     if package in ("transformers", "diffusers") and re.search(r"Model$|For[A-Z]", last) and "Collator" not in last:
         return state.new_instance(call.node, name, True)
     if name in (command_line.PARSER, managers.EXIT_STACK) or last in ("GradScaler", "ShardedGradScaler"):
@@ -117,7 +139,17 @@ def call_function(state: State, name: str, call: Call) -> Value:
     if package == "torch" and ("scheduler" in name or namespace.startswith(("torch.cuda", "torch.nn.utils"))):
         note_unknown(state, name, call)
         return Unknown(last)
-    return call_unknown(state, Unknown(last), call, name)
+    made = call_unknown(state, Unknown(last, is_installed=True), call, name)
+    if type(made) is Unknown and (may_be_own or unseen.is_handed_a_model(call)):
+        made.is_installed = False
+    return made
+
+
+def _built_by_name(state: State, maker: Value, call: Call) -> Value:
+    """Returns what a registry builds. If the user can give another name, it may be any other model too."""
+    names = options(call.get(0, "model_name", "name") or NONE)
+    model = state.call(maker, Call(call.node, is_open=True))
+    return model if all(type(name) is Const for name in names) else join_all([model, Unknown()])
 
 
 def call_method(state: State, receiver: Value, name: str, call: Call) -> Value:
@@ -170,8 +202,10 @@ def call_unknown(state: State, callee: Value, call: Call, library: str = "") -> 
     if isinstance(weights, Tensor | DType) and weights.dtype == "fp16":
         result = Tensor("fp16", weights.origin, guessed=True)
         note_work(state, [result, *filter(None, map(as_tensor, call.args))], call.node)
-        return result
-    made = unknown_result(state, call, name)
+        return unseen.note_call(state, callee, call, result)
+    made = unseen.note_call(state, callee, call, unknown_result(state, call, name))
+    if type(made) is Unknown and type(callee) is Unknown:
+        made.is_installed = callee.is_installed
     if state.audit and library and type(made) is Unknown:
         state.audit.makers[made] = library
     return made
@@ -198,6 +232,8 @@ def _call_on_instance(state: State, instance: Instance, name: str, call: Call) -
     if name == "__init__":
         if instance.library.startswith("torch.nn."):
             set_up_layer(state, instance, call)
+        elif deepspeed.is_pipeline(instance.library):
+            deepspeed.set_up_pipeline(state, instance, call)
         elif is_autocast(instance.library):
             instance.attributes[AUTOCAST] = make_autocast(state, instance.library, call)
         elif call.args:
@@ -252,12 +288,16 @@ def _call_on_unknown(state: State, receiver: Value, name: str, call: Call) -> Va
             return NONE
         if owner := state.audit.owners.get(receiver):
             return call_module_method(state, owner, name, call)
+    name = "half" if name == HALVES_ITSELF else name
     if name.rstrip("_") not in OPERATIONS:
         maker = _maker_of(state, receiver)
-        return call_unknown(state, Unknown(name), call, maker and f"{maker}.{name}")
+        return call_unknown(state, Unknown(name, {}, receiver.is_installed), call, maker and f"{maker}.{name}")
     result = operate(state, name, call._replace(args=[receiver, *call.args]))
     if name in CAST_METHODS and type(result) is Tensor:  # if it is a module, it has changed in place
+        if call.node and not isinstance(state.frame.scope.module.parent(call.node), ast.Expr):
+            receiver.attributes.setdefault("dtype", ANY_DTYPE)  # a tensor keeps its own
         state.write(receiver.attributes, WEIGHTS, DType(result.dtype, result.origin))
+        unseen.note_cast(state, receiver, DType(result.dtype, result.origin), call.node)
     return result
 
 
@@ -285,11 +325,14 @@ def _finfo(state: State, call: Call) -> Value:
     if type(dtype) is Library:  # one of numpy's
         dtype = as_dtype(state, dtype, None) or dtype
     if type(dtype) is not DType or dtype.dtype not in _LIMITS:
-        return NUMBER
+        name = dtype.dtype if type(dtype) is DType else "unknown"
+        return NUMBER if state.audit else DictValue(limits_of(state, name, call.node) | {"bits": NUMBER})
     largest, eps, tiny = _LIMITS[dtype.dtype]
     limits = {"max": largest, "min": -largest, "eps": eps, "tiny": tiny, "smallest_normal": tiny}
     follows_a_tensor = given and not dtype.literal
-    known: dict[str, Value] = {name: NUMBER if follows_a_tensor else Const(limit) for name, limit in limits.items()}
+    known: dict[str, Value] = {name: Const(limit) for name, limit in limits.items()}
+    if follows_a_tensor:
+        known = limits_of(state, dtype.dtype, call.node)
     if state.audit:
         known |= dict.fromkeys(("max", "min"), limit_of(dtype.dtype))
     return DictValue(known | {"bits": Const(32 if dtype.dtype == "fp32" else 16)})
@@ -342,11 +385,6 @@ def _recording(state: State, call: Call) -> Value:
     return model
 
 
-def _import_module(state: State, call: Call) -> Value:
-    importer = state.frame.scope.module.path
-    return join_all(state.resolve(Import(importer, str(name))) for name in constants(call.get(0, "name")))
-
-
 def _is_autocast_enabled(state: State, call: Call) -> Value:
     return Const(True) if state.autocast else Unknown()
 
@@ -365,6 +403,8 @@ def _autocast_dtype(state: State, call: Call) -> Value:
 _FUNCTIONS: dict[tuple[str, str], Callable[[State, Call], Value]] = {
     **frameworks.FUNCTIONS,
     **command_line.FUNCTIONS,
+    **deepspeed.FUNCTIONS,
+    **reflection.FUNCTIONS,
     **{("torch", name): python.first_argument for name in ("compile", "script", "weight_norm", "spectral_norm")},
     ("torch", "DataParallel"): python.first_argument,
     ("torch", "get_rank"): lambda *_: RANK,
@@ -383,7 +423,6 @@ _FUNCTIONS: dict[tuple[str, str], Callable[[State, Call], Value]] = {
     ("torch", "set_autocast_cpu_enabled"): lambda state, call: set_enabled(state, Const("cpu"), call.get(0), call.node),
     ("torch", "AveragedModel"): _deep_copy,
     ("omegaconf", "load"): configuration.load,
-    ("importlib", "import_module"): _import_module,
     ("copy", "deepcopy"): _deep_copy,
     ("torch", "Parameter"): lambda state, call: as_parameter(state, call.get(0, "data"), is_learned=True),
     ("torch", "Buffer"): lambda state, call: as_parameter(state, call.get(0, "data"), is_learned=False),

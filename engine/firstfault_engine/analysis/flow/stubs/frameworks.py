@@ -1,9 +1,8 @@
-"""Models frameworks that choose the precision: transformers, accelerate, Lightning, DeepSpeed, FSDP and apex."""
+"""Models frameworks that choose the precision: transformers, accelerate, Lightning, FSDP and apex."""
 
 import ast
 from collections.abc import Callable
 
-from firstfault_engine.analysis.flow.core.conditions import truth_of
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
@@ -28,26 +27,29 @@ from firstfault_engine.analysis.flow.core.values import (
     join_all,
     options,
 )
+from firstfault_engine.analysis.flow.stubs import deepspeed, unseen
 from firstfault_engine.analysis.flow.stubs.autocast import entered, switch_on
 from firstfault_engine.analysis.flow.stubs.casts import cast_module, descendants
+from firstfault_engine.analysis.flow.stubs.choices import cast_to, chosen, halve, modules_in, switched_on
+from firstfault_engine.analysis.flow.stubs.command_line import option_value
 from firstfault_engine.analysis.flow.stubs.configuration import (
-    as_constant,
     configured,
-    project_configuration,
     set_by_project,
     set_in_environment,
 )
 from firstfault_engine.analysis.flow.stubs.demands import note_saving_by, note_unknown
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
 from firstfault_engine.analysis.flow.stubs.modules import mark_saved
-from firstfault_engine.analysis.flow.stubs.operators import subscript
 from firstfault_engine.analysis.flow.stubs.optimizers import hand_over, trained_weights
 from firstfault_engine.analysis.flow.stubs.tensors import note_use
 from firstfault_engine.analysis.operator_table import SAVERS
-from firstfault_engine.analysis.precision import RISK, Origin
+from firstfault_engine.analysis.precision import RISK
 
 TRUE_PRECISION = "<true precision>"  # the DType that a framework casts the model to
 MODEL = "<model>"
+# Every such script can be given `--precision 16`. That counts for a model in view, and is too little to suppose one.
+_ONLY_OFFERED = "<fp16 is only on offer>"
+_OFFERED_16 = "16, if the user asks"
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _PRECISION_PLUGINS = ("MixedPrecision", "MixedPrecisionPlugin", "HalfPrecision", "FSDPPrecision", "DeepSpeedPrecision")
@@ -85,6 +87,7 @@ def call_method(state: State, framework: Instance, name: str, call: Call) -> Val
     if name in ("prepare", "prepare_model", "setup", "setup_module"):
         for value in call.args:
             _prepare(state, framework, value)
+        _note_unseen(state, framework, call, unseen.models_in(call))
         return call.args[0] if len(call.args) == 1 else ListValue(list(call.args))
     if name == "autocast":
         return framework.attributes.get(AUTOCAST, NONE)
@@ -92,13 +95,15 @@ def call_method(state: State, framework: Instance, name: str, call: Call) -> Val
         return state.call(call.args[0], call._replace(args=[framework, *call.args[1:]]))
     if name in SAVERS:
         note_unknown(state, name, call)
-        for model in _modules(framework.attributes.get(MODEL)):
+        for model in modules_in(framework.attributes.get(MODEL)):
             mark_saved(state, model)
             note_saving_by(state, name, call, model)
     if name == "unwrap_model":
         return call.get(0, "model") or Unknown()
     if name in ("fit", "validate", "test", "predict", "train", "evaluate"):
-        for model in _modules(framework.attributes.get(MODEL) or call.get(0, "model")):
+        given = framework.attributes.get(MODEL) or call.get(0, "model") or NONE
+        _note_unseen(state, framework, call, [given])
+        for model in modules_in(given):
             if (
                 name == "train"
                 and trained_weights(model).dtype == "fp16"
@@ -109,6 +114,26 @@ def call_method(state: State, framework: Instance, name: str, call: Call) -> Val
                 )
             _run(state, framework, model)
     return Unknown(name)
+
+
+def from_lightning_flags(state: State, trainer_class: str, method: str, call: Call) -> Value:
+    """Models the Trainer's `add_argparse_args`, which offers `--precision 16`, and `from_argparse_args`."""
+    given = call.get(0, "parent_parser", "args") or Unknown()
+    if method == "add_argparse_args":
+        offered = ListValue([Const(_OFFERED_16, state.place(call.node))])
+        if type(given) is Instance:
+            state.write(given.attributes, "precision", option_value("precision", Unknown("args.precision"), offered))
+        return given
+    trainer = state.new_instance(call.node, trainer_class, False)
+    flags = {name: state.attribute(given, name) for name in ("precision", "strategy")}
+    set_up(state, trainer, Call(call.node, (), flags | call.keywords))
+    return trainer
+
+
+def _note_unseen(state: State, framework: Instance, call: Call, models: list[Value]) -> None:
+    if _ONLY_OFFERED not in framework.attributes and any(map(unseen.is_unseen, models)):
+        for key in (TRUE_PRECISION, AUTOCAST):
+            unseen.note(state, framework.attributes.get(key), call.node)
 
 
 def _run(state: State, framework: Instance, model: Instance) -> None:
@@ -126,7 +151,7 @@ def _run(state: State, framework: Instance, model: Instance) -> None:
 
 
 def _prepare(state: State, framework: Instance, value: Value) -> None:
-    for model in _modules(value):
+    for model in modules_in(value):
         _cast(state, framework, model)
         if AUTOCAST in framework.attributes:
             state.write(model.attributes, AUTOCAST, framework.attributes[AUTOCAST])
@@ -148,12 +173,21 @@ def _set_lightning_precision(state: State, trainer: Instance, call: Call) -> Non
     given = call.get(None, "precision") or next(
         filter(None, named), Unknown("config.precision") if call.is_open else NONE
     )
-    for option in options(configured(state, given)):
+    choices = options(configured(state, given))
+    if [word for each in choices for word in constants(each) if str(word).startswith("16")] == [_OFFERED_16]:
+        trainer.attributes[_ONLY_OFFERED] = Const(True)
+    strategies = [
+        *options(configured(state, call.get(None, "strategy") or NONE)),
+        *options(plugins),
+        *elements(plugins).items,
+    ]
+    is_halved = any(map(deepspeed.is_named_by, strategies))
+    for option in sorted(choices, key=lambda option: constants(option) == [_OFFERED_16]):
         word = str(option.value) if type(option) is Const else "unknown"
         dtype = DType("bf16") if word.startswith("bf16") else ANY_DTYPE if word == "unknown" else None
-        if type(option) is Const and word in ("16", "16-mixed", "16-true"):
-            dtype = _fp16(state, option, call.node)
-        if dtype and word.endswith("-true"):
+        if type(option) is Const and word in ("16", "16-mixed", "16-true", _OFFERED_16):
+            dtype = chosen(state, option, call.node)
+        if dtype and (word.endswith("-true") or is_halved):
             _keep_riskiest(trainer, TRUE_PRECISION, dtype)
         elif dtype:
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, dtype, call.node))
@@ -161,16 +195,20 @@ def _set_lightning_precision(state: State, trainer: Instance, call: Call) -> Non
 
 def _set_accelerate_precision(state: State, accelerator: Instance, call: Call) -> None:
     given = call.get(None, "mixed_precision") or NONE
-    if "fp16" in call.keywords and (flag := _flag(state, call.keywords["fp16"], call.node)):
+    if "fp16" in call.keywords and (flag := switched_on(state, call.keywords["fp16"], call.node)):
         given = flag
     if NONE in options(given):
         given = join_all([given, *_precision_at_launch(state)])
     named = join_all(FP32 if constants(option) == ["no"] else option for option in options(given))
+    plugins = options(call.get(None, "deepspeed_plugin", "deepspeed_plugins") or NONE)
     if (dtype := as_dtype(state, named, call.node)) and dtype.dtype != "fp32":
-        accelerator.attributes[AUTOCAST] = switch_on(state, dtype, call.node)
-    for plugin in options(call.get(None, "deepspeed_plugin") or NONE):
+        if any(type(plugin) is Instance for plugin in plugins) or deepspeed.is_launched(state):
+            accelerator.attributes[TRUE_PRECISION] = dtype
+        else:
+            accelerator.attributes[AUTOCAST] = switch_on(state, dtype, call.node)
+    for plugin in plugins:
         config = plugin.attributes.get("hf_ds_config") if type(plugin) is Instance else None
-        if config and (weights := _deepspeed_dtype(state, config, call.node)):
+        if config and (weights := deepspeed.dtype_of(state, config, call.node)):
             accelerator.attributes[TRUE_PRECISION] = weights
     accelerator.attributes["mixed_precision"] = given if given != NONE else Unknown()
 
@@ -187,18 +225,25 @@ def _set_trainer_precision(state: State, trainer: Instance, call: Call) -> None:
             written = set_by_project(state, name) if is_from_command_line else []  # noqa: B023 (called at once)
             return join_all(written) if written else given.get(name, NONE)  # noqa: B023
 
-        if dtype := _flag(state, setting("fp16"), call.node):
-            _keep_riskiest(trainer, AUTOCAST, switch_on(state, dtype, call.node))
-        elif _flag(state, setting("bf16"), None):
+        is_halved = any(constants(setting("deepspeed"))) or any(
+            isinstance(option, DictValue | Section) for option in options(setting("deepspeed"))
+        )
+        mixed = switched_on(state, setting("fp16"), call.node)
+        if mixed and (is_halved or deepspeed.is_launched(state)):
+            trainer.attributes[TRUE_PRECISION] = mixed
+            continue
+        if mixed:
+            _keep_riskiest(trainer, AUTOCAST, switch_on(state, mixed, call.node))
+        elif switched_on(state, setting("bf16"), None):
             _keep_riskiest(trainer, AUTOCAST, Autocast("bf16"))
         elif launched := as_dtype(state, join_all([NONE, *_launched_in_fp16(state)]), call.node):
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, launched, call.node))
         elif is_from_command_line:
             _keep_riskiest(trainer, AUTOCAST, Autocast("unknown"))
-        if dtype := _flag(state, setting("fp16_full_eval"), call.node):
+        if dtype := switched_on(state, setting("fp16_full_eval"), call.node):
             trainer.attributes[TRUE_PRECISION] = dtype
         if setting("deepspeed") != NONE:
-            trainer.attributes[TRUE_PRECISION] = _deepspeed_dtype(state, setting("deepspeed"), call.node) or FP32
+            trainer.attributes[TRUE_PRECISION] = deepspeed.dtype_of(state, setting("deepspeed"), call.node) or FP32
 
 
 FROM_COMMAND_LINE = "<from the command line>"
@@ -220,66 +265,15 @@ def _launched_in_fp16(state: State) -> list[Const]:
     return [word for word in _precision_at_launch(state) if word.value == "fp16"]
 
 
-def _flag(state: State, value: Value, node: ast.expr | None) -> DType | None:
-    """Returns fp16, if a switch for it can be on."""
-    on = [option for option in options(value) if truth_of(state, option).truth is not False]
-    return _fp16(state, on[0], node) if on else None
-
-
-def _fp16(state: State, choice: Value, node: ast.expr | None) -> DType:
-    place = choice.place if type(choice) is Const and choice.place else state.place(node)
-    return DType("fp16", Origin("dtype", place, "fp16 is chosen here"))
-
-
 def _keep_riskiest(framework: Instance, key: str, new: DType | Autocast) -> None:
     old = framework.attributes.get(key)
     if not isinstance(old, DType | Autocast) or RISK[new.dtype or "fp32"] > RISK[old.dtype or "fp32"]:
         framework.attributes[key] = new
 
 
-def _deepspeed_dtype(state: State, config: Value, node: ast.expr | None) -> DType | None:
-    for option in options(config):
-        if type(option) is Const and isinstance(option.value, str):
-            file = project_configuration(state).file_named(option.value, state.entry_path)
-            option = Section(file, ()) if file else option
-        if isinstance(option, Section | DictValue):
-            switches = [_enabled(state, option, name) for name in ("fp16", "bf16")]
-            if dtype := _flag(state, switches[0], node):
-                return dtype
-            if _flag(state, switches[1], None):
-                return DType("bf16")
-        elif setting := project_configuration(state).deepspeed_fp16(state.entry_path):
-            return _fp16(state, as_constant(setting), node)
-        else:
-            return ANY_DTYPE
-    return None
-
-
-def _enabled(state: State, config: Section | DictValue, name: str) -> Value:
-    part = state.call(state.method(config, "get"), Call(None, [Const(name)]))
-    value = NONE if part == NONE else subscript(state, part, Const("enabled"))
-    return NONE if constants(value) == ["auto"] else value  # "auto" leaves it to the Trainer's own flags
-
-
-def _deepspeed(state: State, call: Call) -> Value:
-    model = call.get(1, "model") or Unknown()
-    dtype = _deepspeed_dtype(state, call.get(None, "config", "config_params") or Unknown(), call.node)
-    for module in _modules(model):
-        if dtype:
-            cast_module(state, module, dtype, call.node, "setting")
-    hand_over(state, call.get(2, "optimizer") or NONE)
-    return ListValue([model, Unknown("optimizer"), Unknown(), Unknown()])
-
-
-def _deepspeed_inference(state: State, call: Call) -> Value:
-    config = call.get(1, "config")
-    configured_dtype = config.entries.get("dtype") if type(config) is DictValue else None
-    return _cast_to(state, call.get(None, "dtype") or configured_dtype, call)
-
-
 def _fairscale(state: State, call: Call) -> Value:
-    dtype = _flag(state, call.get(None, "mixed_precision") or NONE, call.node)
-    return _cast_to(state, call.get(None, "compute_dtype") or dtype, call)
+    dtype = switched_on(state, call.get(None, "mixed_precision") or NONE, call.node)
+    return cast_to(state, call.get(None, "compute_dtype") or dtype, call)
 
 
 def _lightning_cli(state: State, call: Call) -> Value:
@@ -290,7 +284,9 @@ def _lightning_cli(state: State, call: Call) -> Value:
     defaults = call.get(None, "trainer_defaults")
     trainer = state.new_instance(call.node, "lightning.Trainer", False)
     set_up(state, trainer, Call(call.node, (), dict(defaults.entries) if type(defaults) is DictValue else {}, True))
-    for model in _modules(state.call(call.get(0, "model_class") or Unknown(), Call(call.node, is_open=True))):
+    built = state.call(call.get(0, "model_class") or Unknown(), Call(call.node, is_open=True))
+    _note_unseen(state, trainer, call, [built])
+    for model in modules_in(built):
         _run(state, trainer, model)
     return Unknown()
 
@@ -298,43 +294,46 @@ def _lightning_cli(state: State, call: Call) -> Value:
 def _distribute(state: State, call: Call) -> Value:
     """Models DDP and FSDP, which take every rank to have the same parameters unless they are given a group."""
     if not {"process_group", "device_mesh", "mesh"} & call.keywords.keys():
-        for model in _modules(call.get(0, "module")):
+        for model in modules_in(call.get(0, "module")):
             state.recording.wrapped |= {part.number: state.place(call.node) for part in descendants(model)}
     policies = options(call.get(None, "mixed_precision", "mp_policy") or NONE)
     dtype = join_all(p.attributes.get("param_dtype", NONE) if type(p) is Instance else p for p in policies)
-    return _cast_to(state, dtype, call)
-
-
-def _cast_to(state: State, named: Value | None, call: Call) -> Value:
-    model = call.get(0, "module", "model") or Unknown()
-    if dtype := as_dtype(state, named, call.node):
-        for module in _modules(model):
-            cast_module(state, module, dtype, call.node, "setting")
-    return model
+    return cast_to(state, dtype, call)
 
 
 def _apex(state: State, call: Call) -> Value:
     model, levels = call.get(0, "models") or Unknown(), constants(call.get(None, "opt_level") or Const("O1"))
-    dtype = _fp16(state, NONE, call.node)
-    for module in _modules(model):
+    dtype = chosen(state, NONE, call.node)
+    for each in model.items if type(model) is ListValue else [model]:
         if {"O2", "O3"} & set(levels):
-            cast_module(state, module, dtype, call.node, "setting")
+            halve(state, each, dtype, call.node)
         elif levels != ["O0"]:
-            state.write(module.attributes, AUTOCAST, switch_on(state, dtype, call.node))
+            _put_under_autocast(state, each, dtype, call.node)
     hand_over(state, call.get(1, "optimizers") or NONE)
     return ListValue([model, Unknown("optimizer")]) if call.get(1, "optimizers") else model
+
+
+def _wrap_fp16_model(state: State, call: Call) -> Value:
+    """Models mmcv's switch, after which the methods that are marked `auto_fp16` run under autocast."""
+    _put_under_autocast(state, call.get(0, "model") or Unknown(), chosen(state, NONE, call.node), call.node)
+    return NONE
+
+
+def _put_under_autocast(state: State, model: Value, dtype: DType, node: ast.expr | None) -> None:
+    autocast = switch_on(state, dtype, node)
+    for module in modules_in(model):
+        state.write(module.attributes, AUTOCAST, autocast)
+        state.halved.append(module)
+    if unseen.is_unseen(model):
+        unseen.note(state, autocast, node)
 
 
 def _adapt(state: State, call: Call) -> Value:
     """Models peft, which trains only its adapters, and keeps those in fp32."""
     model = call.get(0, "model") or Unknown()
-    for module in _modules(model):
+    for module in modules_in(model):
         state.write(module.attributes, MASTER_WEIGHTS, Const(True))
     return model
-
-
-def _modules(value: Value | None) -> list[Instance]:
-    return [option for option in options(value or NONE) if type(option) is Instance and option.is_module]
 
 
 def _package_and_name(library: str) -> tuple[str, str]:
@@ -343,9 +342,8 @@ def _package_and_name(library: str) -> tuple[str, str]:
 
 # By package and last name.
 FUNCTIONS: dict[tuple[str, str], Callable[[State, Call], Value]] = {
-    ("deepspeed", "initialize"): _deepspeed,
-    ("deepspeed", "init_inference"): _deepspeed_inference,
-    ("accelerate", "load_checkpoint_and_dispatch"): lambda state, call: _cast_to(state, call.get(None, "dtype"), call),
+    **{(package, "wrap_fp16_model"): _wrap_fp16_model for package in ("mmcv", "mmdet")},
+    ("accelerate", "load_checkpoint_and_dispatch"): lambda state, call: cast_to(state, call.get(None, "dtype"), call),
     ("fairscale", "FullyShardedDataParallel"): _fairscale,
     **{(package, "LightningCLI"): _lightning_cli for package in _LIGHTNING},
     ("torch", "FullyShardedDataParallel"): _distribute,

@@ -34,6 +34,8 @@ from firstfault_engine.analysis.flow.core.values import (
     options,
     weights_of,
 )
+from firstfault_engine.analysis.flow.stubs import unseen
+from firstfault_engine.analysis.flow.stubs.arithmetic import fits_fp16, with_facts
 from firstfault_engine.analysis.flow.stubs.autocast import entered
 from firstfault_engine.analysis.flow.stubs.casts import (
     CAST_METHODS,
@@ -55,9 +57,10 @@ from firstfault_engine.analysis.flow.stubs.demands import (
 )
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
 from firstfault_engine.analysis.flow.stubs.tensors import compute, note_use, note_work, under_autocast, unknown_result
-from firstfault_engine.analysis.operator_table import LAYER_FUNCTIONS, OPERATORS, SAVERS
-from firstfault_engine.analysis.precision import WIDE
+from firstfault_engine.analysis.operator_table import LAYER_FUNCTIONS, OPERATORS, RANGE_DEPENDS_ON_OPTIONS, SAVERS
+from firstfault_engine.analysis.precision import NARROW, WIDE
 
+HALVES_ITSELF = "convert_to_fp16"  # the method of OpenAI's diffusion models, and of the many that derive from them
 MAX_LOCAL_MODULE_DEPTH = 2  # with no caller in view, deeper submodules are taken to keep their input's dtype
 
 _MODULE_CLASS = re.compile(r"^torch\.nn\.|(?:Module|Model|ModelMixin|Layer)$|^(?:transformers|timm|diffusers)\..*For")
@@ -67,8 +70,10 @@ _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "Param
 _RETURN_SELF = frozenset(
     {"eval", "train", "cuda", "cpu", "xpu", "requires_grad_", "to_empty", "share_memory", "merge_and_unload"}
 )
-_RUN_THE_MODEL = re.compile(r"forward|generate|predict|encode|decode|sample|__call__")
+_RUN_THE_MODEL = re.compile(r"forward|generate|predict|encode|decode|sample|__call__|^(?:train|eval)_batch$")
 _LANGUAGE_MODEL = re.compile(r"^transformers\..*(?:CausalLM|Seq2Seq|LMHead|T5For|BartFor|WhisperFor)")
+OPTIONS = "<made with arguments>"
+_SHAPED_BY_OPTIONS = RANGE_DEPENDS_ON_OPTIONS | {"hardtanh"}
 _CHANGES_DTYPES = re.compile(r"half|float|dtype")
 
 
@@ -91,6 +96,8 @@ def set_up_layer(state: State, layer: Instance, call: Call) -> None:
         else:
             known = elements(given) if given else ListValue([])
             layer.attributes[LAYERS] = ListValue(list(known.items), known.exact)
+    if call.args or call.keywords.keys() - {"inplace"}:
+        layer.attributes[OPTIONS] = Const(True)
     dtype = as_dtype(state, call.get(None, "dtype"), call.node)
     if dtype and (dtype.dtype != "unknown" or not state.supposed_weights):
         cast_module(state, layer, dtype, call.node)
@@ -108,7 +115,8 @@ def as_parameter(state: State, value: Value | None, is_learned: bool) -> Value:
     dtype = state.supposed_weights if tensor.dtype != "other" else None
     dtype = dtype or DType(tensor.dtype, tensor.origin)
     state.recording.sources.update(tensor.casts)
-    return Tensor(dtype.dtype, dtype.origin, learned=is_learned, scalar=tensor.scalar, stored=True)
+    facts = tensor.facts if tensor.facts.meaning and not is_learned else NO_FACTS  # the rest is trained or loaded
+    return Tensor(dtype.dtype, dtype.origin, facts=facts, learned=is_learned, scalar=tensor.scalar, stored=True)
 
 
 def parameter_of(module: Instance) -> Tensor:
@@ -144,7 +152,7 @@ def run_module(state: State, module: Instance, call: Call, code: object, body: C
     alike = (
         as_tensor(value) if type(value) in (Unknown, OneOf, ListValue, DictValue) else value for value in arguments
     )
-    key = (module, code, state.autocast, *call.keywords, *alike)
+    key = (module, code, state.autocast, *call.keywords, *map(_without_maker, alike))
     if module.kind and key in state.results_of_modules:
         return state.results_of_modules[key]
     if getattr(code, "name", "forward") == "forward":
@@ -163,6 +171,15 @@ def run_module(state: State, module: Instance, call: Call, code: object, body: C
     elif state.running and module.kind and as_tensor(result):
         state.results_of_modules[key] = result
     return result
+
+
+def _without_maker(value: Value | None) -> Value | None:
+    """Returns what a run of a module depends on. Which line made an unbounded activation is no part of that."""
+    if type(value) is not Tensor:
+        return value
+    facts = value.facts
+    is_plain = facts.range == NO_FACTS.range and not (facts.meaning or facts.guard or facts.step)
+    return value._replace(facts=NO_FACTS) if is_plain else value
 
 
 def call_layer(state: State, layer: Instance, call: Call) -> Value:
@@ -184,17 +201,22 @@ def _forward(state: State, layer: Instance, call: Call) -> Value:
         return value
     if kind.startswith(("ReflectionPad", "ReplicationPad")) and type(value) is Tensor:
         return under_autocast(state, "reflection_pad", value)
+    if kind in ("Flatten", "Unflatten") and type(value) is Tensor:
+        return with_facts(state, "unflatten", Call(call.node, [value]), value)
     if _PASSES_THROUGH.search(kind):
         return value
     weights = parameter_of(layer)
     given = as_tensor(value) or UNKNOWN_TENSOR
     if not layer.library.startswith("torch.nn.") or "Transformer" in kind:
         note_use(state, layer.library, layer.made_at, call.node, given, weights)
+        if unseen.OUT_OF_VIEW in layer.attributes:
+            unseen.note(state, weights if weights.dtype in NARROW else state.autocast, call.node)
         result = _result_of_unknown_model(state, layer, call)
         return Unknown() if layer.library == "transformers.pipeline" else result  # it gives texts and numbers
     if "Embedding" in kind:
         note_work(state, [weights], call.node)
-        return Tensor(weights.dtype, weights.origin, bounded=True, varies=weights.varies)
+        rows = Tensor(weights.dtype, weights.origin, varies=weights.varies)
+        return with_facts(state, "embedding", Call(call.node, [value]), rows)
     if _PRODUCT_LAYER.search(kind):
         operation = kind.lower() if kind in ("Bilinear", "LSTM") else "linear"
         inputs = call.args[: 3 if "Attention" in kind else None] or [value]
@@ -202,20 +224,24 @@ def _forward(state: State, layer: Instance, call: Call) -> Value:
         note_work(state, [given, weights], call.node)
         result = under_autocast(state, operation, _through_weights(given, weights))
         if "Linear" in kind or "Conv" in kind:
-            return result
+            return with_facts(state, _as_function(kind), Call(call.node, [value, weights]), result)
         return result._replace(guessed=True, varies=result.varies or (_is_mixed(state) and "Attention" not in kind))
     operation = _as_function(kind)
     if state.audit:
         _note_layer(state, layer, operation, call._replace(args=call.args or [value]))
     if "Norm" in kind:
-        if not given.bounded:
+        if not fits_fp16(given):
             note_use(state, layer.library, layer.made_at, call.node, given, weights)
         note_work(state, [given, weights], call.node)
         leader = weights if given.dtype == "unknown" else given
         result = Tensor(leader.dtype, leader.origin, unscaled=given.unscaled, varies=leader.varies)
-        return under_autocast(state, operation, result)
+        return with_facts(state, operation, Call(call.node, [value]), under_autocast(state, operation, result))
     reduction = [layer.attributes["reduction"]] if "reduction" in layer.attributes and state.audit else []
-    return compute(state, operation, [*(call.args or [value]), *reduction], call.node)
+    result = compute(state, operation, [*(call.args or [value]), *reduction], call.node)
+    # Arguments that the layer was made with are out of view here, and may change the range.
+    name = operation if OPTIONS not in layer.attributes or operation not in _SHAPED_BY_OPTIONS else "layer"
+    result = with_facts(state, name, Call(call.node, call.args or [value], {}, is_open=True), result)
+    return result._replace(casts=frozenset()) if fits_fp16(result) else result
 
 
 def _note_layer(state: State, layer: Instance, operation: str, call: Call) -> None:
@@ -258,6 +284,7 @@ def _result_of_unknown_model(state: State, model: Instance, call: Call) -> Tenso
 
 def call_module_method(state: State, module: Instance, name: str, call: Call) -> Value:
     """Models a method that a module has from torch or from another library."""
+    name = "half" if name == HALVES_ITSELF else name
     if name in CAST_METHODS:
         if dtype := requested_dtype(state, name, call):
             cast_module(state, module, dtype, call.node)

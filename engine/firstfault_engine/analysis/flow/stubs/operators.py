@@ -12,6 +12,7 @@ from firstfault_engine.analysis.flow.core.values import (
     FOREIGN,
     INTEGERS,
     LAYERS,
+    MASK,
     MAX_ITEMS,
     NONE,
     NUMBER,
@@ -23,6 +24,7 @@ from firstfault_engine.analysis.flow.core.values import (
     Library,
     ListValue,
     OneOf,
+    Package,
     Plain,
     Section,
     Tensor,
@@ -33,9 +35,12 @@ from firstfault_engine.analysis.flow.core.values import (
     join_all,
     options,
 )
+from firstfault_engine.analysis.flow.stubs.arithmetic import indexed, on_unknowns, with_facts
 from firstfault_engine.analysis.flow.stubs.configuration import ENVIRONMENT, environment_variable, section_item
 from firstfault_engine.analysis.flow.stubs.demands import Argument, note_operator
+from firstfault_engine.analysis.flow.stubs.reflection import named_in
 from firstfault_engine.analysis.flow.stubs.tensors import compute
+from firstfault_engine.analysis.precision import NO_FACTS
 
 _SMALLEST_LOSS_SCALE = 64
 
@@ -54,7 +59,7 @@ _OPERATORS: dict[type, tuple[str, Callable[[Any, Any], Any] | None]] = {
 }
 
 
-def binary(state: State, kind: ast.operator, left: Value, right: Value, node: ast.expr) -> Value:
+def binary(state: State, kind: ast.operator, left: Value, right: Value, node: ast.expr, is_in_place: bool = False) -> Value:
     name, on_numbers = _OPERATORS.get(type(kind), ("bitwise", None))
     if type(left) is ListValue or type(right) is ListValue:
         return _on_lists(name, left, right)
@@ -63,17 +68,21 @@ def binary(state: State, kind: ast.operator, left: Value, right: Value, node: as
     if name == "matmul" and FOREIGN in (left, right):
         return FOREIGN
     if name == "matmul" or as_tensor(left) or as_tensor(right):
-        return _on_tensors(state, name, left, right, node)
+        if name == "pow" and constants(right) in ([0.5], [-0.5]):
+            name = "sqrt" if constants(right) == [0.5] else "rsqrt"
+        result = _on_tensors(state, name, left, right, node)
+        if is_in_place and type(left) is Tensor and left.dtype != "other":  # nothing is promoted
+            result = result._replace(dtype=left.dtype, origin=left.origin, varies=left.varies)
+        return result if name == "bitwise" else with_facts(state, name, Call(node, (left, right)), result, is_in_place)
     if type(right) is Const and isinstance(right.value, str) and right.value.endswith(DATA_SUFFIXES):
         return right  # a path stands for its last part
-    return join_all(_on_plain(on_numbers, one, other) for one in options(left) for other in options(right))
+    plain = join_all(_on_plain(on_numbers, one, other) for one in options(left) for other in options(right))
+    return on_unknowns(state, name, left, right, node, is_in_place) if type(plain) is Unknown and on_numbers else plain
 
 
-def _on_tensors(state: State, name: str, left: Value, right: Value, node: ast.expr) -> Value:
+def _on_tensors(state: State, name: str, left: Value, right: Value, node: ast.expr) -> Tensor:
     if name == "bitwise":
-        return INTEGERS
-    if name == "pow" and constants(right) in ([0.5], [-0.5]):
-        name = "sqrt" if constants(right) == [0.5] else "rsqrt"
+        return MASK if MASK in (left, right) else INTEGERS
     if name == "matmul":
         note_operator(state, name, [Argument(left), Argument(right)], node)
     result = compute(state, name, (left, right), node)
@@ -111,11 +120,14 @@ def _on_lists(name: str, left: Value, right: Value) -> Value:
     return ListValue(items[:MAX_ITEMS], is_exact and len(items) <= MAX_ITEMS)
 
 
-def unary(kind: ast.unaryop, operand: Value) -> Value:
+def unary(state: State, node: ast.UnaryOp, operand: Value) -> Value:
+    kind = node.op
     if type(operand) is OneOf:
-        return join_all(unary(kind, option) for option in operand.options)
+        return join_all(unary(state, node, option) for option in operand.options)
     if isinstance(kind, ast.Invert):
-        return INTEGERS
+        return MASK
+    if type(operand) is Tensor and isinstance(kind, ast.USub):
+        return with_facts(state, "neg", Call(node, [operand]), operand)
     if type(operand) is Const and type(operand.value) in (int, float) and isinstance(kind, ast.USub):
         return Const(-operand.value)
     return Unknown() if type(operand) is Unknown else operand
@@ -125,7 +137,10 @@ def subscript(state: State, container: Value, key: Value, is_slice: bool = False
     if state.audit and type(container) is Tensor and not is_slice and not container.guessed:
         parts = key.items if type(key) is ListValue else [key]
         return container._replace(lost_an_axis=NONE not in parts and not any(map(as_tensor, parts)))
-    if type(container) in (Tensor, Plain, Class):
+    if type(container) is Tensor:
+        facts = indexed(container.facts, key, is_slice)
+        return container if facts is container.facts else container._replace(facts=facts)
+    if type(container) in (Plain, Class):
         return container
     if type(container) is OneOf:
         return join_all(subscript(state, option, key, is_slice) for option in container.options if option != NONE)
@@ -134,6 +149,8 @@ def subscript(state: State, container: Value, key: Value, is_slice: bool = False
         return _slice(container, key) if is_slice else _item(container, key)
     if type(container) is DictValue:
         return table_item(container, key, None)
+    if type(container) is Package:
+        return named_in(state, container, key)
     if type(container) is Instance:
         if type(getter := state.method(container, "__getitem__")) is Function:
             return state.call(getter, Call(None, [key]))
@@ -153,7 +170,7 @@ def subscript(state: State, container: Value, key: Value, is_slice: bool = False
         return environment_variable(state, key)
     if type(container) is Library and container.name.startswith("typing."):
         return container
-    item = Unknown()
+    item = Unknown(is_installed=type(container) is Library or (type(container) is Unknown and container.is_installed))
     if state.audit and type(container) is Library:  # such as an activation from a table of them
         state.audit.makers[item] = container.name
     return item

@@ -18,6 +18,7 @@ from firstfault_engine.analysis.flow.core.values import (
     Instance,
     Library,
     ListValue,
+    Package,
     Partial,
     Plain,
     Section,
@@ -42,17 +43,14 @@ from firstfault_engine.analysis.flow.stubs.demands import note_read
 from firstfault_engine.analysis.flow.stubs.dtypes import DTYPES, as_dtype
 from firstfault_engine.analysis.flow.stubs.modules import COMPUTED, set_computed_attribute
 from firstfault_engine.analysis.flow.stubs.operators import table_item
+from firstfault_engine.analysis.flow.stubs.reflection import named_in
 from firstfault_engine.analysis.flow.stubs.tensors import compute
 from firstfault_engine.analysis.module import last_name
 
 _MAX_UNROLLED_RANGE = 4  # enough for `q, k, v = (... for _ in range(3))`
-_TEXT_METHODS = {
-    "split": 1,
-    "removeprefix": 1,
-    "replace": 2,
-    "startswith": 1,
-    "endswith": 1,
-}  # how many texts they take
+_TEXT_METHODS = frozenset(
+    {"split", "rsplit", "partition", "rpartition", "removeprefix", "replace", "startswith", "endswith"}
+)
 _CONTAINER_TYPES = {"builtins.list": ListValue, "builtins.tuple": ListValue, "builtins.dict": DictValue}
 
 
@@ -77,14 +75,18 @@ def call_text_method(text: Const, name: str, call: Call) -> Value:
     """Models a method of `str`. The text keeps its place, as in `getattr(torch, name.split(".")[-1])`."""
     if name in ("read", "read_text", "open", "resolve", "lower", "strip"):
         return text
-    given = [arg.value for arg in call.args if type(arg) is Const and type(arg.value) is str and arg.value]
-    if name == "replace" and call.args[1:] == [Const("")]:
-        given.append("")
-    is_known = type(text.value) is str and len(text.value) <= MAX_ITEMS and not call.keywords
-    if not is_known or not len(given) == len(call.args) == _TEXT_METHODS.get(name):
+    given = [arg.value for arg in call.args if type(arg) is Const]
+    named = {key: arg.value for key, arg in call.keywords.items() if type(arg) is Const}
+    is_known = type(text.value) is str and len(text.value) <= MAX_ITEMS and len(named) == len(call.keywords)
+    if name not in _TEXT_METHODS or not is_known or len(given) != len(call.args) or not (given and given[0]):
         return NUMBER
-    result = getattr(text.value, name)(*given)
-    return ListValue([Const(part, text.place) for part in result]) if name == "split" else Const(result, text.place)
+    try:
+        result = getattr(text.value, name)(*given, **named)
+    except (TypeError, OverflowError):
+        return NUMBER
+    if isinstance(result, list | tuple):
+        return ListValue([Const(part, text.place) for part in result])
+    return Const(result, text.place)
 
 
 def _table_method(state: State, table: DictValue, name: str, call: Call) -> Value:
@@ -165,6 +167,8 @@ def _getattr(state: State, call: Call) -> Value:
         dtype = as_dtype(state, name, call.node)
         if dtype and (dtype.dtype != "unknown" or not constants(name)):
             return dtype
+    if type(owner) is Package:
+        return named_in(state, owner, configured(state, name))
     found = []
     for option in options(configured(state, name)):
         if type(option) is Const and isinstance(option.value, str):
@@ -285,7 +289,7 @@ def _as_dict(state: State, call: Call) -> Value:
     """Models `vars` and `asdict`. A dataclass keeps the defaults that it was not given in its class."""
     owner = call.get(0)
     if type(owner) is not Instance or owner.is_module:
-        return Unknown()
+        return owner if type(owner) is Package else Unknown()
     body = owner.kind.node.body if owner.kind else []
     fields = [last_name(statement.target) for statement in body if isinstance(statement, ast.AnnAssign)]
     names = [*fields, *(name for name in owner.attributes if type(name) is str and name.isidentifier())]

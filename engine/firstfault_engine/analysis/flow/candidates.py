@@ -1,0 +1,219 @@
+"""Chooses the project's own code that a model out of view may be, and where to start following it.
+
+A run that loses sight of its model in 16 bits notes that (`stubs/unseen.py`). Any model of the project may then be the
+one, with its parts, losses and helpers, unless it is dead code, lies beside the project or is seen by that run.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording, UnseenModel
+from firstfault_engine.analysis.flow.entry_points import callers_of
+from firstfault_engine.analysis.flow.interpreter import Start
+from firstfault_engine.analysis.flow.parameters import is_foreign
+from firstfault_engine.analysis.layout import is_test, side_folder
+from firstfault_engine.analysis.mentions import Mention
+from firstfault_engine.analysis.module import FunctionNode, Module, last_name
+from firstfault_engine.analysis.workspace import Workspace
+
+MAX_MODEL_FILES = 100  # of a library whose trainer, or an example, is all that is known to run them
+_MAX_USERS = 2  # followed to see what they hand to a layer or helper
+_MAX_HELPER_DEPTH = 3
+
+_RUN_BY_OTHERS = ("forward", "__call__", "training_step", "validation_step")
+_SETS_UP = re.compile(r"^_*(?:init|reset|load|save|build|from_|convert|fuse|configure|register)")
+_LOSS = re.compile(r"(?i)loss|criterion")
+_IMPORTS_BY_NAME = ("import_module", "__import__", "spec_from_file_location")
+
+Definition = FunctionNode | ast.ClassDef
+
+
+class Candidates:
+    """Answers for the functions of one file."""
+
+    def __init__(self, workspace: Workspace, runs: dict[EntryPoint, Recording], module: Module) -> None:
+        self.files_read: set[Path] = set()
+        self._workspace = workspace
+        self._runs = runs
+        self._module = module
+        self._in_reach: dict[EntryPoint, bool] = {}
+        self._plans: dict[FunctionNode, list[tuple[UnseenModel, list[list[Start]]]]] = {}
+        self._users: dict[tuple[Path, str], list[Mention]] = {}
+
+    def plans(self, function: FunctionNode) -> list[tuple[UnseenModel, list[list[Start]]]]:
+        """Returns each model out of view that may run a function, with the groups of starts to try in turn."""
+        if function not in self._plans:
+            models = self._unseen_models(function)
+            groups = self._starts(function) if models else []
+            self._plans[function] = [(model, groups) for model in models if groups]
+        return self._plans[function]
+
+    def _unseen_models(self, function: FunctionNode) -> list[UnseenModel]:
+        """Returns one model for each dtype and each way of applying it, and of those one that is trained."""
+        here = EntryPoint(self._module.path, function.lineno)
+        found = [
+            model._replace(is_trained=model.is_trained and _trains(model, recording))
+            for entry, recording in self._runs.items()
+            if here not in recording.reached and self._is_in_reach(entry, recording)
+            for model in recording.unseen_models.values()
+        ]
+        owner = self._module.class_of(function)
+        is_loss = _LOSS.search(f"{owner.name if owner else ''} {function.name}")
+        chosen: dict[tuple[str, bool], UnseenModel] = {}
+        for model in sorted(found, key=lambda model: not model.is_trained):
+            if model.is_trained or not is_loss:
+                chosen.setdefault((model.dtype, model.is_autocast), model)
+        return list(chosen.values())
+
+    def _is_in_reach(self, entry: EntryPoint, recording: Recording) -> bool:
+        if entry not in self._in_reach:
+            self._in_reach[entry] = self._can_load(entry, recording) and not is_foreign(self._module)
+        return self._in_reach[entry]
+
+    def _can_load(self, entry: EntryPoint, recording: Recording) -> bool:
+        """Whether this file belongs to the same program as a run."""
+        path, project, mentions = self._module.path, self._workspace.project, self._workspace.mentions
+        side, side_of_run = side_folder(path, project), side_folder(entry.path, project)
+        if is_test(entry.path, project) or is_test(path, project) or side not in (None, side_of_run):
+            return False
+        if not path.is_relative_to(project) or side:
+            return side is not None
+        is_library = entry.line and self._workspace.module_in(entry.path.parent, "__init__")
+        if side_of_run or is_library:
+            return len(mentions.files_with("def forward(")) <= MAX_MODEL_FILES and _shares_folder(
+                path, entry, recording
+            )
+        return _shares_folder(path, entry, recording) or not any(_branch(path, entry).glob("train*.py"))
+
+    def _starts(self, function: FunctionNode) -> list[list[Start]]:
+        """Returns the models that use a function's class or the function itself, and then its own callers."""
+        module = self._module
+        top = next((node for node in module.ancestors(function) if module.parent(node) is module.tree), function)
+        if not isinstance(top, Definition) or not self._is_live(module.path, top.name, set()):
+            return []
+        own = [caller for caller in callers_of(module, function) if self._is_run(module, caller)]
+        if not own:
+            return []
+        users = list(dict.fromkeys(self._models_using(module.path, top.name, _MAX_HELPER_DEPTH)))[:_MAX_USERS]
+        is_inner = bool(users or _LOSS.search(top.name))
+        by_itself = [_start(module, top, caller, is_inner) for caller in own] if _is_model(top) else []
+        return [group for group in (users, by_itself) if group]
+
+    def _is_run(self, module: Module, function: FunctionNode) -> bool:
+        """Whether a model may call it while it computes."""
+        if function.name in _RUN_BY_OTHERS or module.class_of(function) is None:
+            return True
+        return not _SETS_UP.search(function.name) and bool(self._workspace.mentions.files_with(f".{function.name}"))
+
+    def _models_using(self, path: Path, name: str, depth: int) -> Iterator[Start]:
+        """Yields the methods of the nearest models that use a definition, through any helpers and factories."""
+        count = 0
+        for user in self._users_of(path, name):
+            if not user.within or is_test(user.path, self._workspace.project) or count >= _MAX_USERS:
+                continue
+            module = self._workspace.last_good_module(user.path) if self._is_live(*user[:2], set()) else None
+            top = _definition(module, user.within) if module else None
+            if module is None or top is None:
+                continue
+            count += 1
+            if _is_model(top):
+                is_inner = bool(_LOSS.search(top.name)) or self._is_part(user.path, top.name)
+                for method in _methods_using(module, top, name):
+                    yield _start(module, top, method, is_inner)
+            elif depth > 1:
+                yield from self._models_using(user.path, top.name, depth - 1)
+
+    def _is_part(self, path: Path, name: str) -> bool:
+        """Whether a class of a file with models builds it."""
+        text = self._workspace.mentions.text
+        return any(
+            f"class {user.within}(" in text(user.path) and "def forward(" in text(user.path)
+            for user in self._users_of(path, name)
+        )
+
+    def _is_live(self, path: Path, name: str, tried: set[tuple[Path, str]]) -> bool:
+        """Whether a definition is registered, exported, configured, or used by one that is."""
+        if (path, name) in tried:
+            return False
+        tried.add((path, name))
+        text = self._workspace.mentions.text(path)
+        if re.search(rf"(?im)^@[\w.]*register.*\n(?:[@\s)].*\n)*(?:class|def) {name}\b", text):
+            return True
+        users = self._users_of(path, name)
+        if not users:
+            return self._may_be_looked_up(path, name)
+        return any(not user.within or self._is_live(user.path, user.within, tried) for user in users)
+
+    def _may_be_looked_up(self, path: Path, name: str) -> bool:
+        """Whether a definition that nothing names may be found by a computed name.
+
+        It is not if its file is never loaded, or serves the rest of the project with other classes by name.
+        """
+        mentions = self._workspace.mentions
+        others = re.findall(r"(?m)^class (\w+)", mentions.text(path))
+        is_class = name in others
+        if is_class and any(user.path != path for other in others for user in self._users_of(path, other)):
+            return False
+        stem = path.parent.name if path.stem == "__init__" else path.stem
+        is_loaded = any(mention.path != path for mention in mentions.of(stem, path))
+        return is_loaded or any(map(mentions.files_with, _IMPORTS_BY_NAME))
+
+    def _users_of(self, path: Path, name: str) -> list[Mention]:
+        """Returns the mentions of a definition. An import counts only where a package exports it."""
+        if (path, name) not in self._users:
+            found = self._workspace.mentions.of(name, path)
+            self.files_read.update(mention.path for mention in found)
+            self._users[path, name] = [each for each in found if not each.is_import or each.path.stem == "__init__"]
+        return self._users[path, name]
+
+
+def _start(module: Module, top: Definition, function: FunctionNode, takes_activations: bool) -> Start:
+    owner = module.class_of(function)
+    return Start(module, (owner, function) if owner else (function,), top.name, takes_activations)
+
+
+def _trains(model: UnseenModel, recording: Recording) -> bool:
+    return model.is_autocast or model.origin.kind == "setting" or bool(recording.backward_calls)
+
+
+def _branch(path: Path, entry: EntryPoint) -> Path:
+    """Returns the outermost folder that holds a file and not the entry point. Else, the file's own folder."""
+    return next((folder for folder in reversed(path.parents) if folder not in entry.path.parents), path.parent)
+
+
+def _shares_folder(path: Path, entry: EntryPoint, recording: Recording) -> bool:
+    """Whether a file is below the run's own folder, in the same package, or in a folder that the run reads."""
+    folder = _branch(path, entry)
+    return (
+        entry.path.parent in path.parents
+        or (folder.parent / "__init__.py").is_file()
+        or any(folder in read.parents for read in recording.read)
+    )
+
+
+def _definition(module: Module, name: str) -> Definition | None:
+    return next((node for node in module.tree.body if isinstance(node, Definition) and node.name == name), None)
+
+
+def _is_model(node: Definition) -> bool:
+    """Whether it reads as a module or a loss."""
+    if isinstance(node, FunctionNode):
+        return _LOSS.search(node.name) is not None
+    methods = {member.name for member in node.body if isinstance(member, FunctionNode)}
+    if any(last_name(base).endswith("Function") for base in node.bases):
+        return False
+    is_derived = any(re.search(r"Module|Model|Loss|Criterion", last_name(base)) for base in node.bases)
+    return is_derived or bool({"forward", "training_step"} & methods) or _LOSS.search(node.name) is not None
+
+
+def _methods_using(module: Module, top: Definition, name: str) -> list[FunctionNode]:
+    """Returns the outermost methods of a model through which it runs what it names."""
+    if isinstance(top, FunctionNode):
+        return [top]
+    methods = [member for member in top.body if isinstance(member, FunctionNode)]
+    naming = (method for method in methods if re.search(rf"\b{name}\b", module.source(method)))
+    callers = [caller for method in naming for caller in callers_of(module, method) if caller in methods]
+    computing = [caller for caller in callers if not _SETS_UP.search(caller.name)]
+    return computing[:1] or [method for method in methods if method.name in _RUN_BY_OTHERS][:1]

@@ -1,0 +1,132 @@
+"""Notes where 16 bits run a model whose class is out of view. `flow/candidates.py` says what it may be."""
+
+import ast
+import re
+from pathlib import Path
+
+from firstfault_engine.analysis.flow.core.recording import UnseenModel
+from firstfault_engine.analysis.flow.core.state import Call, State
+from firstfault_engine.analysis.flow.core.values import (
+    WEIGHTS,
+    Autocast,
+    DType,
+    Instance,
+    Tensor,
+    Unknown,
+    Value,
+    as_tensor,
+    options,
+)
+from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.precision import NARROW, Origin
+
+OUT_OF_VIEW = "<out of view>"  # set on a library's model that may be one which the project has registered
+
+_MODEL = re.compile(
+    r"(?i)(?:^|_)(?:model|module|u?net|network|backbone|neck|head|encoder|decoder|transformer|generator|discriminator"
+    r"|student|teacher|policy|detector|diffusion|block|attention|criterion)s?(?:_?\d|_ema|_[a-z]|_without_ddp)?$"
+)
+_RUNS = re.compile(r"^_?(?:forward|generate|predict|infer|encode|decode|sample|extract|detect|__call__)|_step$|loss")
+_SAVES = re.compile(r"save|export|dump")
+_FINDS_ANY_CLASS = re.compile(r"^(?:hydra|importlib|pydoc|pkgutil|builtins|pickle|dill|joblib)\.|^torch\.load$")
+_REGISTRATION = re.compile(r"^@[\w.]*register", re.MULTILINE | re.IGNORECASE)
+_BUILDS = re.compile(r"(?i)build|create|registry|setup|^init_|^get_model|^load_model")
+
+
+def may_build_own_class(state: State, function: str) -> bool:
+    """Whether a library's function can return one of the project's classes: by its path, or from a registry."""
+    package = function.partition(".")[0]
+    if _FINDS_ANY_CLASS.search(function):
+        return True
+    if state.is_local or package == "torch" or not _BUILDS.search(function.rpartition(".")[2]):
+        return False
+    return any(package in state.workspace.mentions.text(path) for path in registering_files(state))
+
+
+def registering_files(state: State) -> list[Path]:
+    mentions = state.workspace.mentions
+    return [path for path in mentions.files_with("register") if _REGISTRATION.search(mentions.text(path))]
+
+
+def note(state: State, precision: Value | None, node: ast.expr | None) -> Origin | None:
+    """Notes that a model out of view runs under this autocast, or with these weights.
+
+    Returns the origin of what is supposed of its result. None if that is no 16 bits.
+    """
+    if not isinstance(precision, Autocast | DType | Tensor) or precision.dtype not in NARROW or not precision.origin:
+        return None
+    if state.audit or state.is_local:
+        return None
+    place = state.place(node)
+    model = UnseenModel(place, precision.dtype, precision.origin, type(precision) is Autocast, state.records_gradients)
+    state.recording.unseen_models.setdefault(model[1:], model)
+    message = f"supposed: the model that runs here is out of view, and returns {precision.dtype}"
+    return Origin("assumed", place, message, precision.origin)
+
+
+def note_call(state: State, callee: Value, call: Call, result: Value) -> Value:
+    """Notes a call of code out of view if it runs a model in 16 bits, and returns what that makes of its result."""
+    weights = callee.attributes.get(WEIGHTS) if type(callee) is Unknown else callee
+    is_cast = isinstance(weights, DType | Tensor) and weights.dtype in NARROW
+    precision = weights if is_cast else state.autocast
+    node = call.node
+    if not precision or not isinstance(node, ast.Call) or (type(callee) is Unknown and callee.is_installed):
+        return result
+    if not _runs_a_model(node, call) or not (origin := note(state, precision, node)) or is_cast:
+        return result
+    statement = state.frame.scope.module.parent(node)
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    if any("loss" in last_name(part).lower() for target in (node, *targets) for part in ast.walk(target)):
+        return result  # autocast computes losses in fp32
+    assert state.autocast and state.autocast.dtype
+    given = as_tensor(result)
+    return Tensor(state.autocast.dtype, origin, unscaled=given.unscaled if given else None, guessed=True)
+
+
+def note_cast(state: State, receiver: Unknown, weights: DType, node: ast.expr | None) -> None:
+    """Notes the cast of a model out of view. It is taken to be run, unless it is saved or only handed back."""
+    if receiver.is_installed or not isinstance(node, ast.Call) or not _is_model(getattr(node.func, "value", node)):
+        return
+    module, function = state.frame.scope.module, state.frame.function
+    if not _SAVES.search(module.source(function.node) if function else module.text) and (
+        function is None or function.owner or (state.frame.caller and state.frame.caller.function)
+    ):
+        note(state, weights, node)
+
+
+def is_unseen(value: Value | None) -> bool:
+    """Whether what is known to be a model may be one of the project's, made out of view."""
+    return value is not None and any(
+        (type(option) is Unknown and not option.is_installed)
+        or (type(option) is Tensor and option.guessed)
+        or (type(option) is Instance and OUT_OF_VIEW in option.attributes)
+        for option in options(value)
+    )
+
+
+def models_in(call: Call) -> list[Value]:
+    """Returns the arguments that are named as models are."""
+    written = call.node.args if isinstance(call.node, ast.Call) else []
+    return [value for node, value in zip(written, call.args, strict=False) if _is_model(node)]
+
+
+def is_handed_a_model(call: Call) -> bool:
+    """Whether a library's function may be a wrapper of one of the project's models."""
+    is_own = (type(value) is Instance and value.is_module and value.kind is not None for value in call.args)
+    return any(is_own) or any(map(is_unseen, models_in(call)))
+
+
+def _runs_a_model(node: ast.Call, call: Call) -> bool:
+    """Whether it reads as `model(x)`, `model.sample(x)` or `task.train_step(batch, model)`."""
+    if _is_model(node.func) and not re.match("_?(?:get|load|build|create|make|save|unwrap|init)", last_name(node.func)):
+        return bool(call.args or call.keywords or call.is_open)
+    if not isinstance(node.func, ast.Attribute) or not _RUNS.search(node.func.attr):
+        return False
+    return _is_model(node.func.value) or any(map(is_unseen, models_in(call)))
+
+
+def _is_model(node: ast.expr) -> bool:
+    """Whether an expression is named as models are, such as `self.backbone` or `nets[0].cuda()`."""
+    while isinstance(node, ast.Subscript | ast.Call):
+        node = node.value if isinstance(node, ast.Subscript) else getattr(node.func, "value", node.func)
+    return _MODEL.search(last_name(node)) is not None

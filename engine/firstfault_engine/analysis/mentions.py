@@ -1,0 +1,73 @@
+"""Finds where a project's files name a class or function. It searches their texts, and parses nothing."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from firstfault_engine.analysis.configuration import read_settings
+from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
+from firstfault_engine.analysis.project_files import ProjectFiles
+from firstfault_engine.errors import InputError
+
+_TOP_LEVEL = re.compile(r"^(?:(?:class|def|async def) +(\w+)|[^\s#)\]}@])", re.MULTILINE)
+_IMPORT = re.compile(r"\s*(?:from|import) ")
+
+
+class Mention(NamedTuple):
+    path: Path
+    within: str  # the top-level class or function that it is in, or ""
+    is_import: bool
+
+
+class Mentions:
+    """Reads each file when it is first searched, and again once it has changed."""
+
+    def __init__(self, workspace: ProjectFiles) -> None:
+        self._workspace = workspace
+        self._texts: dict[Path, str] = {}
+        self._holders: dict[str, list[Path]] = {}
+
+    def changed(self, path: Path) -> None:
+        self._texts.pop(path, None)
+        self._holders.clear()
+
+    def text(self, path: Path) -> str:
+        if path not in self._texts:
+            try:
+                is_source = path.suffix in SOURCE_SUFFIXES
+                self._texts[path] = (
+                    "\n".join(self._workspace.texts(path).values()) if is_source else read_settings(path)
+                )
+            except InputError:
+                self._texts[path] = ""
+        return self._texts[path]
+
+    def files_with(self, part: str) -> list[Path]:
+        """Returns the source and configuration files that hold this text."""
+        if part not in self._holders:
+            self._holders[part] = sorted(path for path in self._workspace.files if part in self.text(path))
+        return self._holders[part]
+
+    def of(self, name: str, home: Path) -> list[Mention]:
+        """Returns the mentions of what `home` defines under this name, those in `home` first.
+
+        A file that has a top-level definition of that name means its own.
+        """
+        word = re.compile(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})")
+        found: list[Mention] = []
+        for path in sorted(self.files_with(name), key=lambda path: path != home):
+            text = self.text(path)
+            if path == home or not any(f"\n{kind} {name}{end}" in text for kind in ("class", "def") for end in "(:"):
+                found += filter(None, (_mention(path, text, match.start()) for match in word.finditer(text)))
+        return [each for each in dict.fromkeys(found) if (each.path, each.within) != (home, name)]
+
+
+def _mention(path: Path, text: str, position: int) -> Mention | None:
+    """Returns what a word at this position is a part of. None in a comment."""
+    start = text.rfind("\n", 0, position) + 1
+    line = text[start:position]
+    if "#" in line:
+        return None
+    while not (top := _TOP_LEVEL.match(text, start)) and start:
+        start = text.rfind("\n", 0, start - 1) + 1
+    return Mention(path, (top and top[1]) or "", bool(_IMPORT.match(line) or _IMPORT.match(text, start)))
