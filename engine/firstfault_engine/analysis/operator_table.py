@@ -1,10 +1,16 @@
-"""The dtype rules of torch's operators, as data. An operator that is not here is not known to take any change of dtype.
+"""What torch's operators do, as data: their dtype rules, their classes and the ranges of their results.
 
+An operator that is not in `OPERATORS` is not known to take any change of dtype.
 Where releases or devices differ, the stricter rule stands. The autocast lists follow torch's autocast_mode.h and
 autocast_mode.cpp.
 """
 
+import ast
+import math
 from typing import Any, Literal, NamedTuple
+
+from firstfault_engine.analysis import ranges
+from firstfault_engine.analysis.ranges import INF, Range, fixed, rising
 
 # What autocast does to the operands. "mostly fp32" depends on the release or on an argument. With
 # "lowered inside" the operands have to agree as they come, and a product within then lowers them.
@@ -147,6 +153,101 @@ _add("reflection_pad", cpu="mostly fp32")
 _add("addcdiv addcmul atan2 bilinear cross dot grid_sample index_put scatter_add tensordot vdot", cuda="widest")
 _add("cat concat concatenate stack column_stack dstack hstack vstack roll index_copy", cpu="widest")
 _add("binary_cross_entropy", cuda="refused")
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Other spellings.
+SYNONYMS = {
+    "multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp", "concat": "cat",
+    "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose", "moveaxis": "movedim", "negative": "neg",
+}  # fmt: skip
+SYMBOLS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.MatMult: "matmul", ast.Pow: "pow",
+    ast.FloorDiv: "floor_divide", ast.Mod: "remainder",
+}  # fmt: skip
+
+# Classes. "getitem", "T" and "mT" stand for the subscript and the attributes.
+TRANSPOSES = names("transpose permute t T mT movedim")
+# These move or repeat elements, and keep the dtype.
+VIEWS = TRANSPOSES | names(
+    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as contiguous clone detach "
+    "rearrange repeat repeat_interleave getitem narrow select flip roll gather index_select tril triu pad cuda cpu"
+)
+PARTS = names("chunk split unbind tensor_split")
+COPIES = names("tile unfold broadcast_to pin_memory requires_grad eval train")  # like views, but no fix looks through
+JOINS = names("cat stack hstack vstack")
+CASTS = names("to type type_as float double half bfloat16")
+INTEGER_CASTS = names("long int short bool byte")
+ARITHMETIC = names("add sub mul div neg")
+CLAMPS = names("clamp clamp_min clamp_max maximum minimum max min")
+BINARY = (ARITHMETIC | CLAMPS | names("pow outer")) - names("neg clamp max min")
+COMPARISONS = names("eq ne ge gt le lt isnan isinf isfinite logical_and logical_or logical_not logical_xor one_hot")
+FILLS = {"masked_fill": 2, "fill": 1, "fill_diagonal": 1, "index_fill": 3}  # with the position of the value
+CONTRACTIONS = names("matmul bmm mm einsum dot mv")  # sums of products, and nothing else
+PRODUCTS = names("matmul bmm mm baddbmm addmm einsum")  # the matrix products that attention is written with
+MULTIPLIES = frozenset(name for name, known in OPERATORS.items() if known.role == "multiplies") | {"tensordot", "dot"}
+REDUCTIONS = names("sum nansum prod mean max min amax amin norm vector_norm var std logsumexp")
+POOLS = frozenset(f"{kind}avg_pool{axes}d" for kind in ("", "adaptive_") for axes in (1, 2, 3))
+SOFTMAXES = names("softmax log_softmax")
+NORMS = names("layer_norm rms_norm group_norm batch_norm instance_norm")
+SHAPE_READS = names("shape size dim ndim numel device is_cuda")
+FACTORIES = names("zeros ones empty full rand randn eye linspace logspace normal Tensor empty_strided")
+COPYING_FACTORIES = names("tensor as_tensor asarray arange scalar_tensor")
+
+# The range of a result, from those of the operands. Sums, products, clamps and fills also need the call's shape.
+RANGES: dict[str, ranges.Rule] = {
+    "add": ranges.add,
+    "sub": ranges.sub,
+    "mul": ranges.mul,
+    "div": ranges.div,
+    "pow": ranges.power,
+    "neg": ranges.neg,
+    "abs": ranges.magnitude,
+    "square": ranges.square,
+    "rsqrt": ranges.rsqrt,
+    "reciprocal": ranges.reciprocal,
+    "relu": ranges.relu,
+    "relu6": ranges.relu6,
+    "sqrt": rising(math.sqrt, 0),
+    "exp": rising(math.exp, zero="underflow"),
+    "expm1": rising(math.expm1),
+    "log": rising(math.log, 0, "unknown"),
+    "log2": rising(math.log2, 0, "unknown"),
+    "log10": rising(math.log10, 0, "unknown"),
+    "log1p": rising(math.log1p, -1),
+    "tanh": rising(math.tanh),
+    "atan": rising(math.atan),
+    "erf": rising(math.erf),
+    "sigmoid": rising(ranges.logistic, zero="underflow"),
+    "softplus": rising(ranges.softplus, zero="underflow"),
+    "elu": rising(lambda x: x if x > 0 else math.expm1(x)),
+    "gelu": ranges.gated(-0.171),
+    "silu": ranges.gated(-0.279),
+    "dropout": lambda x: ranges.mul(x, Range(0, 10)),  # for a rate of up to 0.9
+    **dict.fromkeys(["maximum", "clamp_min"], ranges.maximum),
+    **dict.fromkeys(["minimum", "clamp_max"], ranges.minimum),
+    **dict.fromkeys(["max", "min", "amax", "amin", "topk", "sort", "max_pool2d"], ranges.same),
+    **dict.fromkeys(["mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d"], ranges.mean),
+    **dict.fromkeys(["round", "floor", "ceil", "trunc"], ranges.whole),
+    **dict.fromkeys(["pad", "tril", "triu"], lambda x: ranges.hull(x, ranges.exactly(0))),
+    **dict.fromkeys(["softmax", "softmin", "gumbel_softmax"], fixed(ranges.PROBABILITY)),
+    **dict.fromkeys(["log_softmax", "logsigmoid"], fixed(Range(-INF, 0))),
+    **dict.fromkeys(["sin", "cos", "sign", "softsign", "normalize", "cosine_similarity"], fixed(ranges.UNIT)),
+    **dict.fromkeys(["norm", "vector_norm", "var", "std", "cdist", "pdist", "dist"], fixed(ranges.SIZE)),
+    **dict.fromkeys([*COMPARISONS, "bernoulli"], fixed(ranges.MASK)),
+}
+# Their rule holds only without further arguments, such as `alpha`.
+RANGE_DEPENDS_ON_OPTIONS = names("add sub div softplus elu round")
+FACTORY_RANGES = {"zeros": ranges.exactly(0), "ones": ranges.exactly(1), "eye": ranges.MASK, "rand": Range(0, 1)}
+# Their result has the axes of their operands.
+ELEMENTWISE = (BINARY - {"outer"}) | NORMS | FILLS.keys() | names(
+    "neg abs square sqrt rsqrt reciprocal exp expm1 log log2 log10 log1p tanh atan erf sigmoid softplus relu relu6 elu "
+    "gelu silu leaky_relu dropout round floor ceil trunc sin cos sign clamp hardtanh where normalize logsigmoid "
+    "nan_to_num tril triu"
+)  # fmt: skip
 
 LARGEST = {"fp16": 65504.0, "bf16": 3.3895e38, "fp32": 3.4028e38, "fp64": 1.797e308}
 

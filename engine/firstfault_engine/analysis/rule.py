@@ -10,8 +10,8 @@ from firstfault_engine.analysis.features import Feature
 from firstfault_engine.analysis.flow.auditing import Auditor
 from firstfault_engine.analysis.flow.entry_points import definitions_at
 from firstfault_engine.analysis.flow.results import FlowResults
-from firstfault_engine.analysis.module import FunctionNode, Located, Module
-from firstfault_engine.analysis.precision import CastExtent, LayerUse, Origin, Place, Precision
+from firstfault_engine.analysis.module import FunctionNode, Located, Module, statements
+from firstfault_engine.analysis.precision import CastExtent, Evaluation, LayerUse, Origin, Place, Precision
 from firstfault_engine.analysis.suppression import is_silenced
 from firstfault_engine.analysis.versions.releases import Release
 from firstfault_engine.analysis.workspace import Workspace
@@ -30,6 +30,7 @@ class Rule:
     check: Callable[["Context"], None]
     needles: tuple[str, ...] = ()  # if given, a file that holds none of these strings is not checked
     flags_set_up: bool = False  # its findings are where a model or optimizer is made, not where it computes
+    bf16_harms: bool = False  # bf16 gives a warning too, and not only fp16
 
 
 class Context:
@@ -66,6 +67,18 @@ class Context:
     def precision(self, node: ast.expr) -> Precision:
         """Returns the precision of an expression's value. The target of `x += y` stands for the result."""
         return self._flow.precision(node)
+
+    def operations(self, *names: str, where: Callable[[ast.expr], object] | None = None) -> list[Evaluation]:
+        """Returns each way in which this file evaluates the operations with these names, however they are spelled.
+
+        They come in source order, and for one node the riskiest first. Code that no run reaches is followed for each
+        candidate, which is the costly part: `where` picks the nodes that are worth it.
+        """
+        return self._flow.operations(names, where)
+
+    def node_at(self, place: Place) -> ast.expr | None:
+        """Returns the expression at a place, if that is in this file."""
+        return self.module.expression_at(place.span) if place.path == self.module.path else None
 
     def constants(self, node: ast.expr) -> tuple[object, ...]:
         """Returns the numbers, texts and truth values that an expression is known to be able to have."""
@@ -149,13 +162,20 @@ class Context:
         fixes: Iterable[Offer] = (),
         related: Iterable[Related] = (),
         severity: Severity | None = None,
+        bf16_harms: bool | None = None,
     ) -> None:
         """Adds a finding: a warning if fp16 reaches the value, a hint if its precision is unknown, and else nothing.
 
+        Where bf16 harms, which the rule says unless `bf16_harms` does, bf16 gives a warning as well.
         With no precision it is a warning. `fixes` is iterated only if there is a finding.
         """
         module = self.module
-        if (precision and not precision.is_at_risk) or is_silenced(module, node, self._rule.name):
+        bf16_harms = self._rule.bf16_harms if bf16_harms is None else bf16_harms
+        if precision and bf16_harms and precision.can_be_bf16 and precision.dtype != "fp16":
+            precision = precision._replace(dtype="bf16", origin=precision.bf16)
+        elif precision and not precision.is_at_risk:
+            return
+        if is_silenced(module, node, self._rule.name):
             return
         start, end = module.position(module.start(node)), module.position(module.end(node))
         if any((found.line, found.column, found.cell) == start for found in self.findings):
@@ -194,9 +214,24 @@ class Context:
         while origin:
             steps.setdefault((origin.place.path, origin.place.span[0]), (origin.place, origin.message))
             origin = origin.chosen
-        for call in precision.calls[-MAX_RELATED_CALLS:]:
-            steps.setdefault((call.path, call.span[0]), (call, "called from here"))
+        callers: dict[tuple[Path, str], Place] = {}
+        for call in reversed(precision.calls):
+            if len(callers) < MAX_RELATED_CALLS:
+                callers.setdefault((call.path, self._function_at(call)), call)
+        for (path, name), call in reversed(callers.items()):
+            steps.setdefault((path, call.span[0]), (call, f"called from {name or 'here'}"))
         yield from (self.related(place, message) for place, message in steps.values())
+
+    def _function_at(self, place: Place) -> str:
+        """Returns the dotted name of the function around a place; at a file's top level, nothing."""
+        module = self.module if place.path == self.module.path else self._workspace.last_good_module(place.path)
+        line = place.span[0]
+        around = [node for node in module.tree.body if node.lineno <= line <= (node.end_lineno or 0)] if module else []
+        return ".".join(
+            node.name
+            for node in statements(around)
+            if isinstance(node, FunctionNode | ast.ClassDef) and node.lineno <= line <= (node.end_lineno or 0)
+        )
 
 
 def _worth_explaining(offers: list[Offer]) -> Iterator[WithheldFix]:

@@ -10,8 +10,8 @@ from firstfault_rules.lint._casts.autocast import autocast_fix
 from firstfault_rules.lint._casts.bf16 import bf16_fix
 
 _NORMS = ("torch.nn.LayerNorm", "torch.nn.functional.layer_norm")
-_AFTER_CAST = "The cast to fp16 makes Inf of any value beyond 65,504, and this LayerNorm turns an Inf into NaN."
-_AFTER_LAYER = "In fp16 the layer before this LayerNorm can overflow to Inf, which the norm turns into NaN."
+_AFTER_CAST = "The cast to fp16 can overflow: a value beyond 65,504 becomes Inf, which this LayerNorm turns into NaN."
+_AFTER_LAYER = "In fp16 the layer before this LayerNorm can overflow past 65,504, and the norm turns an Inf into NaN."
 
 
 def check(context: Context) -> None:

@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Iterator
 
-from firstfault_engine.analysis.def_use.bounds import is_bounded
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS
 from firstfault_engine.analysis.module import span_of
+from firstfault_engine.analysis.precision import SMALL
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer, Severity
 from firstfault_rules.lint._casts.bf16 import bf16_fix
@@ -29,7 +29,7 @@ def check(context: Context) -> None:
                 else "one value of 256 or more makes this square Inf"
             )
             precision = context.precision(squares[0].node)
-            message, fixes = f"In fp16 {cause}, and {harm}.", _fixes(def_use, norm, squares)
+            message, fixes = f"In fp16 this can overflow: {cause}, and {harm}.", _fixes(def_use, norm, squares)
             context.report(squares[0].node, message, precision, fixes, severity=_severity(def_use, squares))
         else:
             _check_casts(def_use, norm, harm)
@@ -70,10 +70,8 @@ def _can_overflow(def_use: DefUse, square: Square) -> bool:
 
 
 def _is_unbounded(def_use: DefUse, square: Square) -> bool:
-    if is_bounded(def_use, square.operand):
-        return False
     operand = def_use.context.precision(square.operand)
-    return not operand.learned and not operand.unit
+    return not (operand.learned or operand.is_unit or operand.range.is_within(SMALL))
 
 
 def _fixes(def_use: DefUse, norm: Norm, squares: list[Square]) -> Iterator[Offer]:

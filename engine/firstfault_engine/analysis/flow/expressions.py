@@ -10,12 +10,10 @@ from firstfault_engine.analysis.flow.core.state import Call, Exit, State
 from firstfault_engine.analysis.flow.core.values import (
     INTEGERS,
     MASK,
-    seen_as_tensor,
     MAX_ITEMS,
     NONE,
     NUMBER,
     RANK,
-    UNKNOWN_TENSOR,
     Const,
     DictValue,
     DType,
@@ -25,16 +23,15 @@ from firstfault_engine.analysis.flow.core.values import (
     ListValue,
     Method,
     OneOf,
-    Plain,
     Scope,
     Section,
     Tensor,
     Unknown,
     Value,
-    as_tensor,
     elements,
     join_all,
     options,
+    seen_as_tensor,
 )
 from firstfault_engine.analysis.flow.names import look_up
 from firstfault_engine.analysis.flow.stubs.configuration import configured

@@ -14,7 +14,17 @@ from firstfault_engine.analysis.flow.index import Index
 from firstfault_engine.analysis.flow.interpreter import follow_locally, follow_supposed
 from firstfault_engine.analysis.flow.operations import written_as
 from firstfault_engine.analysis.module import FunctionNode, Module, Span, span_of
-from firstfault_engine.analysis.precision import RISK, CastExtent, Evaluation, LayerUse, Origin, Place, Precision, bf16_origin, join_facts
+from firstfault_engine.analysis.precision import (
+    RISK,
+    CastExtent,
+    Evaluation,
+    LayerUse,
+    Origin,
+    Place,
+    Precision,
+    bf16_origin,
+    join_facts,
+)
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.model.findings import TextEdit
 

@@ -4,10 +4,10 @@ import ast
 import math
 
 from firstfault_engine.analysis.def_use.bindings import Node
-from firstfault_engine.analysis.def_use.bounds import FP16_MAX
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import helper_of
 from firstfault_engine.analysis.def_use.operations import CASTS, literal
+from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_engine.fixes.rewriting.unavailable import require
 
 # A milder fill, such as -1e4, lets a masked key back in among scores that are large enough to overflow fp16.

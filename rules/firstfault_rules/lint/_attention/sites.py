@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from firstfault_engine.analysis.def_use.bindings import Node
-from firstfault_engine.analysis.def_use.bounds import is_bounded
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import (
     Helper,
@@ -20,7 +19,7 @@ from firstfault_engine.analysis.def_use.kinds import is_double, is_named_mask, k
 from firstfault_engine.analysis.def_use.operations import CASTS, PRODUCTS, SOFTMAXES, TRANSPOSES, VIEWS, literal
 from firstfault_engine.analysis.def_use.products import Product, find_products, product_at
 from firstfault_engine.analysis.module import FunctionNode, last_name
-from firstfault_engine.analysis.precision import Precision
+from firstfault_engine.analysis.precision import SMALL, Precision
 from firstfault_rules.lint._attention.score_flow import ScoreFlow, follow_scores, value_product
 
 SAME_VALUES = VIEWS | CASTS | {"mul", "div"}  # what lies between a projection and the product that it enters
@@ -253,8 +252,8 @@ def _cannot_overflow(def_use: DefUse, product: Product) -> bool:
     through = VIEWS | CASTS | {"dropout"}
     sources = (source for side in (product.left, product.right) for source in def_use.sources(side, through))
     is_weighting = any(source.name in _WEIGHTS for source in sources)
-    are_bounded = is_bounded(def_use, product.left) and is_bounded(def_use, product.right)
-    return is_weighting or are_bounded or is_double(def_use, product.left)
+    are_small = (def_use.context.precision(side).range.is_within(SMALL) for side in (product.left, product.right))
+    return is_weighting or is_double(def_use, product.left) or all(are_small)
 
 
 def _multiplies_activations(def_use: DefUse, product: Product) -> bool:
@@ -267,7 +266,7 @@ def _are_activations(def_use: DefUse, operands: list[ast.expr]) -> bool:
     origins = (origin for operand in operands for origin in def_use.origins(operand, VIEWS | CASTS))
     if any(isinstance(origin, ast.Attribute) and origin.attr == "weight" for origin in origins):
         return False
-    return not any(found.learned or found.unit for found in map(def_use.context.precision, operands))
+    return not any(found.learned or found.is_unit for found in map(def_use.context.precision, operands))
 
 
 def _is_set_once(def_use: DefUse, operand: ast.expr) -> bool:

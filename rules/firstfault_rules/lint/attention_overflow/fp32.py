@@ -4,7 +4,6 @@ import ast
 from collections.abc import Sequence
 
 from firstfault_engine.analysis.def_use.bindings import Node
-from firstfault_engine.analysis.def_use.bounds import FP16_MAX
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.dependence import Use, dependence_on_dtype, uses_of
 from firstfault_engine.analysis.def_use.dtypes import dtype_sources
@@ -12,6 +11,7 @@ from firstfault_engine.analysis.def_use.helpers import Helper, all_callers
 from firstfault_engine.analysis.def_use.kinds import sets_dtype
 from firstfault_engine.analysis.def_use.operations import CASTS, PRODUCTS, Operation, literal
 from firstfault_engine.analysis.def_use.products import product_at
+from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_engine.fixes.rewriting.autocast_off import name_operands, without_autocast
 from firstfault_engine.fixes.rewriting.portability import user_of
 from firstfault_engine.fixes.rewriting.proof import cut_out

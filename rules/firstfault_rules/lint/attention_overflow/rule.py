@@ -37,7 +37,7 @@ def _fixes(context: Context, site: AttentionSite, meeting: list[AttentionSite]) 
 
 
 def _message(def_use: DefUse, site: AttentionSite) -> str:
-    message = "In fp16 these attention scores overflow past 65,504, and the softmax turns the Inf into NaN."
+    message = "In fp16 these attention scores can overflow: one beyond 65,504 is Inf, which the softmax turns into NaN."
     if site.helper is None and all(is_wide_already(def_use, side) for side in (site.product.left, site.product.right)):
         return f"{message} Autocast casts the upcast operands down again."
     if _has_sdpa_path(site):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from firstfault_engine.analysis.def_use.bindings import Node
-from firstfault_engine.analysis.def_use.bounds import FP16_MAX
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import stored_as
 from firstfault_engine.analysis.def_use.kinds import (
@@ -13,6 +12,7 @@ from firstfault_engine.analysis.def_use.kinds import (
     kind_of,
 )
 from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, PRODUCTS, VIEWS, Operation, literal
+from firstfault_engine.analysis.precision import FP16_MAX
 
 # Where each operation takes its value. These raise; the others below turn it into an infinity.
 FILLS = {

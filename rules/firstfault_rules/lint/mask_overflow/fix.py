@@ -3,7 +3,6 @@
 import ast
 import math
 
-from firstfault_engine.analysis.def_use.bounds import FP16_MAX
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import Helper, calls_of
 from firstfault_engine.analysis.def_use.kinds import (
@@ -12,6 +11,7 @@ from firstfault_engine.analysis.def_use.kinds import (
     shows_tensor,
 )
 from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS, Operation, literal
+from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_engine.fixes.rewriting.limits import bound_in_fp16
 from firstfault_engine.fixes.rewriting.portability import can_call_finfo, user_of
 from firstfault_engine.fixes.rewriting.proof import cut_out

@@ -3,7 +3,6 @@
 import ast
 import math
 
-from firstfault_engine.analysis.def_use.bounds import FP16_MAX
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import (
     is_wide,
@@ -11,6 +10,7 @@ from firstfault_engine.analysis.def_use.kinds import (
 )
 from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.precision import FP16_MAX
 
 _LARGEST_INDEX = 10**6  # a smaller positive whole number may well be meant for a tensor of integers
 

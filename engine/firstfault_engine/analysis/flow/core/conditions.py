@@ -19,6 +19,7 @@ from firstfault_engine.analysis.flow.core.values import (
     Value,
     join_all,
     options,
+    or_bf16_of,
 )
 
 _ORDERINGS: dict[type, Callable[[Any, Any], bool]] = {
@@ -60,7 +61,10 @@ def branch(state: State, test: Condition, then: Callable[[], Exit], otherwise: C
         return ("loop" if "loop" in endings else "return") if endings else "raise"
     state.frame.early_exits += [(ending, changes) for ending, changes, _ in outcomes if ending in endings]
     if len(through) == 2 and through[0][1] != through[1][1] and not state.running:
-        through = [outcome for outcome in through if outcome[1] != state.avoids_fp16_branches]
+        (kept, _), (left_out, _) = sorted(through, key=lambda outcome: outcome[1] == state.avoids_fp16_branches)
+        for slot in kept.keys() & left_out.keys():
+            kept[slot] = (*kept[slot][:2], or_bf16_of(kept[slot][2], left_out[slot][2]))
+        through = [(kept, True)]
         state.write(state.flags, "<chose a future>", Const(True))
         state.has_left_out_a_branch |= state.audit is not None
     state.merge([changes for changes, _ in through])

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from firstfault_engine.analysis.module import FunctionNode, Module
-from firstfault_engine.analysis.precision import NO_FACTS, RISK, DTypeName, Facts, Origin, Place, bf16_origin, either_origin, join_facts
+from firstfault_engine.analysis.precision import (
+    NO_FACTS,
+    RISK,
+    DTypeName,
+    Facts,
+    Origin,
+    Place,
+    bf16_origin,
+    either_origin,
+    join_facts,
+)
 from firstfault_engine.analysis.ranges import MASK as ZERO_OR_ONE
 from firstfault_engine.analysis.ranges import exactly
 
@@ -89,6 +99,7 @@ class Unknown:
     name: str = ""
     attributes: dict[Any, "Value"] = field(default_factory=dict)
     is_installed: bool = False  # an installed package made it, so it is none of the project's models
+    facts: Facts = NO_FACTS  # if it is a tensor
 
 
 @dataclass(eq=False, slots=True)
@@ -268,8 +279,19 @@ def _merge(one: Value, other: Value, is_nested: bool) -> Value | None:
             switches = tuple(dict.fromkeys(one.switches + other.switches))
             return ListValue([join(a, b, is_nested=True) for a, b in pairs], one.exact and other.exact, switches)
     if type(one) is Unknown and type(other) is Unknown:
-        return Unknown(is_installed=one.is_installed and other.is_installed)
+        return Unknown(is_installed=one.is_installed and other.is_installed, facts=join_facts(one.facts, other.facts))
     return None
+
+
+def _origin_of_either(worst: Tensor | DType, other: Tensor | DType) -> Origin | None:
+    return either_origin(worst.dtype, worst.origin, bf16_origin(other.dtype, other.origin))
+
+
+def or_bf16_of(value: Value, other: Value) -> Value:
+    """Returns a value in fp16 that also says that it can be bf16, if the other is."""
+    if isinstance(value, Tensor | DType) and isinstance(other, Tensor | DType) and value.dtype == "fp16":
+        return value._replace(origin=_origin_of_either(value, other))
+    return value
 
 
 def _varies(one: Tensor | DType, other: Tensor | DType) -> bool:

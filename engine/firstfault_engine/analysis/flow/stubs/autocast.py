@@ -20,12 +20,7 @@ from firstfault_engine.analysis.flow.core.values import (
 )
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
 from firstfault_engine.analysis.operator_table import OPERATORS, Policy
-from firstfault_engine.analysis.precision import RISK, WIDE, OriginKind
-
-
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from firstfault_engine.analysis.precision import RISK, WIDE, OriginKind, bf16_origin, either_origin
 
 _PAUSED = "<the autocast that was switched off by hand>"
 
@@ -102,7 +97,10 @@ def _default_key(device: str | None) -> str:
 def switch_on(state: State, dtype: DType, node: ast.expr | None, kind: OriginKind = "setting") -> Autocast:
     if dtype.dtype != "fp16":
         state.mention(dtype.dtype)
-        return Autocast(None if dtype.dtype in WIDE else dtype.dtype)
+        chosen = bf16_origin(dtype.dtype, dtype.origin)
+        is_bf16 = dtype.dtype == "bf16" or chosen is not None
+        origin = state.bf16_origin(kind, node, "bf16 autocast is switched on here", chosen) if is_bf16 else None
+        return Autocast(None if dtype.dtype in WIDE else dtype.dtype, origin)
     return Autocast("fp16", state.origin(kind, node, "fp16 autocast is switched on here", dtype.origin))
 
 
@@ -132,4 +130,7 @@ def _inside(current: Autocast | None, manager: Autocast | None) -> Autocast | No
 
 def riskiest(states: list[Autocast | None]) -> Autocast | None:
     worst = max(states, key=lambda state: RISK[state.dtype] if state and state.dtype else -1)
+    for other in states:
+        if worst and other and other is not worst and (bf16 := bf16_origin(other.dtype, other.origin)):
+            worst = worst._replace(origin=either_origin(worst.dtype or "unknown", worst.origin, bf16))
     return worst._replace(certain=False) if worst and None in states else worst

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     HALVED,
+    INTEGERS,
     LAYERS,
     MASTER_WEIGHTS,
     WEIGHTS,
@@ -22,12 +23,12 @@ from firstfault_engine.analysis.flow.core.values import (
     options,
     weights_of,
 )
+from firstfault_engine.analysis.flow.stubs.arithmetic import fits_fp16
 from firstfault_engine.analysis.flow.stubs.dtypes import DTYPES, as_dtype
-from firstfault_engine.analysis.precision import WIDE, Origin, OriginKind
+from firstfault_engine.analysis.operator_table import CASTS, INTEGER_CASTS
+from firstfault_engine.analysis.precision import NARROW, WIDE, Origin, OriginKind, Rounding, bf16_origin
 
-CAST_METHODS = frozenset(
-    {"to", "type", "type_as", "half", "float", "double", "bfloat16", "long", "int", "short", "bool", "byte"}
-)
+CAST_METHODS = CASTS | INTEGER_CASTS
 
 
 def requested_dtype(state: State, name: str, call: Call) -> DType | None:
@@ -50,27 +51,27 @@ def _is_dtype(value: Value) -> bool:
 
 def cast_tensor(state: State, tensor: Tensor, dtype: DType, node: ast.expr | None) -> Tensor:
     if dtype.dtype == "other":
-        return Tensor("other", bounded=True)
+        return INTEGERS
     tensor = tensor._replace(varies=dtype.varies)
     if dtype.dtype != "fp16":
         state.mention(dtype.dtype)
-        return tensor._replace(dtype=dtype.dtype, origin=None, stored=False, owner=None, guessed=False)
+        bf16 = _bf16_cast(state, "tensor", dtype, node)
+        return tensor._replace(dtype=dtype.dtype, origin=bf16, stored=False, owner=None, guessed=False)
     follows_another = dtype.origin is not None and dtype.origin.kind != "dtype"
-    if follows_another and (state.running or tensor.origin or tensor.product):
+    if follows_another and (state.running or (tensor.origin and not tensor.origin.is_bf16) or tensor.product):
         # A cast back to the dtype of something else brings in no fp16 of its own.
         return tensor._replace(dtype="fp16", origin=dtype.origin, stored=False, owner=None, guessed=False)
     origin = cast_origin(state, "tensor", dtype, node)
     state.frame.has_cast = True
-    loses_nothing = tensor.bounded or (tensor.dtype == "fp16" and not tensor.casts)
+    loses_nothing = fits_fp16(tensor) or (tensor.dtype == "fp16" and not tensor.casts)
     casts = frozenset() if loses_nothing else tensor.casts | {origin}
     return Tensor(
         "fp16",
         origin,
         casts,
         tensor.unscaled,
-        tensor.role,
+        tensor.facts,
         tensor.learned,
-        bounded=tensor.bounded,
         scalar=tensor.scalar,
         varies=dtype.varies,
     )
@@ -83,18 +84,31 @@ def cast_origin(state: State, kind: OriginKind, dtype: DType, node: ast.expr | N
     return state.origin(kind, node, f"{subject} to fp16 here", dtype.origin)
 
 
+def _bf16_cast(state: State, kind: OriginKind, dtype: DType, node: ast.expr | None) -> Origin | None:
+    """Returns the origin of a cast to a dtype that is not fp16, if it can be bf16."""
+    chosen = bf16_origin(dtype.dtype, dtype.origin)
+    if chosen and chosen.kind != "dtype":  # it follows the dtype of something else
+        return chosen
+    if chosen is None and dtype.dtype != "bf16":
+        return None
+    subject = "cast" if kind == "tensor" else "the model is cast"
+    return state.bf16_origin(kind, node, f"{subject} to bf16 here", chosen)
+
+
 def cast_module(
     state: State, module: Instance, dtype: DType, node: ast.expr | None, kind: OriginKind = "module"
 ) -> None:
     if dtype.dtype == "other":
         return
     is_half = dtype.dtype == "fp16"
-    weights = DType(dtype.dtype, cast_origin(state, kind, dtype, node) if is_half else None, varies=dtype.varies)
+    origin = (cast_origin if is_half else _bf16_cast)(state, kind, dtype, node)
+    weights = DType(dtype.dtype, origin, varies=dtype.varies)
     state.mention(dtype.dtype)
     awaits_call = is_half or (dtype.dtype == "bf16" and state.audit is not None)
     if awaits_call:
         state.halved.append(module)
-    if is_half and (earlier := weights_of(module).origin):  # it would take over if this cast alone were removed
+    if is_half and (earlier := weights_of(module).origin) and not earlier.is_bf16:
+        # It would take over if this cast alone were removed.
         state.recording.sources.add(earlier)
     state.results_of_modules.clear()
     for part in descendants(module):
@@ -107,6 +121,9 @@ def cast_module(
             tensor = as_tensor(value) if type(value) is not ListValue or name == LAYERS else None
             if tensor and tensor.stored and tensor.dtype != "other":
                 converted = tensor._replace(dtype=weights.dtype, origin=weights.origin, varies=weights.varies)
+                if origin and weights.dtype in NARROW and tensor.dtype not in NARROW:
+                    rounded = Rounding(origin.place, weights.dtype, origin)
+                    converted = converted._replace(facts=tensor.facts._replace(rounded=rounded))
                 state.write(part.attributes, name, ListValue([converted], exact=False) if name == LAYERS else converted)
 
 

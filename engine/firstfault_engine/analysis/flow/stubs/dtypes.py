@@ -7,6 +7,7 @@ from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
     NONE,
+    NUMBER,
     Const,
     DType,
     Library,
@@ -17,7 +18,8 @@ from firstfault_engine.analysis.flow.core.values import (
 )
 from firstfault_engine.analysis.flow.stubs.command_line import ABSL_FLAGS, absl_flags
 from firstfault_engine.analysis.flow.stubs.configuration import configured
-from firstfault_engine.analysis.precision import DTypeName, Origin
+from firstfault_engine.analysis.precision import DTypeName, Facts, Limit, Origin
+from firstfault_engine.analysis.ranges import ANY, Range
 
 _NAMES: dict[DTypeName, str] = {
     "fp16": "float16 half fp16 HalfTensor",
@@ -31,6 +33,8 @@ HALF_WORDS = frozenset(
     {"fp16", "float16", "half", "torch.float16", "torch.half", "torch.HalfTensor", "torch.cuda.HalfTensor"}
     | {"16", "16-mixed", "16-true"}
 )
+# The small ones are taken to suit the tensor that they guard, so they are given the size that they have in fp16.
+_LIMITS = {"max": ANY, "min": ANY, **dict.fromkeys(("eps", "tiny", "smallest_normal"), Range(2**-14, 2**-7, "never"))}
 _NUMBERS = {"math.inf": math.inf, "torch.inf": math.inf, "numpy.inf": math.inf, "math.pi": math.pi, "math.e": math.e}
 
 
@@ -42,11 +46,22 @@ def library_value(state: State, name: str, node: ast.expr | None) -> Value:
     package, _, last = name.rpartition(".")
     if package == "torch" and last in DTYPES and last.islower():
         origin = state.origin("dtype", node, "fp16 is chosen here") if DTYPES[last] == "fp16" else None
+        if DTYPES[last] == "bf16":
+            origin = state.bf16_origin("dtype", node, "bf16 is chosen here")
         state.mention(DTYPES[last])
         return DType(DTYPES[last], origin, literal=True)
     if name == ABSL_FLAGS:
         return absl_flags(state)
     return Const(_NUMBERS[name]) if name in _NUMBERS else Library(name)
+
+
+def limits_of(state: State, dtype: DTypeName, node: ast.expr | None) -> dict[str, Value]:
+    """Returns the numbers of `finfo`, each of which says what dtype it is taken from."""
+    place = state.place(node)
+    return {
+        name: NUMBER._replace(facts=Facts(bounds, (), limit=Limit(name, dtype, place)))
+        for name, bounds in _LIMITS.items()
+    }
 
 
 def as_dtype(state: State, value: Value | None, node: ast.expr | None) -> DType | None:
@@ -75,7 +90,8 @@ def _one_dtype(state: State, value: Value, node: ast.expr | None) -> DType:
     name = value.name if type(value) is Library else value.value if type(value) is Const else ""
     dtype = DTYPES.get(str(name).rpartition(".")[2], "unknown")
     if dtype != "fp16":
-        return DType(dtype, literal=dtype != "unknown")
+        chosen = state.bf16_origin("dtype", node, "bf16 is chosen here") if dtype == "bf16" else None
+        return DType(dtype, chosen, literal=dtype != "unknown")
     origin = state.origin("dtype", node, "fp16 is chosen here")
     if type(value) is Const and value.place:
         origin = Origin("dtype", value.place, origin.message)

@@ -235,7 +235,7 @@ def _set_trainer_precision(state: State, trainer: Instance, call: Call) -> None:
         if mixed:
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, mixed, call.node))
         elif switched_on(state, setting("bf16"), None):
-            _keep_riskiest(trainer, AUTOCAST, Autocast("bf16"))
+            _keep_riskiest(trainer, AUTOCAST, switch_on(state, DType("bf16"), call.node))
         elif launched := as_dtype(state, join_all([NONE, *_launched_in_fp16(state)]), call.node):
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, launched, call.node))
         elif is_from_command_line:

@@ -58,7 +58,7 @@ from firstfault_engine.analysis.flow.stubs.demands import (
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
 from firstfault_engine.analysis.flow.stubs.tensors import compute, note_use, note_work, under_autocast, unknown_result
 from firstfault_engine.analysis.operator_table import LAYER_FUNCTIONS, OPERATORS, RANGE_DEPENDS_ON_OPTIONS, SAVERS
-from firstfault_engine.analysis.precision import NARROW, WIDE
+from firstfault_engine.analysis.precision import NARROW, NO_FACTS, WIDE
 
 HALVES_ITSELF = "convert_to_fp16"  # the method of OpenAI's diffusion models, and of the many that derive from them
 MAX_LOCAL_MODULE_DEPTH = 2  # with no caller in view, deeper submodules are taken to keep their input's dtype

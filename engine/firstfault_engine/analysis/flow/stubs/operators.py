@@ -40,7 +40,6 @@ from firstfault_engine.analysis.flow.stubs.configuration import ENVIRONMENT, env
 from firstfault_engine.analysis.flow.stubs.demands import Argument, note_operator
 from firstfault_engine.analysis.flow.stubs.reflection import named_in
 from firstfault_engine.analysis.flow.stubs.tensors import compute
-from firstfault_engine.analysis.precision import NO_FACTS
 
 _SMALLEST_LOSS_SCALE = 64
 
@@ -59,7 +58,9 @@ _OPERATORS: dict[type, tuple[str, Callable[[Any, Any], Any] | None]] = {
 }
 
 
-def binary(state: State, kind: ast.operator, left: Value, right: Value, node: ast.expr, is_in_place: bool = False) -> Value:
+def binary(
+    state: State, kind: ast.operator, left: Value, right: Value, node: ast.expr, is_in_place: bool = False
+) -> Value:
     name, on_numbers = _OPERATORS.get(type(kind), ("bitwise", None))
     if type(left) is ListValue or type(right) is ListValue:
         return _on_lists(name, left, right)
@@ -171,6 +172,8 @@ def subscript(state: State, container: Value, key: Value, is_slice: bool = False
     if type(container) is Library and container.name.startswith("typing."):
         return container
     item = Unknown(is_installed=type(container) is Library or (type(container) is Unknown and container.is_installed))
+    if type(container) is Unknown:
+        item.facts = indexed(container.facts, key, is_slice)
     if state.audit and type(container) is Library:  # such as an activation from a table of them
         state.audit.makers[item] = container.name
     return item

@@ -16,7 +16,7 @@ from firstfault_engine.analysis.flow.core.values import (
     DType,
     ListValue,
     Method,
-    NormStep,
+    Plain,
     Tensor,
     Unknown,
     Value,
@@ -25,34 +25,38 @@ from firstfault_engine.analysis.flow.core.values import (
     options,
     weights_of,
 )
-from firstfault_engine.analysis.flow.stubs.autocast import names, policy_of
+from firstfault_engine.analysis.flow.stubs.arithmetic import fits_fp16, with_facts
+from firstfault_engine.analysis.flow.stubs.autocast import policy_of
 from firstfault_engine.analysis.flow.stubs.casts import CAST_METHODS, cast_tensor, requested_dtype
 from firstfault_engine.analysis.flow.stubs.demands import note_call
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
-from firstfault_engine.analysis.operator_table import OPERATORS
-from firstfault_engine.analysis.precision import NARROW, WIDE, CallSite, LayerUse, Place
-
-VIEWS = names(
-    "view reshape transpose permute contiguous flatten unflatten squeeze unsqueeze expand expand_as view_as reshape_as "
-    "t chunk split unbind tensor_split narrow select gather index_select repeat repeat_interleave tile movedim "
-    "moveaxis swapaxes swapdims flip roll clone detach cpu cuda pin_memory rearrange unfold requires_grad eval train "
-    "dropout pad neg abs tril triu broadcast_to"
+from firstfault_engine.analysis.operator_table import (
+    COPIES,
+    COPYING_FACTORIES,
+    FACTORIES,
+    MULTIPLIES,
+    NORMS,
+    OPERATORS,
+    PARTS,
+    RANGES,
+    REDUCTIONS,
+    SYNONYMS,
+    VIEWS,
+    names,
 )
-PRODUCTS = frozenset(name for name, operator in OPERATORS.items() if operator.role == "multiplies") | {"tensordot"}
+from firstfault_engine.analysis.precision import NARROW, NO_FACTS, WIDE, CallSite, LayerUse, Place
+
+_LIKE_THEIR_INPUT = VIEWS | PARTS | COPIES | names("dropout neg abs")  # in all but their facts
+_PRODUCTS = MULTIPLIES - {"dot"}
 _KEEP_FIRST_DTYPE, _INTEGER_RESULTS, _PLAIN_RESULTS = (
     frozenset(name for name, operator in OPERATORS.items() if operator.result == result)
     for result in ("first", "integers", "plain")
 )
-_NORMS = names("layer_norm rms_norm group_norm batch_norm instance_norm")
-_BOUNDED = names("softmax log_softmax sigmoid tanh sin cos clamp clip clamp_max nan_to_num normalize sign hardtanh")
-_FACTORIES = names("zeros ones empty full rand randn eye linspace logspace normal Tensor empty_strided")
-_COPYING_FACTORIES = names("tensor as_tensor asarray arange scalar_tensor")
 _OF_A_HALF = {"element_size": Const(2), "is_floating_point": Const(True)}  # code asks these before it upcasts
-_REDUCTIONS = names("sum mean max min amax amin norm vector_norm var std")
 OPERATIONS = (
-    VIEWS | PRODUCTS | CAST_METHODS | _KEEP_FIRST_DTYPE | _BOUNDED | _INTEGER_RESULTS | _REDUCTIONS
-    | names("size pow square sqrt rsqrt exp log mul div add sub backward numpy")
-) - {"put"}  # fmt: skip
+    _LIKE_THEIR_INPUT | _PRODUCTS | CAST_METHODS | _KEEP_FIRST_DTYPE | _INTEGER_RESULTS | REDUCTIONS | RANGES.keys()
+    | SYNONYMS.keys() | names("size clamp nan_to_num hardtanh cumsum backward numpy")
+) - names("put sort topk dist")  # fmt: skip
 
 
 def tensor_attribute(state: State, tensor: Tensor, name: str) -> Value:
@@ -64,29 +68,39 @@ def tensor_attribute(state: State, tensor: Tensor, name: str) -> Value:
         return NUMBER
     if state.audit and name in OPERATORS and not tensor.guessed:
         return Method(tensor, name)
+    if name in ("T", "mT"):
+        return with_facts(state, name, Call(None, [tensor]), tensor)
     if name == "indices":
         return INTEGERS
-    return (
-        tensor if tensor.guessed or name in ("T", "mT", "H", "mH", "data", "real", "values", "grad") else Unknown(name)
-    )
+    if name in ("data", "real", "values"):
+        return tensor
+    return tensor._replace(facts=NO_FACTS) if tensor.guessed or name in ("H", "mH", "grad") else Unknown(name)
 
 
 def operate(state: State, name: str, call: Call) -> Value:
     """Models a function of torch, or a tensor's method with the tensor as its first argument."""
     is_in_place = name.endswith("_")
     name = name.rstrip("_")
+    result = _operate(state, name, call, is_in_place)
+    if type(result) is not Tensor:
+        return result
+    result = with_facts(state, name, call, result, is_in_place)
+    return result._replace(casts=frozenset()) if result.casts and fits_fp16(result) else result
+
+
+def _operate(state: State, name: str, call: Call, is_in_place: bool) -> Value:
     first = call.get(0, "input", "tensor")
     subject = as_tensor(first) or UNKNOWN_TENSOR
     if (
         state.audit
         and (call.args or first)
         and name not in CAST_METHODS
-        and (name in OPERATORS or name not in _FACTORIES)
+        and (name in OPERATORS or name not in FACTORIES)
     ):
         note_call(state, name, call, is_in_place)
     if name == "pad" and constants(call.get(2, "mode")) in (["reflect"], ["replicate"]):
         return under_autocast(state, "reflection_pad", subject)
-    if name in VIEWS:
+    if SYNONYMS.get(name, name) in _LIKE_THEIR_INPUT:
         return subject._replace(unscaled=None) if name == "detach" else subject
     if name in CAST_METHODS:
         dtype = requested_dtype(state, name, call._replace(args=call.args[1:]))
@@ -107,10 +121,10 @@ def operate(state: State, name: str, call: Call) -> Value:
         return NONE
     if name == "normal" and as_tensor(first):
         return Tensor(subject.dtype, subject.origin, varies=subject.varies)
-    if name in _FACTORIES or name in _COPYING_FACTORIES or name.endswith("_like") or name.startswith("new"):
+    if name in FACTORIES or name in COPYING_FACTORIES or name.endswith("_like") or name.startswith("new"):
         return _make(state, name, call, subject)
     if name in ("topk", "sort"):
-        return ListValue([subject, INTEGERS])
+        return ListValue([with_facts(state, name, call, subject), INTEGERS])
     given = [*call.args, *(value for key, value in call.keywords.items() if key not in ("dtype", "out"))]
     if name == "embedding":
         given = given[1:2]
@@ -119,9 +133,9 @@ def operate(state: State, name: str, call: Call) -> Value:
     written = subject if is_in_place else as_tensor(call.get(None, "out"))
     leader = written or (subject if name in _KEEP_FIRST_DTYPE else None)
     result = compute(state, name, given, call.node, leader, is_in_place=written is not None)
-    if name in _REDUCTIONS and len(call.args) + len(call.keywords.keys() - {"p", "ord", "dtype", "unbiased"}) == 1:
+    if name in REDUCTIONS and len(call.args) + len(call.keywords.keys() - {"p", "ord", "dtype", "unbiased"}) == 1:
         result = result._replace(scalar=True)
-    elif name in _REDUCTIONS and state.audit and "keepdim" not in call.keywords:
+    elif name in REDUCTIONS and state.audit and "keepdim" not in call.keywords:
         result = result._replace(lost_an_axis=True)
     stated = as_dtype(state, call.get(2 if name == "softmax" else None, "dtype"), call.node)
     if stated and stated.dtype != result.dtype:
@@ -147,18 +161,14 @@ def compute(
         result = result._replace(dtype=leader.dtype, origin=leader.origin, varies=leader.varies)
     for operand in operands:
         state.recording.sources.update(operand.casts)
-    is_layer = name in PRODUCTS or name in _NORMS or name == "embedding" or name.endswith(("_loss", "entropy"))
+    is_layer = name in _PRODUCTS or name in NORMS or name == "embedding" or name.endswith(("_loss", "entropy"))
     if is_layer:
-        if name in _NORMS and operands and not (leader or operands[0]).bounded:
+        if name in NORMS and operands and not fits_fp16(leader or operands[0]):
             note_use(state, f"torch.nn.functional.{name}", None, node, leader or operands[0], operands[-1])
         note_work(state, operands, node)
         if name in OPERATORS and OPERATORS[name].cuda == "refused":
             state.recording.refusals.add(state.site(node))
-        result = result._replace(casts=frozenset(), product=name in PRODUCTS)
-    elif name in _BOUNDED and not (name == "clamp" and len(given) < 3):
-        result = result._replace(casts=frozenset(), bounded=True)
-    if role := _role(name, operands, len(given)):
-        result = result._replace(role=role)
+        result = result._replace(casts=frozenset(), product=name in _PRODUCTS)
     if state.audit and (name == "dot" or name.endswith(("_loss", "entropy"))) and Const("none") not in given:
         result = result._replace(scalar=True)
     if policy_of(state.autocast, name) == "widest" and leader and not is_in_place:
@@ -174,12 +184,13 @@ def under_autocast(state: State, name: str, result: Tensor) -> Tensor:
         return result
     if policy in ("lower", "lowered inside"):
         result = result._replace(varies=not autocast.certain)
-        if autocast.origin:
+        if autocast.dtype == "fp16" and autocast.origin:
             state.recording.sources.add(autocast.origin)
             unscaled = autocast.origin if autocast.origin.kind == "autocast" and state.records_gradients else None
             return result._replace(dtype="fp16", origin=autocast.origin, unscaled=unscaled)
-        return result if result.dtype == "fp16" and not autocast.certain else result._replace(dtype=autocast.dtype)
-    is_own_doing = autocast.certain or result.origin is autocast.origin
+        is_kept = result.dtype == "fp16" and not autocast.certain
+        return result if is_kept else result._replace(dtype=autocast.dtype, origin=autocast.origin)
+    is_own_doing = autocast.certain or result.origin is autocast.origin or "fp16" not in (result.dtype, autocast.dtype)
     if is_own_doing and result.dtype != "other" and policy != "widest":
         varies = policy == "mostly fp32" and (result.varies or result.dtype != "fp32")
         return result._replace(dtype="fp32", origin=None, varies=varies)
@@ -200,7 +211,7 @@ def promote(operands: Sequence[Tensor], given: Sequence[Value]) -> Tensor:
             only.origin,
             casts,
             only.unscaled,
-            "",
+            NO_FACTS,
             only.learned,
             product,
             scalar=only.scalar,
@@ -231,23 +242,6 @@ def _may_differ(operands: Sequence[Tensor], leader: Tensor) -> bool:
     return (leader.dtype, False) not in doubts if leader.dtype in WIDE else any(doubt for _, doubt in doubts)
 
 
-def _role(name: str, operands: Sequence[Tensor], count: int) -> NormStep:
-    if name == "normalize":
-        return "unit"
-    if name in ("norm", "vector_norm"):
-        return "length"
-    if name == "sum":
-        return "sum"
-    roles = [tensor.role for tensor in operands if not (tensor.learned and not tensor.role) and not tensor.scalar]
-    if name in ("sqrt", "rsqrt"):
-        return ("length" if name == "sqrt" else "inverse length") if roles == ["sum"] else ""
-    if (name == "div" and roles[-1:] == ["length"] and count > 1) or (name == "mul" and "inverse length" in roles):
-        return "unit"
-    if len(roles) == 1 and name in ("mul", "div", "add", "clamp", "clamp_min", "max", "maximum"):
-        return "" if name == "add" and roles == ["unit"] else roles[0]
-    return "unit" if name in ("cat", "stack", "concat") and set(roles) == {"unit"} else ""
-
-
 def _tensors(values: Iterable[Value]) -> Iterable[Tensor]:
     for value in values:
         for item in value.items if type(value) is ListValue else (value,):
@@ -258,7 +252,9 @@ def _tensors(values: Iterable[Value]) -> Iterable[Tensor]:
 def _make(state: State, name: str, call: Call, model: Tensor) -> Tensor:
     dtype = as_dtype(state, call.get(None, "dtype"), call.node)
     data = call.get(0, "data") or NONE
-    is_scalar = name in ("tensor", "as_tensor", "scalar_tensor") and (type(data) is Const or data == NUMBER)
+    is_scalar = name in ("tensor", "as_tensor", "scalar_tensor") and (
+        type(data) is Const or (type(data) is Plain and data.what == NUMBER.what)
+    )
     is_random = name.startswith("rand") or name == "normal"
     if dtype is not None:
         made = cast_tensor(state, Tensor("fp32", scalar=is_scalar), dtype, call.node)
@@ -266,11 +262,11 @@ def _make(state: State, name: str, call: Call, model: Tensor) -> Tensor:
             state.recording.sources.update(made.casts)
             return made._replace(casts=frozenset())  # zeros, ones and ranges hold no Inf
         return made
-    if name.endswith("_like") or name.startswith("new") or (name in _COPYING_FACTORIES and type(data) is Tensor):
+    if name.endswith("_like") or name.startswith("new") or (name in COPYING_FACTORIES and type(data) is Tensor):
         return Tensor(model.dtype, model.origin, varies=model.varies)
     default = state.process[WEIGHTS]
     assert type(default) is DType
-    if name in _COPYING_FACTORIES and not (default.dtype == "fp16" and name == "tensor" and data == NUMBER):
+    if name in COPYING_FACTORIES and not (default.dtype == "fp16" and name == "tensor" and data == NUMBER):
         numbers = list(call.args) if name == "arange" and call.args else [data]
         while type(numbers[0]) is ListValue and numbers[0].items:
             state.spend()
@@ -280,7 +276,7 @@ def _make(state: State, name: str, call: Call, model: Tensor) -> Tensor:
             return Tensor("other" if is_whole else "unknown", scalar=is_scalar)
     if is_random and not state.running and state.supposed_weights and state.supposed_weights.origin:
         default = state.supposed_weights
-    if is_random and default.origin and default.origin.kind == "default":
+    if is_random and default.dtype == "fp16" and default.origin and default.origin.kind == "default":
         return Tensor("fp16", default.origin, frozenset({default.origin}))
     return Tensor(default.dtype, default.origin, scalar=is_scalar)
 

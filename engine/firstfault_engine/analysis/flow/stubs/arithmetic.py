@@ -1,0 +1,354 @@
+"""Works out the facts of an operation's result from those of its operands, and records the operation."""
+
+import ast
+from collections.abc import Sequence
+from functools import reduce
+
+from firstfault_engine.analysis import axes, ranges
+from firstfault_engine.analysis import operator_table as table
+from firstfault_engine.analysis.axes import ANY_AXES, Axes, Terms
+from firstfault_engine.analysis.flow.core.recording import Evaluated
+from firstfault_engine.analysis.flow.core.state import Call, State
+from firstfault_engine.analysis.flow.core.values import (
+    NONE,
+    Const,
+    ListValue,
+    Plain,
+    Tensor,
+    Unknown,
+    Value,
+    as_tensor,
+    facts_of,
+    seen_as_tensor,
+)
+from firstfault_engine.analysis.flow.stubs import shapes
+from firstfault_engine.analysis.flow.stubs.meanings import meaning_after
+from firstfault_engine.analysis.module import span_of
+from firstfault_engine.analysis.precision import (
+    FP16_MAX,
+    NARROW,
+    NO_FACTS,
+    ROUNDS_TO_ZERO,
+    Facts,
+    Guard,
+    NormStep,
+    Rounding,
+)
+from firstfault_engine.analysis.ranges import ANY, Range
+
+FITS_FP16 = Range(-FP16_MAX, FP16_MAX)
+_MAX_EVALUATIONS = 8  # kept of one operation; beyond them, only another dtype is news
+_MAX_LITERALS = 64
+_KEEP_A_GUARD = frozenset({"sqrt", "abs", "neg", "pow", "square", "mul", "div", "sum", "mean", "cat", "stack"})
+_KEEP_A_STEP = table.names("mul div add clamp clamp_min max maximum neg abs dropout pad tril triu topk sort")
+_NORMS = ("norm", "vector_norm")
+_MOVES = (table.VIEWS | table.PARTS | table.COPIES) - {"pad", "tril", "triu"}
+_ADDENDS = ("addmm", "baddbmm", "addbmm", "addmv")
+
+
+def with_facts(state: State, name: str, call: Call, result: Tensor, is_in_place: bool = False) -> Tensor:
+    """Returns the result of an operation with its facts. The call has the tensor as its first argument."""
+    if state.audit:
+        return result
+    name = table.SYNONYMS.get(name, name)
+    if name in _MOVES:
+        facts = facts_of(call.get(0, "input", "tensor"))
+        moved = shapes.after_view(name, call, facts.axes)
+        facts = facts if moved == facts.axes else facts._replace(axes=moved)
+        return result if facts is result.facts else result._replace(facts=facts)
+    if name in ("max", "min") and isinstance(call.get(1, "other"), Tensor | Unknown) and len(call.args) < 3:
+        name += "imum"
+    values = _operands(name, call)
+    if name in table.CASTS or name in table.INTEGER_CASTS:
+        name, facts = "cast", _after_cast(state, name, call, values[0], result)
+    elif (
+        name in table.FACTORIES or name in table.COPYING_FACTORIES or name.endswith("_like") or name.startswith("new_")
+    ):
+        facts = _rounded(state, _made(state, name, call), call.node, result)
+    else:
+        facts = _computed(state, name, call, values, result)
+    result = result._replace(facts=in_dtype(facts, result))
+    if call.node is not None:
+        _record(state, name, call.node, values, result, is_in_place)
+    return result
+
+
+def fits_fp16(tensor: Tensor) -> bool:
+    return tensor.facts.range.is_within(FP16_MAX)
+
+
+def in_dtype(facts: Facts, tensor: Tensor) -> Facts:
+    """Returns the facts once the value is stored in the tensor's dtype, where a tiny lower bound may be 0."""
+    if not 0 < facts.range.low <= ROUNDS_TO_ZERO and facts.guard is None:
+        return facts
+    guard = facts.guard
+    if tensor.dtype not in ("fp16", "unknown") or facts.range.low > ROUNDS_TO_ZERO:
+        return facts
+    if guard and guard.dtype != "fp16":
+        guard = guard._replace(dtype=tensor.dtype, origin=tensor.origin if tensor.dtype == "fp16" else None)
+    if facts.range.low <= 0:
+        return facts._replace(guard=guard)
+    return facts._replace(range=facts.range._replace(low=0, zero=guard.zero if guard else "underflow"), guard=guard)
+
+
+def _operands(name: str, call: Call) -> list[Value]:
+    """Returns the arguments that are computed with, in the order that `Evaluation.operands` documents."""
+    first = call.get(0, "input", "tensor", "tensors", "condition") or NONE
+    if name in table.JOINS:
+        return list(first.items[:_MAX_LITERALS]) or [NONE] if type(first) is ListValue else [first]
+    if name == "einsum":
+        rest = call.args[1:]
+        return list(rest[0].items if len(rest) == 1 and type(rest[0]) is ListValue else rest) or [NONE]
+    if name in ("clamp", "hardtanh"):
+        low, high = (Const(-1.0), Const(1.0)) if name == "hardtanh" else (NONE, NONE)
+        return [first, call.get(1, "min", "min_val") or low, call.get(2, "max", "max_val") or high]
+    if name == "where":
+        return [call.get(1, "input") or NONE, call.get(2, "other") or NONE]
+    if name in table.FILLS:
+        return [first, call.get(table.FILLS[name], "value", "fill_value") or NONE]
+    if name in table.BINARY or name in table.MULTIPLIES:
+        second = call.get(1, "other", "exponent", "min", "max", "mat2", "weight", "vec2") or NONE
+        return [first, second, *call.args[2:3]] if name in _ADDENDS else [first, second]
+    return [first]
+
+
+def _computed(state: State, name: str, call: Call, values: list[Value], result: Tensor) -> Facts:
+    operands = [facts_of(value) for value in values]
+    first = operands[0]
+    shape, terms = _axes(name, call, operands)
+    given = [each.range for each in operands]
+    bounds = _range(name, call, values, given, terms, result)
+    if any(each.is_sample for each in given):
+        # Bounds that hold for any data are worth more than those of the data at hand.
+        general = _range(name, call, values, [ANY if each.is_sample else each for each in given], terms, result)
+        bounds = general if general.size <= FP16_MAX else bounds._replace(is_sample=True)
+    is_whole_softmax = first.made_by == "softmax" and terms is not None and terms.over != "all elements"
+    if name == "sum" and is_whole_softmax:
+        bounds = bounds._replace(zero="never")
+    elif name == "div" and operands[-1].exceeds and operands[-1].exceeds == _name_of_operand(call.node):
+        bounds = ranges.UNIT
+    are_numbers = [type(value) in (Const, Plain) or (type(value) is Tensor and value.scalar) for value in values]
+    meaning, is_scaled = meaning_after(name, operands, are_numbers)
+    place = state.place(call.node)
+    facts = Facts(
+        bounds,
+        shape,
+        "mask" if name in table.COMPARISONS else name,
+        place,
+        terms,
+        meaning,
+        is_scaled,
+        next((each.rounded for each in operands if each.meaning and each.rounded), None) if meaning else None,
+        _guard(state, name, call, operands),
+        _norm_step(name, values),
+        _exceeds(name, call, operands),
+    )
+    return _rounded(state, facts, call.node, result) if meaning and result.dtype in NARROW else facts
+
+
+def _range(
+    name: str, call: Call, values: list[Value], given: list[Range], terms: Terms | None, result: Tensor
+) -> Range:
+    first, count = given[0], terms.number if terms else None
+    if name in table.JOINS or name == "where" or name in table.FILLS:
+        return given[-1] if name == "fill" else reduce(ranges.hull, given)
+    if name in ("clamp", "hardtanh"):
+        # A limit that is worked out at run time is taken to be chosen to fit.
+        low, high = (FITS_FP16 if each == ANY else each for each in given[1:])
+        first = first if values[1] == NONE else ranges.maximum(first, low)
+        return first if values[2] == NONE else ranges.minimum(first, high)
+    if name in ("sum", "nansum"):
+        return ranges.total(first, count)
+    if name == "cumsum":
+        return ranges.hull(first, ranges.total(first, count))
+    if name == "prod":
+        return ranges.product(first, count)
+    if name == "mul" and values[0] is values[1] and _has_twin_operands(call.node):
+        return ranges.square(first)
+    if name in table.CONTRACTIONS or name == "outer":
+        return ranges.total(reduce(ranges.mul, given), 1 if name == "outer" else count)
+    if name == "nan_to_num":
+        return FITS_FP16 if result.dtype in ("fp16", "unknown") else ANY
+    if name == "embedding":
+        return FITS_FP16  # weights are finite in the dtype that they are used in
+    if name == "pad" and (fill := call.get(3, "value")):
+        return ranges.hull(first, facts_of(fill).range)
+    rule = table.RANGES.get(name)
+    has_options = len(call.args) + len(call.keywords.keys() - {"inplace"}) > len(given)
+    return ANY if rule is None or (has_options and name in table.RANGE_DEPENDS_ON_OPTIONS) else rule(*given)
+
+
+def _axes(name: str, call: Call, operands: Sequence[Facts]) -> tuple[Axes, Terms | None]:
+    first = operands[0].axes
+    if name in table.REDUCTIONS:
+        return shapes.after_reduction(name, call, first)
+    if name in table.SOFTMAXES or name == "cumsum":
+        return first, shapes.after_reduction(name, call, first)[1]
+    if name in ("matmul", "mm", "bmm", *_ADDENDS[:2]) and len(operands) > 1:
+        return axes.multiplied(operands[-2].axes, operands[-1].axes)
+    if name == "einsum":
+        equation = call.get(0)
+        text = equation.value if type(equation) is Const and type(equation.value) is str else ""
+        return axes.contracted(text, [each.axes for each in operands])
+    if name == "outer":
+        return (axes.axis_at(first, -1), axes.axis_at(operands[1].axes, -1)), axes.terms_along(1)
+    if name == "linear":
+        return axes.FEATURES, axes.terms_along("features")
+    if name in ("conv2d", "conv_transpose2d") or (name == "interpolate" and len(first) == len(axes.IMAGE)):
+        return axes.IMAGE, None
+    if name in table.ELEMENTWISE:
+        return reduce(axes.broadcast, (each.axes for each in operands)), None
+    return ANY_AXES, None
+
+
+def _guard(state: State, name: str, call: Call, operands: Sequence[Facts]) -> Guard | None:
+    if name in ("add", "clamp", "clamp_min", "maximum") and len(operands) > 1:
+        for guarded, floor in (operands[:2], operands[1::-1]):
+            if 0 < floor.range.high <= ROUNDS_TO_ZERO and guarded.range.low <= 0:
+                zero = "exact" if name != "add" and guarded.range.low < 0 else guarded.range.zero
+                return Guard(floor.range.high, state.place(call.node), zero)
+    if name in _KEEP_A_GUARD:
+        return next((each.guard for each in (operands[:1] if name == "div" else operands) if each.guard), None)
+    return None
+
+
+def _norm_step(name: str, values: Sequence[Value]) -> NormStep:
+    if name == "normalize":
+        return "unit"
+    if name in _NORMS:
+        return "length"
+    if name == "sum":
+        return "sum"
+    tensors = filter(None, map(as_tensor, values))
+    steps = [each.facts.step for each in tensors if not each.scalar and (each.facts.step or not each.learned)]
+    if name in ("sqrt", "rsqrt"):
+        return ("length" if name == "sqrt" else "inverse length") if steps == ["sum"] else ""
+    if (name == "div" and steps[-1:] == ["length"]) or (name == "mul" and "inverse length" in steps):
+        return "unit"
+    if len(steps) == 1 and name in _KEEP_A_STEP:
+        return "" if name == "add" and steps == ["unit"] else steps[0]
+    return "unit" if name in table.JOINS and set(steps) == {"unit"} else ""
+
+
+def _exceeds(name: str, call: Call, operands: Sequence[Facts]) -> str:
+    """Returns the variable whose magnitudes the result is at least as large as."""
+    if name == "abs" or name in _NORMS:
+        return _name_of_operand(call.node)
+    only_raises = name in ("amax", "max", "maximum", "clamp_min") or (name == "clamp" and not call.get(2, "max"))
+    return operands[0].exceeds if only_raises or (name == "add" and operands[1].range.high > 0) else ""
+
+
+def _name_of_operand(node: ast.expr | None) -> str:
+    match node:
+        case ast.BinOp(left=ast.Name(id=name)) | ast.Name(id=name):
+            return name
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=owner)), args=args):
+            is_function = owner in ("torch", "F")
+            return (args[0].id if args and isinstance(args[0], ast.Name) else "") if is_function else owner
+    return ""
+
+
+def _has_twin_operands(node: ast.expr | None) -> bool:
+    """Whether it is `x * x`. Equal values are not enough: two parts of one tensor have the same."""
+    match node:
+        case ast.BinOp(left=ast.Name(id=left), right=ast.Name(id=right)):
+            return left == right
+    return False
+
+
+def _after_cast(state: State, name: str, call: Call, value: Value, result: Tensor) -> Facts:
+    facts, before = facts_of(value), seen_as_tensor(value)
+    if name == "bool":
+        return Facts(ranges.MASK, facts.axes, "mask")
+    if result.dtype == "other" and before.dtype != "other":
+        bounds = ranges.whole(facts.range)._replace(is_sample=facts.range.is_sample)
+        return facts._replace(range=bounds, guard=None, step="", exceeds="")
+    only_moves = result is value or (before.dtype == result.dtype and before.dtype in NARROW)
+    return facts if only_moves else _rounded(state, facts, call.node, result)
+
+
+def _rounded(state: State, facts: Facts, node: ast.expr | None, result: Tensor) -> Facts:
+    """Notes that the value is put in the result's dtype here, if that is the first time that it may lose digits."""
+    if result.dtype not in ("fp16", "bf16", "unknown"):
+        return facts
+    if facts.rounded and (facts.rounded.dtype != "unknown" or result.dtype == "unknown"):
+        return facts
+    return facts._replace(rounded=Rounding(state.place(node), result.dtype, result.origin))
+
+
+def _made(state: State, name: str, call: Call) -> Facts:
+    """Returns the facts of what a factory gives."""
+    is_like, is_new = name.endswith("_like"), name.startswith("new_")
+    kind, args = name.removesuffix("_like").removeprefix("new_"), call.args[is_like or is_new :]
+    if kind == "arange":
+        return _counted(state, call)
+    if kind in ("tensor", "as_tensor", "asarray", "scalar_tensor"):
+        data = args[0] if args else call.get(None, "data") or NONE
+        if type(data) is not ListValue:
+            return facts_of(data)
+        numbers = _literals(data)
+        bounds = reduce(ranges.hull, numbers)._replace(is_sample=True) if numbers else ANY
+        return Facts(bounds, shapes.of_literal(data), name)
+    sizes = None if call.is_open else shapes.sizes(args[:1] if kind == "full" else args)
+    is_sized = sizes and kind in ("zeros", "ones", "full", "empty", "rand", "randn")
+    shape = facts_of(call.get(0)).axes if is_like else tuple(sizes) if sizes and is_sized else ANY_AXES
+    bounds = table.FACTORY_RANGES.get(kind, ANY)
+    if kind == "full":
+        bounds = facts_of(call.get(2 if is_new else 1, "fill_value")).range
+    elif kind == "linspace" and len(args) > 2:
+        bounds, shape = ranges.hull(*(facts_of(end).range for end in args[:2])), (shapes.integer(args[2]),)
+        bounds = ranges.between(bounds.low, bounds.high)
+    return Facts(bounds if bounds == ANY else bounds._replace(is_sample=True), shape, name, state.place(call.node))
+
+
+def _counted(state: State, call: Call) -> Facts:
+    ends = [*call.args[:2], *(call.keywords[key] for key in ("start", "end") if key in call.keywords)]
+    start, end = (facts_of(each).range for each in [Const(0), Const(0), *ends][-2:])
+    step = call.get(2, "step") or Const(1)
+    if step != Const(1):  # frequencies, or steps of a grid
+        whole = ranges.hull(start, end)
+        return Facts(ranges.between(whole.low, whole.high)._replace(is_sample=True), (None,), "arange")
+    count = end.high - start.low
+    length: axes.Axis = int(count) if start.low == start.high and end.low == end.high and count % 1 == 0 else "rows"
+    bounds = ranges.between(start.low, end.high, "exact")._replace(is_sample=True)
+    return Facts(bounds, (length,), "arange", state.place(call.node), meaning="positions")
+
+
+def _literals(data: ListValue) -> list[Range]:
+    """Returns the ranges of the numbers in a nested list. Empty if there are many."""
+    pending: list[Value] = list(data.items)
+    for item in pending:
+        if len(pending) > _MAX_LITERALS:
+            return []
+        pending += item.items if type(item) is ListValue else ()
+    return [facts_of(item).range for item in pending if type(item) is not ListValue]
+
+
+def on_unknowns(state: State, name: str, left: Value, right: Value, node: ast.expr, is_in_place: bool) -> Unknown:
+    """Returns the result of an operator on values that may be tensors or numbers."""
+    sides = (facts_of(left), facts_of(right))
+    is_guard = name == "add" and any(0 < side.range.high <= ROUNDS_TO_ZERO for side in sides)
+    if not is_guard and all(type(value) is not Unknown or value.facts is NO_FACTS for value in (left, right)):
+        return Unknown()
+    result = with_facts(state, name, Call(node, (left, right)), Tensor("unknown", guessed=True), is_in_place)
+    return Unknown(facts=result.facts)
+
+
+def indexed(facts: Facts, key: Value, is_slice: bool) -> Facts:
+    """Returns the facts of a part of a tensor."""
+    if facts.axes == ANY_AXES:
+        return facts
+    parts = key.items if type(key) is ListValue else [key]
+    keeps_axes = is_slice or (len(parts) > 1 and all(type(part) is Plain or part == Const(...) for part in parts))
+    return facts._replace(
+        axes=tuple(None if type(axis) is int else axis for axis in facts.axes) if keeps_axes else ANY_AXES
+    )
+
+
+def _record(state: State, name: str, node: ast.expr, values: list[Value], result: Tensor, is_in_place: bool) -> None:
+    frame = state.frame
+    earlier = state.recording.operations[frame.scope.module.path].setdefault(span_of(node), [])
+    if len(earlier) < _MAX_EVALUATIONS or all(old.result.dtype != result.dtype for old in earlier):
+        new = Evaluated(name, tuple(map(seen_as_tensor, values)), result, frame.call_context, is_in_place)
+        if new not in earlier:
+            earlier.append(new)

@@ -1,0 +1,102 @@
+"""Follows what a value counts, such as positions or pixels, which says how large it gets."""
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+from firstfault_engine.analysis.flow.core.values import NONE, Function, OneOf, Tensor, Unknown, Value, join_all
+from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import CLAMPS, JOINS, MULTIPLIES
+from firstfault_engine.analysis.precision import Facts, Meaning
+
+_NAMES: dict[Meaning, re.Pattern[str]] = {
+    "positions": re.compile(r"(?:^|_)(?:position_ids|pos_ids|cache_position)$"),
+    "timesteps": re.compile(r"^(?!(?:num|n|max|min|total)_)(?:\w+_)?time_?steps?$"),
+    "pixels": re.compile(r"^(?!(?:num|n|max|loss|norm\w*)_)(?:\w+_)?(?:b?boxes|bbox|xyxy|xywh)(?:_?[\dab]|_preds?)?$"),
+    "log-probabilities": re.compile(r"(?:^|_)(?:log_?probs?|logps)$"),
+}
+_MASK_NAME = re.compile(r"(?:^|_)masks?$")
+_SAME_UNIT = CLAMPS | JOINS | {"add", "sub", "neg", "abs", "where", "masked_fill", "amax", "amin", "relu", "round"}
+_NORMALISED = 16  # a value within this has been scaled down, whatever its name
+_SMALL_DIVISOR = 8  # a larger or an unknown one is taken to normalise
+
+_lengths: WeakKeyDictionary[ast.AST, frozenset[str]] = WeakKeyDictionary()
+
+
+@lru_cache(maxsize=4096)
+def _named(name: str) -> Meaning | Literal["mask"] | None:
+    if _MASK_NAME.search(name):
+        return "mask"
+    return next((meaning for meaning, pattern in _NAMES.items() if pattern.search(name)), None)
+
+
+def seeded(name: str, value: Value) -> Value:
+    """Returns the value with the meaning that its name has in the field, unless its arithmetic says otherwise."""
+    meaning = _named(name)
+    if meaning is None:
+        return value
+    if type(value) is OneOf:
+        return join_all(option if option == NONE else seeded(name, option) for option in value.options)
+    if not isinstance(value, Tensor | Unknown) or value.facts.range.size <= _NORMALISED:
+        return value
+    facts = value.facts
+    if meaning == "mask":  # it may be additive, so its bounds stay open
+        facts = facts._replace(range=facts.range._replace(zero="exact"), made_by="mask") if not facts.made_by else facts
+    elif not facts.meaning or (facts.meaning, meaning) == ("positions", "timesteps"):
+        facts = facts._replace(meaning=meaning)
+    if facts == value.facts:
+        return value
+    return value._replace(facts=facts) if isinstance(value, Tensor) else replace(value, facts=facts)
+
+
+def lengths_in(function: Function) -> frozenset[str]:
+    """Returns the names from which a function works out the arguments of `arange`. They hold numbers."""
+    node, module = function.node, function.scope.module
+    if node not in _lengths:
+        has_any = "arange(" in module.source(node)
+        calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)] if has_any else []
+        pending = [arg for call in calls if last_name(call) == "arange" for arg in call.args]
+        for part in pending:
+            pending += (part.left, part.right) if isinstance(part, ast.BinOp) else ()
+        _lengths[node] = frozenset(part.id for part in pending if isinstance(part, ast.Name))
+    return _lengths[node]
+
+
+def meaning_after(name: str, operands: Sequence[Facts], are_numbers: Sequence[bool]) -> tuple[Meaning | None, bool]:
+    """Returns what an operation's result counts, and whether another tensor has scaled it."""
+    first = operands[0]
+    if name in ("log_softmax", "logsigmoid") or (name == "log" and first.made_by in ("softmax", "sigmoid")):
+        return "log-probabilities", False
+    if name == "sub" and operands[-1].made_by == "logsumexp":
+        return "log-probabilities", False
+    if name == "cumsum" and first.made_by == "mask":
+        return "positions", False
+    counting = [each for each in operands if each.meaning]
+    if not counting:
+        return None, False
+    meaning, is_scaled = counting[0].meaning, any(each.is_scaled for each in counting)
+    if name in _SAME_UNIT:
+        # An activation that positions are added to counts nothing.
+        is_diluted = name in ("add", "sub") and any(each.made_by in MULTIPLIES for each in operands if not each.meaning)
+        return None if is_diluted and meaning != "pixels" else meaning, is_scaled
+    if meaning == "pixels" and (name == "prod" or name == "square" or (name == "mul" and len(counting) == 2)):
+        return "areas", False
+    if meaning == "pixels" and name == "pow" and operands[-1].range[:2] == (2, 2):
+        return "areas", False
+    if name in ("sum", "mean", "cumsum") and meaning in ("log-probabilities", "areas"):
+        return meaning, False
+    if name == "div" and (operands[-1].meaning or not first.meaning):
+        return None, False
+    if name == "div" and meaning in ("pixels", "areas", "timesteps") and operands[-1].range.size > _SMALL_DIVISOR:
+        return None, False
+    is_count = meaning in ("positions", "timesteps")
+    if name in ("mul", "div") or (is_count and not is_scaled and (name == "outer" or name in MULTIPLIES)):
+        others = [
+            each for each, is_number in zip(operands, are_numbers, strict=True) if not (each.meaning or is_number)
+        ]
+        return meaning, is_scaled or any(each.made_by != "mask" for each in others)
+    return None, False
