@@ -6,6 +6,7 @@ from types import EllipsisType
 from typing import Literal, NamedTuple
 
 LONG_SUM = 1024  # terms
+_FEW = 16  # such as the coordinates of a box
 
 # A length, or what the axis runs over. "side" is an image's height or width, and "rows" are tokens or samples.
 Axis = int | Literal["features", "side", "pixels", "rows"] | None
@@ -102,6 +103,11 @@ def transposed(axes: Axes, first: int, second: int) -> Axes:
     if one is None or other is None:
         return ANY_AXES
     return tuple(axes[other if at == one else one if at == other else at] for at in range(len(axes)))
+
+
+def sliced(axes: Axes) -> Axes:
+    """Returns the axes of a slice, where only a short axis is known to stay so."""
+    return tuple(("features" if axis <= _FEW else None) if type(axis) is int else axis for axis in axes)
 
 
 def flattened(axes: Axes, start: int, end: int) -> Axes:

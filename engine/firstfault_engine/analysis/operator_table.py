@@ -197,6 +197,13 @@ SHAPE_READS = names("shape size dim ndim numel device is_cuda")
 FACTORIES = names("zeros ones empty full rand randn eye linspace logspace normal Tensor empty_strided")
 COPYING_FACTORIES = names("tensor as_tensor asarray arange scalar_tensor")
 
+# The result has the dtype of the first operand.
+KEEPING_DTYPE = VIEWS | POOLS | SOFTMAXES | names(
+    "abs amax amin chunk cos cumsum dropout exp fill_diagonal gelu identity leaky_relu log log1p logsigmoid logsumexp "
+    "masked_fill mean nan_to_num nanmean norm normalize reciprocal relu round rsqrt sigmoid silu sin softmin softplus "
+    "sort split sqrt square std sum tanh topk unbind var var_mean diagonal diag"
+)  # fmt: skip
+
 # The range of a result, from those of the operands. Sums, products, clamps and fills also need the call's shape.
 RANGES: dict[str, ranges.Rule] = {
     "add": ranges.add,
@@ -241,6 +248,12 @@ RANGES: dict[str, ranges.Rule] = {
 }
 # Their rule holds only without further arguments, such as `alpha`.
 RANGE_DEPENDS_ON_OPTIONS = names("add sub div softplus elu round")
+INTEGER_RANGES = {
+    "bool": ranges.MASK,
+    **dict.fromkeys(["byte", "uint8"], Range(0, 255)),
+    "int8": Range(-128, 127),
+    **dict.fromkeys(["short", "int16"], Range(-32768, 32767)),
+}
 FACTORY_RANGES = {"zeros": ranges.exactly(0), "ones": ranges.exactly(1), "eye": ranges.MASK, "rand": Range(0, 1)}
 # Their result has the axes of their operands.
 ELEMENTWISE = (BINARY - {"outer"}) | NORMS | FILLS.keys() | names(

@@ -170,7 +170,7 @@ def gated(lowest: float) -> Rule:
 
 
 def mean(x: Range) -> Range:
-    keeps_zero = x.low >= 0 or x.high <= 0 or x.zero == "exact"
+    keeps_zero = x.low >= 0 or x.high <= 0 or x.is_zero_plausible
     return Range(x.low, x.high, x.zero if keeps_zero else "unknown")
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import kind_of
-from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.operator_table import CASTS, VIEWS
 from firstfault_engine.analysis.precision import ROUNDS_TO_ZERO
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.limits import bound_in_fp16

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS, Operation, spread_out
+from firstfault_engine.analysis.def_use.operations import Operation, spread_out
 from firstfault_engine.analysis.def_use.products import product_at
+from firstfault_engine.analysis.operator_table import CASTS, VIEWS
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.autocast_off import autocast_off_fix
 from firstfault_engine.fixes.rewriting.upcasting import is_wide_already

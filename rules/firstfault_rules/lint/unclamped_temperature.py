@@ -5,9 +5,10 @@ import ast
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import modules_on_the_way
 from firstfault_engine.analysis.def_use.kinds import kind_of
-from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS, literal
+from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.def_use.products import product_at
 from firstfault_engine.analysis.module import Module
+from firstfault_engine.analysis.operator_table import CASTS, VIEWS
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
 from firstfault_engine.fixes.rewriting.unavailable import offered_as

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS
 from firstfault_engine.analysis.module import span_of
+from firstfault_engine.analysis.operator_table import CASTS, VIEWS
 from firstfault_engine.analysis.precision import SMALL
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer, Severity

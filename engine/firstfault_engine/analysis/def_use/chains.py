@@ -9,8 +9,9 @@ from typing import Literal
 from weakref import WeakKeyDictionary
 
 from firstfault_engine.analysis.def_use.bindings import Binding, Bindings, Node, Reaching
-from firstfault_engine.analysis.def_use.operations import OPERATORS, VIEWS, Operation, call_operation, literal
+from firstfault_engine.analysis.def_use.operations import OPERATORS, Operation, call_operation, literal
 from firstfault_engine.analysis.module import FunctionNode, Module, argument, statements
+from firstfault_engine.analysis.operator_table import VIEWS
 from firstfault_engine.analysis.rule import Context
 
 _TENSOR_LIBRARIES = ("torch.", "einops.", "opt_einsum.")

@@ -7,19 +7,11 @@ from typing import NamedTuple
 
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.dtypes import KEEPING_DTYPE
 from firstfault_engine.analysis.def_use.helpers import all_callers, helper_of
 from firstfault_engine.analysis.def_use.kinds import sets_dtype
-from firstfault_engine.analysis.def_use.operations import (
-    ARITHMETIC,
-    CASTS,
-    CLAMPS,
-    PRODUCTS,
-    SHAPE_READS,
-    Operation,
-    literal,
-)
+from firstfault_engine.analysis.def_use.operations import Operation, literal
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, CLAMPS, KEEPING_DTYPE, PRODUCTS, SHAPE_READS
 
 # The result has the widest dtype among the operands, which may differ.
 _PROMOTING = ARITHMETIC | CLAMPS | {"cat", "stack", "pow", "where"}

@@ -5,20 +5,7 @@ import ast
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import kind_of
-from firstfault_engine.analysis.def_use.operations import (
-    ARITHMETIC,
-    POOLS,
-    SOFTMAXES,
-    VIEWS,
-)
-
-# The result has the dtype of the first operand.
-KEEPING_DTYPE = VIEWS | POOLS | SOFTMAXES | {
-    "abs", "amax", "amin", "chunk", "cos", "cumsum", "dropout", "exp", "fill_diagonal", "gelu", "identity",
-    "leaky_relu", "log", "log1p", "logsigmoid", "logsumexp", "masked_fill", "mean", "nan_to_num", "nanmean", "norm",
-    "normalize", "reciprocal", "relu", "round", "rsqrt", "sigmoid", "silu", "sin", "softmin", "softplus", "sort",
-    "split", "sqrt", "square", "std", "sum", "tanh", "topk", "unbind", "var", "var_mean", "diagonal", "diag",
-}  # fmt: skip
+from firstfault_engine.analysis.operator_table import ARITHMETIC, KEEPING_DTYPE
 
 
 def dtype_sources(def_use: DefUse, value: Node) -> frozenset[object]:

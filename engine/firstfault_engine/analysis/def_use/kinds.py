@@ -6,16 +6,9 @@ from typing import Literal
 
 from firstfault_engine.analysis.def_use.bindings import Binding, Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import (
-    ARITHMETIC,
-    CASTS,
-    CLAMPS,
-    VIEWS,
-    Operation,
-    literal,
-    spread_out,
-)
+from firstfault_engine.analysis.def_use.operations import Operation, literal, spread_out
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, CLAMPS, VIEWS
 
 # "uniform" is a tensor that has one value along the last two axes, such as a temperature for each head.
 Kind = Literal["number", "uniform"]

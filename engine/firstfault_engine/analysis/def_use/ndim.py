@@ -7,7 +7,8 @@ from firstfault_engine.analysis.def_use.bindings import Binding, Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import Helper, calls_of, helper_of
 from firstfault_engine.analysis.def_use.kinds import kind_of
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, Operation, integers, literal, spread_out
+from firstfault_engine.analysis.def_use.operations import Operation, integers, literal, spread_out
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS
 
 _SAME_NDIM = CASTS | {
     "transpose", "T", "mT", "t", "movedim", "contiguous", "clone", "detach", "softmax", "dropout", "normalize", "tril",

@@ -4,32 +4,9 @@ import ast
 from dataclasses import dataclass, field
 
 from firstfault_engine.analysis.def_use.bindings import Node
+from firstfault_engine.analysis.operator_table import SYMBOLS, SYNONYMS
 
-OPERATORS: dict[type, str] = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.MatMult: "matmul", ast.Pow: "pow",
-    ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.BitAnd: "and", ast.BitOr: "or", ast.USub: "neg",
-    ast.Invert: "logical_not",
-}  # fmt: skip
-SYNONYMS = {
-    "multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp", "concat": "cat",
-    "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose", "moveaxis": "movedim", "negative": "neg",
-}  # fmt: skip
-
-TRANSPOSES = frozenset({"transpose", "permute", "t", "T", "mT", "movedim"})
-# These move or repeat elements, and keep the dtype.
-VIEWS = TRANSPOSES | {
-    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as",
-    "contiguous", "clone", "detach", "rearrange", "repeat", "repeat_interleave", "getitem", "narrow", "select", "flip",
-    "roll", "gather", "index_select", "tril", "triu", "pad", "cuda", "cpu",
-}  # fmt: skip
-ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})
-CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
-CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "max", "min"})
-PRODUCTS = frozenset({"matmul", "bmm", "mm", "baddbmm", "addmm", "einsum"})
-POOLS = frozenset(f"{kind}avg_pool{axes}d" for kind in ("", "adaptive_") for axes in (1, 2, 3))
-SOFTMAXES = frozenset({"softmax", "log_softmax"})
-SHAPE_READS = frozenset({"shape", "size", "dim", "ndim", "numel", "device", "is_cuda"})
-
+OPERATORS = SYMBOLS | {ast.BitAnd: "and", ast.BitOr: "or", ast.USub: "neg", ast.Invert: "logical_not"}
 _FIRST_OPERAND = ("input", "self", "tensor", "tensors")
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import PRODUCTS, Operation, spread_out
+from firstfault_engine.analysis.def_use.operations import Operation, spread_out
+from firstfault_engine.analysis.operator_table import PRODUCTS
 
 
 @dataclass(eq=False)

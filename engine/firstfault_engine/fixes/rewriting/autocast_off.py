@@ -7,7 +7,7 @@ from collections.abc import Collection
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.dependence import dependence_on_dtype, uses_of
 from firstfault_engine.analysis.def_use.helpers import modules_on_the_way
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, SHAPE_READS, SOFTMAXES, VIEWS
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, SHAPE_READS, SOFTMAXES, VIEWS
 from firstfault_engine.analysis.precision import Origin
 from firstfault_engine.analysis.rule import Context
 from firstfault_engine.fixes.rewriting.portability import is_before, user_of

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import kind_of
-from firstfault_engine.analysis.def_use.operations import CLAMPS, SOFTMAXES
+from firstfault_engine.analysis.operator_table import CLAMPS, SOFTMAXES
 from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
 from firstfault_engine.model.findings import InputRole, Proof

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.dtypes import dtype_sources
 from firstfault_engine.analysis.def_use.kinds import is_upcast, kind_of, sets_dtype
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, VIEWS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, VIEWS
 from firstfault_engine.fixes.rewriting.portability import need_promote_types, user_of
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
 from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, require

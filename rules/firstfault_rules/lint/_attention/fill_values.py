@@ -6,7 +6,8 @@ import math
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import helper_of
-from firstfault_engine.analysis.def_use.operations import CASTS, literal
+from firstfault_engine.analysis.def_use.operations import literal
+from firstfault_engine.analysis.operator_table import CASTS
 from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_engine.fixes.rewriting.unavailable import require
 

@@ -10,18 +10,10 @@ from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.dependence import Use, can_store_any_dtype
 from firstfault_engine.analysis.def_use.helpers import MAX_HELPER_DEPTH, Helper, helper_of
 from firstfault_engine.analysis.def_use.kinds import is_upcast
-from firstfault_engine.analysis.def_use.operations import (
-    ARITHMETIC,
-    CASTS,
-    CLAMPS,
-    POOLS,
-    PRODUCTS,
-    SHAPE_READS,
-    VIEWS,
-    Operation,
-)
+from firstfault_engine.analysis.def_use.operations import Operation
 from firstfault_engine.analysis.def_use.products import Product, product_at
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, CLAMPS, POOLS, PRODUCTS, SHAPE_READS, VIEWS
 
 # These give fp32 when the scores are fp32, whatever the dtype of their other operands.
 _PROMOTING = VIEWS | ARITHMETIC | CLAMPS | POOLS | {

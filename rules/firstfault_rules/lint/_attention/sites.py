@@ -16,9 +16,10 @@ from firstfault_engine.analysis.def_use.helpers import (
     stored_as,
 )
 from firstfault_engine.analysis.def_use.kinds import is_double, is_named_mask, kind_of
-from firstfault_engine.analysis.def_use.operations import CASTS, PRODUCTS, SOFTMAXES, TRANSPOSES, VIEWS, literal
+from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.def_use.products import Product, find_products, product_at
 from firstfault_engine.analysis.module import FunctionNode, last_name
+from firstfault_engine.analysis.operator_table import CASTS, PRODUCTS, SOFTMAXES, TRANSPOSES, VIEWS
 from firstfault_engine.analysis.precision import SMALL, Precision
 from firstfault_rules.lint._attention.score_flow import ScoreFlow, follow_scores, value_product
 

@@ -4,7 +4,7 @@ import ast
 
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import helper_of
-from firstfault_engine.analysis.def_use.operations import PRODUCTS
+from firstfault_engine.analysis.operator_table import PRODUCTS
 from firstfault_rules.lint._norms.statistics import find_norms
 
 _NORMS = ("layer_norm", "rms_norm")

@@ -3,9 +3,10 @@
 import ast
 
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import VIEWS, Operation
+from firstfault_engine.analysis.def_use.operations import Operation
 from firstfault_engine.analysis.def_use.products import product_at
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import VIEWS
 from firstfault_engine.fixes.rewriting.autocast_off import name_operands, without_autocast
 from firstfault_engine.fixes.rewriting.proof import cut_out
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite

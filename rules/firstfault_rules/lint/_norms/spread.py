@@ -7,8 +7,9 @@ from firstfault_engine.analysis.def_use.dependence import dependence_on_dtype, u
 from firstfault_engine.analysis.def_use.dtypes import dtype_sources
 from firstfault_engine.analysis.def_use.helpers import all_callers, calls_of
 from firstfault_engine.analysis.def_use.kinds import is_upcast, kind_of, sets_dtype
-from firstfault_engine.analysis.def_use.operations import CASTS, SHAPE_READS, Operation
+from firstfault_engine.analysis.def_use.operations import Operation
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import CASTS, SHAPE_READS
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
 from firstfault_engine.fixes.rewriting.unavailable import require
 from firstfault_engine.fixes.rewriting.upcasting import (

@@ -8,9 +8,10 @@ from firstfault_engine.analysis.def_use.bindings import Binding, Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import calls_of, helper_of, received
 from firstfault_engine.analysis.def_use.kinds import is_upcast, kind_of, shows_tensor
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, CLAMPS, POOLS, VIEWS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
 from firstfault_engine.analysis.def_use.products import product_at
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, CLAMPS, POOLS, VIEWS
 
 REDUCTIONS = frozenset({"mean", "sum", "nanmean", "nansum", "cumsum", "reduce", *POOLS})
 DOT_PRODUCTS = ("einsum", "vecdot", "dot")

@@ -9,8 +9,9 @@ from firstfault_engine.analysis.def_use.dependence import Use, dependence_on_dty
 from firstfault_engine.analysis.def_use.dtypes import dtype_sources
 from firstfault_engine.analysis.def_use.helpers import Helper, all_callers
 from firstfault_engine.analysis.def_use.kinds import sets_dtype
-from firstfault_engine.analysis.def_use.operations import CASTS, PRODUCTS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
 from firstfault_engine.analysis.def_use.products import product_at
+from firstfault_engine.analysis.operator_table import CASTS, PRODUCTS
 from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_engine.fixes.rewriting.autocast_off import name_operands, without_autocast
 from firstfault_engine.fixes.rewriting.portability import user_of

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import Helper, stored_as
 from firstfault_engine.analysis.def_use.kinds import is_upcast
-from firstfault_engine.analysis.def_use.operations import VIEWS, literal
+from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.module import FunctionNode, Module
+from firstfault_engine.analysis.operator_table import VIEWS
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.upcasting import is_wide_already
 from firstfault_engine.model.findings import Offer, Severity

@@ -11,7 +11,8 @@ from firstfault_engine.analysis.def_use.kinds import (
     defaults_of,
     kind_of,
 )
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, PRODUCTS, VIEWS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, PRODUCTS, VIEWS
 from firstfault_engine.analysis.precision import FP16_MAX
 
 # Where each operation takes its value. These raise; the others below turn it into an infinity.

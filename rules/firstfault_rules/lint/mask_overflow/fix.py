@@ -10,7 +10,8 @@ from firstfault_engine.analysis.def_use.kinds import (
     sets_dtype,
     shows_tensor,
 )
-from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.operator_table import CASTS, VIEWS
 from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_engine.fixes.rewriting.limits import bound_in_fp16
 from firstfault_engine.fixes.rewriting.portability import can_call_finfo, user_of

@@ -50,6 +50,7 @@ class DType(NamedTuple):
     origin: Origin | None = None
     literal: bool = False  # the source names this dtype and no other
     varies: bool = False
+    integer: str = ""  # which one it is, if it is no floating dtype
 
 
 class Const(NamedTuple):

@@ -12,6 +12,7 @@ from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     NONE,
     Const,
+    DType,
     ListValue,
     Plain,
     Tensor,
@@ -23,6 +24,7 @@ from firstfault_engine.analysis.flow.core.values import (
 )
 from firstfault_engine.analysis.flow.stubs import shapes
 from firstfault_engine.analysis.flow.stubs.meanings import meaning_after
+from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.module import span_of
 from firstfault_engine.analysis.precision import (
     FP16_MAX,
@@ -127,7 +129,7 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
         bounds = bounds._replace(zero="never")
     elif name == "div" and operands[-1].exceeds and operands[-1].exceeds == _name_of_operand(call.node):
         bounds = ranges.UNIT
-    are_numbers = [type(value) in (Const, Plain) or (type(value) is Tensor and value.scalar) for value in values]
+    are_numbers = [_is_number(value, name) for value in values]
     meaning, is_scaled = meaning_after(name, operands, are_numbers)
     place = state.place(call.node)
     facts = Facts(
@@ -144,6 +146,13 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
         _exceeds(name, call, operands),
     )
     return _rounded(state, facts, call.node, result) if meaning and result.dtype in NARROW else facts
+
+
+def _is_number(value: Value, operation: str) -> bool:
+    """Whether it is a number. What is unknown is taken for one only as a divisor."""
+    if tensor := as_tensor(value):
+        return tensor.scalar
+    return type(value) is not Unknown or operation == "div"
 
 
 def _range(
@@ -258,13 +267,18 @@ def _has_twin_operands(node: ast.expr | None) -> bool:
 
 def _after_cast(state: State, name: str, call: Call, value: Value, result: Tensor) -> Facts:
     facts, before = facts_of(value), seen_as_tensor(value)
-    if name == "bool":
-        return Facts(ranges.MASK, facts.axes, "mask")
+    named = [each.integer for each in (*call.args, *call.keywords.values()) if type(each) is DType]
+    held = table.INTEGER_RANGES.get(named[0] if named else name)
+    if held == ranges.MASK:
+        return Facts(held, facts.axes, "mask")
+    if held and not (held.low <= facts.range.low and facts.range.is_within(held.high)):
+        return Facts(held, facts.axes, facts.made_by if facts.made_by == "mask" else "")
     if result.dtype == "other" and before.dtype != "other":
         bounds = ranges.whole(facts.range)._replace(is_sample=facts.range.is_sample)
         return facts._replace(range=bounds, guard=None, step="", exceeds="")
-    only_moves = result is value or (before.dtype == result.dtype and before.dtype in NARROW)
-    return facts if only_moves else _rounded(state, facts, call.node, result)
+    return (
+        facts if before.dtype == result.dtype and before.dtype in NARROW else _rounded(state, facts, call.node, result)
+    )
 
 
 def _rounded(state: State, facts: Facts, node: ast.expr | None, result: Tensor) -> Facts:
@@ -292,6 +306,8 @@ def _made(state: State, name: str, call: Call) -> Facts:
     sizes = None if call.is_open else shapes.sizes(args[:1] if kind == "full" else args)
     is_sized = sizes and kind in ("zeros", "ones", "full", "empty", "rand", "randn")
     shape = facts_of(call.get(0)).axes if is_like else tuple(sizes) if sizes and is_sized else ANY_AXES
+    if shape != ANY_AXES and not is_like and is_test(state.frame.scope.module.path, state.workspace.project):
+        shape = (None,) * len(shape)  # a test's sizes say nothing of real ones
     bounds = table.FACTORY_RANGES.get(kind, ANY)
     if kind == "full":
         bounds = facts_of(call.get(2 if is_new else 1, "fill_value")).range
@@ -340,9 +356,7 @@ def indexed(facts: Facts, key: Value, is_slice: bool) -> Facts:
         return facts
     parts = key.items if type(key) is ListValue else [key]
     keeps_axes = is_slice or (len(parts) > 1 and all(type(part) is Plain or part == Const(...) for part in parts))
-    return facts._replace(
-        axes=tuple(None if type(axis) is int else axis for axis in facts.axes) if keeps_axes else ANY_AXES
-    )
+    return facts._replace(axes=axes.sliced(facts.axes) if keeps_axes else ANY_AXES)
 
 
 def _record(state: State, name: str, node: ast.expr, values: list[Value], result: Tensor, is_in_place: bool) -> None:

@@ -58,7 +58,9 @@ def cast_tensor(state: State, tensor: Tensor, dtype: DType, node: ast.expr | Non
         bf16 = _bf16_cast(state, "tensor", dtype, node)
         return tensor._replace(dtype=dtype.dtype, origin=bf16, stored=False, owner=None, guessed=False)
     follows_another = dtype.origin is not None and dtype.origin.kind != "dtype"
-    if follows_another and (state.running or (tensor.origin and not tensor.origin.is_bf16) or tensor.product):
+    if follows_another and (
+        state.running or (tensor.origin and tensor.dtype not in ("bf16", "unknown")) or tensor.product
+    ):
         # A cast back to the dtype of something else brings in no fp16 of its own.
         return tensor._replace(dtype="fp16", origin=dtype.origin, stored=False, owner=None, guessed=False)
     origin = cast_origin(state, "tensor", dtype, node)
@@ -107,7 +109,7 @@ def cast_module(
     awaits_call = is_half or (dtype.dtype == "bf16" and state.audit is not None)
     if awaits_call:
         state.halved.append(module)
-    if is_half and (earlier := weights_of(module).origin) and not earlier.is_bf16:
+    if is_half and (earlier := weights_of(module).origin) and weights_of(module).dtype == "fp16":
         # It would take over if this cast alone were removed.
         state.recording.sources.add(earlier)
     state.results_of_modules.clear()

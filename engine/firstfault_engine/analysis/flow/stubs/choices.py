@@ -20,7 +20,9 @@ def switched_on(state: State, value: Value, node: ast.expr | None, dtype: DTypeN
 def chosen(state: State, choice: Value, node: ast.expr | None, dtype: DTypeName = "fp16") -> DType:
     """Returns the dtype, with the setting that chooses it as its origin."""
     place = choice.place if type(choice) is Const and choice.place else state.place(node)
-    return DType(dtype, Origin("dtype", place, f"{dtype} is chosen here"))
+    is_bf16 = dtype == "bf16"
+    origin = Origin("dtype", place, f"{dtype} is chosen here", is_bf16=is_bf16)
+    return DType(dtype, None if is_bf16 and state.audit else origin)
 
 
 def cast_to(state: State, named: Value | None, call: Call) -> Value:
@@ -36,7 +38,8 @@ def halve(state: State, model: Value, dtype: DType, node: ast.expr | None) -> No
     for module in modules_in(model):
         cast_module(state, module, dtype, node, "setting")
     if dtype.origin and unseen.is_unseen(model):
-        origin = state.origin("setting", node, f"the model is cast to {dtype.dtype} here", dtype.origin)
+        make_origin = state.origin if dtype.dtype == "fp16" else state.bf16_origin
+        origin = make_origin("setting", node, f"the model is cast to {unseen.narrow_dtype(dtype)} here", dtype.origin)
         unseen.note(state, dtype._replace(origin=origin), node)
 
 

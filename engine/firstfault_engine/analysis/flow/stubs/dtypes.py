@@ -49,7 +49,7 @@ def library_value(state: State, name: str, node: ast.expr | None) -> Value:
         if DTYPES[last] == "bf16":
             origin = state.bf16_origin("dtype", node, "bf16 is chosen here")
         state.mention(DTYPES[last])
-        return DType(DTYPES[last], origin, literal=True)
+        return DType(DTYPES[last], origin, literal=True, integer=last if DTYPES[last] == "other" else "")
     if name == ABSL_FLAGS:
         return absl_flags(state)
     return Const(_NUMBERS[name]) if name in _NUMBERS else Library(name)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from firstfault_engine.analysis.flow.core.values import NONE, Function, OneOf, Tensor, Unknown, Value, join_all
 from firstfault_engine.analysis.module import last_name
-from firstfault_engine.analysis.operator_table import CLAMPS, JOINS, MULTIPLIES
+from firstfault_engine.analysis.operator_table import CLAMPS, CONTRACTIONS, JOINS, MULTIPLIES
 from firstfault_engine.analysis.precision import Facts, Meaning
 
 _NAMES: dict[Meaning, re.Pattern[str]] = {
@@ -94,7 +94,7 @@ def meaning_after(name: str, operands: Sequence[Facts], are_numbers: Sequence[bo
     if name == "div" and meaning in ("pixels", "areas", "timesteps") and operands[-1].range.size > _SMALL_DIVISOR:
         return None, False
     is_count = meaning in ("positions", "timesteps")
-    if name in ("mul", "div") or (is_count and not is_scaled and (name == "outer" or name in MULTIPLIES)):
+    if name in ("mul", "div") or (is_count and (name == "outer" or (name in CONTRACTIONS and not is_scaled))):
         others = [
             each for each, is_number in zip(operands, are_numbers, strict=True) if not (each.meaning or is_number)
         ]

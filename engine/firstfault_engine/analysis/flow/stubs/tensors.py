@@ -84,7 +84,8 @@ def operate(state: State, name: str, call: Call) -> Value:
     result = _operate(state, name, call, is_in_place)
     if type(result) is not Tensor:
         return result
-    result = with_facts(state, name, call, result, is_in_place)
+    only_moves = name in CAST_METHODS and (result is UNKNOWN_TENSOR or result is call.get(0))
+    result = with_facts(state, "clone" if only_moves else name, call, result, is_in_place)
     return result._replace(casts=frozenset()) if result.casts and fits_fp16(result) else result
 
 

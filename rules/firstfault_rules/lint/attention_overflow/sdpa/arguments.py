@@ -5,8 +5,9 @@ import ast
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import Kind, kind_of
-from firstfault_engine.analysis.def_use.operations import SHAPE_READS, literal
+from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import SHAPE_READS
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite, as_primary
 from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, require
 from firstfault_rules.lint.attention_overflow.sdpa.chain import Chain, Step, stacked_layers

@@ -8,9 +8,10 @@ from firstfault_engine.analysis.def_use.bindings import Binding, Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import helper_of
 from firstfault_engine.analysis.def_use.kinds import kind_of
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, PRODUCTS, TRANSPOSES, VIEWS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
 from firstfault_engine.analysis.def_use.products import Product, product_at
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import ARITHMETIC, PRODUCTS, TRANSPOSES, VIEWS
 from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, require
 from firstfault_rules.lint._attention.score_flow import is_peak
 

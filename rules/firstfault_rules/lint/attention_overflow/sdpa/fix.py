@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from firstfault_engine.analysis.def_use.bindings import Binding, Node
 from firstfault_engine.analysis.def_use.kinds import is_double, is_upcast
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, SHAPE_READS, TRANSPOSES, VIEWS
+from firstfault_engine.analysis.operator_table import ARITHMETIC, SHAPE_READS, TRANSPOSES, VIEWS
 from firstfault_engine.fixes.rewriting.proof import cut_out
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite, as_primary
 from firstfault_engine.fixes.rewriting.unavailable import offered_as, require, require_torch

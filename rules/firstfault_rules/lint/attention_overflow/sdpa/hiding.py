@@ -7,7 +7,7 @@ from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import helper_of
 from firstfault_engine.analysis.def_use.kinds import kind_of
-from firstfault_engine.analysis.def_use.operations import CASTS, VIEWS
+from firstfault_engine.analysis.operator_table import CASTS, VIEWS
 from firstfault_engine.analysis.precision import FP16_MAX
 from firstfault_rules.lint._attention.fill_values import is_huge_and_finite
 from firstfault_rules.lint.attention_overflow.sdpa.chain import Chain, Step

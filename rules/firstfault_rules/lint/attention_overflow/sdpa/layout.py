@@ -6,17 +6,10 @@ from dataclasses import dataclass
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import kind_of
 from firstfault_engine.analysis.def_use.ndim import ndim_of
-from firstfault_engine.analysis.def_use.operations import (
-    CASTS,
-    TRANSPOSES,
-    VIEWS,
-    Operation,
-    integers,
-    literal,
-    spread_out,
-)
+from firstfault_engine.analysis.def_use.operations import Operation, integers, literal, spread_out
 from firstfault_engine.analysis.def_use.products import Product
 from firstfault_engine.analysis.module import argument
+from firstfault_engine.analysis.operator_table import CASTS, TRANSPOSES, VIEWS
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite, as_primary
 from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, require
 from firstfault_rules.lint.attention_overflow.sdpa.chain import Chain, Ending, Step, stacked_layers

@@ -4,7 +4,8 @@ import ast
 
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import CASTS, Operation, literal, spread_out
+from firstfault_engine.analysis.def_use.operations import Operation, literal, spread_out
+from firstfault_engine.analysis.operator_table import CASTS
 from firstfault_engine.fixes.rewriting.unavailable import require
 from firstfault_rules.lint.attention_overflow.sdpa.chain import Chain, Ending, Step
 from firstfault_rules.lint.attention_overflow.sdpa.layout import Layout

@@ -9,7 +9,8 @@ from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import Helper, caller_elsewhere
 from firstfault_engine.analysis.def_use.ndim import ndim_of
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, VIEWS, literal
+from firstfault_engine.analysis.def_use.operations import literal
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, VIEWS
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite, as_primary
 from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, require
 from firstfault_engine.fixes.rewriting.upcasting import is_path, tensor_of

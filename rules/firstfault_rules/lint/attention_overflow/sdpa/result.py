@@ -5,15 +5,8 @@ import ast
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import caller_elsewhere, calls_of, helper_of, received
-from firstfault_engine.analysis.def_use.operations import (
-    ARITHMETIC,
-    CASTS,
-    SHAPE_READS,
-    TRANSPOSES,
-    VIEWS,
-    Operation,
-    literal,
-)
+from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, SHAPE_READS, TRANSPOSES, VIEWS
 from firstfault_rules.lint.attention_overflow.sdpa.chain import Ending
 from firstfault_rules.lint.attention_overflow.sdpa.layout import Layout, turned
 

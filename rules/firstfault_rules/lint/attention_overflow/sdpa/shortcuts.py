@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import VIEWS
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import VIEWS
 from firstfault_engine.model.findings import Proof
 from firstfault_rules.lint._attention.fill_values import hides_key
 from firstfault_rules.lint.attention_overflow.sdpa.chain import Chain, Ending, Step

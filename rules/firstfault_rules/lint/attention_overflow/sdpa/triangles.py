@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import CASTS, Operation, literal
+from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.operator_table import CASTS
 from firstfault_rules.lint._attention.fill_values import hides_key
 from firstfault_rules.lint.attention_overflow.sdpa.chain import Step
 from firstfault_rules.lint.attention_overflow.shapes.operations import SUBSEQUENT_MASK

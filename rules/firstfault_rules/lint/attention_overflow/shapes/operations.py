@@ -6,8 +6,9 @@ from typing import Protocol
 
 from firstfault_engine.analysis.def_use.bindings import Binding, Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import ARITHMETIC, CASTS, Operation, integers, literal
+from firstfault_engine.analysis.def_use.operations import Operation, integers, literal
 from firstfault_engine.analysis.module import argument
+from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS
 from firstfault_rules.lint.attention_overflow.shapes.sizes import (
     INFERRED,
     ONE,
