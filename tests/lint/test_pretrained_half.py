@@ -9,6 +9,16 @@ from lint.project import lint, rule_named, run
 
 HEAD = "import torch\nfrom transformers import AutoModel, Trainer, TrainingArguments, pipeline\n"
 LOAD = "model = AutoModel.from_pretrained"
+VAE = "import diffusers as d\nvae = d.AutoencoderKL.from_pretrained"
+PIPE = "import diffusers as d\npipe = d.DiffusionPipeline.from_pretrained"
+XL = "'stabilityai/stable-diffusion-xl-base-1.0'"
+HOLDER = """
+class Holder(torch.nn.Module):
+    def __init__(self):
+        self.vae = vae
+    def forward(self, z):
+        return self.vae.decode(z)
+"""
 CASES = {
     f"{LOAD}('google/flan-t5-xl').half()": "warning",
     f"{LOAD}('google/mt5-base')\nTrainer(model, TrainingArguments(fp16=True)).train()": "warning",
@@ -20,6 +30,28 @@ CASES = {
     f"{LOAD}('google/flan-t5-xl')": None,
     f"{LOAD}('google/gemma-2b').half()": None,
     f"{LOAD}('microsoft/resnet50').half()": None,
+    f"{LOAD}('zai-org/GLM-4-9B-0414').half()": "warning",
+    f"{LOAD}('zai-org/glm-4-9b-chat').half()": None,
+    f"{VAE}('stabilityai/sdxl-vae').half()\nvae.decode(z)": "warning",
+    f"{VAE}('stabilityai/sdxl-vae')\nwith torch.autocast('cuda'): vae.encode(z)": "warning",
+    f"{VAE}('stabilityai/sdxl-vae').half()\nvae.float()\nvae.decode(z)": None,
+    f"{VAE}('madebyollin/sdxl-vae-fp16-fix').half()\nvae.decode(z)": None,
+    f"{VAE}('stabilityai/sdxl-vae').half()\nd.StableDiffusionXLPipeline.from_pretrained(p, vae=vae)('a')": None,
+    f"{VAE}(p, subfolder='vae').to(torch.half)\nd.StableDiffusionXLPipeline.from_pretrained(p)\nvae.encode(z)": "warning",
+    f"{VAE}(p, subfolder='vae').to(torch.half)\nd.StableDiffusionXLPipeline.from_pretrained(q)\nvae.encode(z)": None,
+    f"{VAE}(p, subfolder='vae').to(torch.half)\nd.StableDiffusionPipeline.from_pretrained(p)\nvae.encode(z)": None,
+    f"{VAE}('stabilityai/sdxl-vae')\n{HOLDER}\nHolder().half()(z)": "warning",
+    f"{PIPE}({XL}, torch_dtype=torch.half)\npipe('a')": None,
+    f"{PIPE}({XL}, torch_dtype=torch.half)\npipe.vae.decode(z)": "warning",
+    f"{PIPE}({XL}, torch_dtype=torch.half)\npipe.vae.to(torch.float32)\npipe.vae.decode(z)": None,
+    f"{PIPE}({XL}, torch_dtype=torch.half, vae=fixed)\npipe.vae.decode(z)": None,
+    f"{PIPE}({XL})\nwith torch.autocast('cuda'): pipe('a')": "warning",
+    f"{PIPE}({XL})\nwith torch.autocast('cuda'): pipe('a', output_type='latent')": None,
+    f"import diffusers as d\nd.UNet2DConditionModel.from_pretrained({XL}, subfolder='unet').half()(z)": None,
+    f"{PIPE}('Tongyi-MAI/Z-Image-Turbo', torch_dtype=torch.half)": "warning",
+    f"{PIPE}('Efficient-Large-Model/Sana_600M', torch_dtype=torch.half)": "warning",
+    f"{PIPE}('Efficient-Large-Model/Sana_600M', torch_dtype=torch.half)\npipe.text_encoder.to(torch.bfloat16)": None,
+    f"{PIPE}('black-forest-labs/FLUX.1-dev', torch_dtype=torch.half)": None,
 }
 
 

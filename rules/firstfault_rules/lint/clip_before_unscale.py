@@ -1,38 +1,150 @@
 """clip-before-unscale: gradients are clipped while they still carry the loss scale."""
 
 import ast
+import re
 
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.module import Module, last_name, span_of
+from firstfault_engine.analysis.module import Module, argument, last_name, span_of
 from firstfault_engine.analysis.precision import Place
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
-from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, offered_as
+from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, Inapplicable, offered_as
 from firstfault_engine.model.findings import Fix
+from firstfault_rules.lint._training.formulas import can_hold
+from firstfault_rules.lint._training.frames import ScopeNode
 from firstfault_rules.lint._training.loop import CLIPS, calls_in, runs_once_before
+from firstfault_rules.lint._training.makers import making_calls, modules_on_runs
+from firstfault_rules.lint._training.paths import Visit, scope_of
+from firstfault_rules.lint._training.scaling import hand_scales, is_switched_off, loop_visits, receiver, scaler_calls
 
 _MESSAGE = (
     "These gradients still carry the loss scale, so clipping shrinks the real ones by that factor (65,536 at first)."
 )
+_BY_HAND = "These gradients are unscaled only afterwards, so clipping can shrink the real ones by the loss scale."
+_IN_HOOK = "A hook sees gradients before a GradScaler unscales them, so this limit can act 65,536 times too early."
+_SCALED_HERE = "the loss is scaled here"
+_CLIPPERS = re.compile(r"(?:torch\.nn\.utils|timm)\..*clip_grad\w*")
+_FRAMEWORKS = {"Accelerator": "mixed_precision", "Fabric": "precision"}
+_FP16 = ("fp16", "16-mixed", "16", 16)
 
 
 def check(context: Context) -> None:
+    for scope in _scopes_that_clip(context.module):
+        found = loop_visits(context, scope)
+        for index, clip in enumerate(found):
+            if _is_clip(clip):
+                _check_scaler(context, clip, found[:index], found[index + 1 :])
+                _check_framework(context, clip, found[:index])
+    _check_hand_scales(context)
+    _check_hooks(context)
+
+
+def _scopes_that_clip(module: Module) -> list[ScopeNode]:
+    """Returns the functions that clip, and their callers in this file."""
+    clips = [call for call in module.nodes(ast.Call) if "clip_grad" in last_name(call)] + module.calls(*CLIPS)
+    scopes = [scope_of(module, clip) for clip in clips]
+    scopes += [scope_of(module, call) for call in module.calls(*{getattr(scope, "name", "") for scope in scopes})]
+    return list(dict.fromkeys(scopes))
+
+
+def _is_clip(visit: Visit) -> bool:
+    module = visit.frame.module
+    if visit.is_entered or not _CLIPPERS.fullmatch(module.qualified(visit.call.func) or ""):
+        return False
+    limits = (visit.frame.meaning(each)[1] for each in (*visit.call.args[1:], *(k.value for k in visit.call.keywords)))
+    return "scale" not in " ".join(map(ast.unparse, limits)).lower()  # else the threshold is scaled instead
+
+
+def _with(clip: Visit, others: list[Visit]) -> list[Visit]:
+    return [other for other in others if can_hold(other.way.condition, clip.way.condition)]
+
+
+def _may_unscale(visit: Visit) -> bool:
+    """Whether a call unscales, or hands the scaler to code out of view."""
+    call = visit.call
+    given = (*call.args, *(keyword.value for keyword in call.keywords))
+    is_handed_on = any(last_name(each).lower().endswith("scaler") for each in given)
+    return not visit.is_entered and ("unscale" in last_name(call) or is_handed_on)
+
+
+def _check_scaler(context: Context, clip: Visit, before: list[Visit], after: list[Visit]) -> None:
+    steps = _with(clip, [step for step in scaler_calls(before + after, "step") if step in after])
+    scales = [scale for scale in scaler_calls(before + after, "scale") if scale in before]
+    if not steps or (scales and not (scales := _with(clip, scales))):
+        return
+    since = before[before.index(scales[-1]) :] if scales else before
+    optimizer = ast.unparse(steps[0].call.args[0])
+    earlier = [each for each in before if optimizer in map(ast.unparse, each.call.args)]
+    if _with(clip, list(filter(_may_unscale, since + earlier))) or is_switched_off(clip.frame.context):
+        return
+    if not scales and _is_unscaled_elsewhere(context, after):
+        return
+    is_here = clip.frame.module is context.module
+    if is_here or clip.outermost_call is not steps[0].outermost_call:
+        related = [context.related(scale.place, _SCALED_HERE) for scale in scales[-1:]]
+        fixes = [_unscale_fix(context, clip.call, [step.call for step in steps])] if is_here else []
+        context.report(clip.call if is_here else clip.outermost_call, _MESSAGE, None, fixes, related)
+
+
+def _is_unscaled_elsewhere(context: Context, after: list[Visit]) -> bool:
+    """Whether a caller, which scales the loss out of view, may also unscale the gradients."""
+    late = {visit.call for visit in after}
+    calls = (call for module in modules_on_runs(context, "unscale") for call in module.nodes(ast.Call))
+    return any("unscale" in last_name(call) and call not in late for call in calls)
+
+
+def _check_framework(context: Context, clip: Visit, before: list[Visit]) -> None:
+    backward = next((each for each in reversed(before) if last_name(each.call) == "backward" and each.call.args), None)
+    if backward is None or clip.frame.module is not context.module or not _with(clip, [backward]):
+        return
+    since = before[before.index(backward) + 1 :]
+    if any(
+        _may_unscale(each) or last_name(each.call) == "step" or "clip_grad" in last_name(each.call) for each in since
+    ):
+        return
+    if made := _fp16_framework(backward):
+        related = [context.related(made, "fp16 can be chosen here"), context.related(backward.place, _SCALED_HERE)]
+        message = f"In fp16, t{_MESSAGE[1:]}"
+        context.report(clip.call, message, None, [_accelerate_fix(context, clip, backward, made)], related)
+
+
+def _fp16_framework(backward: Visit) -> Place | None:
+    """Returns where the object whose `backward` this is gets made, if it can be given a GradScaler there."""
+    if not isinstance(method := backward.call.func, ast.Attribute):
+        return None
+    for frame, made in making_calls(backward.frame, method.value):
+        if keyword := _FRAMEWORKS.get((frame.module.qualified(made.func) or "").rpartition(".")[2]):
+            place, choice = Place(frame.module.path, span_of(made)), argument(made, None, keyword)
+            autocasts = (use.weights.autocast for use in frame.context.uses([]))
+            is_chosen = choice is not None and any(word in _FP16 for word in frame.context.constants(choice))
+            if is_chosen or any(autocast and autocast.place == place for autocast in autocasts):
+                return place
+    return None
+
+
+def _check_hand_scales(context: Context) -> None:
     module = context.module
-    for clip in module.calls(*CLIPS):
-        scope = module.function_of(clip) or module.tree
-        scaled = [call for call in calls_in(module, scope, "scale") if _leads_to(module, call, clip) and call.args]
-        if not scaled or not (context.callee(clip) or "").startswith("torch.nn.utils."):
+    for scale in hand_scales(context):
+        for clip in module.calls(*CLIPS):
+            scope = scope_of(module, clip)
+            own = [each.gradient for each in scale.unscalings if scope_of(module, each.gradient) is scope]
+            is_late = own and len(own) == len(scale.unscalings) and all(_leads_to(module, clip, each) for each in own)
+            names = {last_name(node) for factor in scale.factors for node in ast.walk(factor)} - {"", "self", "args"}
+            if is_late and not names & set(map(last_name, ast.walk(clip))) and "scale" not in module.source(clip):
+                related = [context.related(Place(module.path, span_of(scale.backward)), _SCALED_HERE)]
+                context.report(clip, _BY_HAND, related=related)
+
+
+def _check_hooks(context: Context) -> None:
+    module = context.module
+    for hook in module.calls("register_hook"):
+        body = hook.args[0].body if hook.args and isinstance(hook.args[0], ast.Lambda) else None
+        if not re.match("clamp|clip", last_name(body or hook)) or "scale" in module.source(hook).lower():
             continue
-        scaler = _receiver(scaled[-1])
-        steps = [call for call in calls_in(module, scope, "step") if _receiver(call) == scaler and call.args]
-        steps = [step for step in steps if _leads_to(module, clip, step)]
-        if steps and not _is_unscaled(context, scaled[-1], clip) and not _is_switched_off(context):
-            related = [context.related(Place(module.path, span_of(scaled[-1])), "the loss is scaled here")]
-            context.report(clip, _MESSAGE, None, [_unscale_fix(context, clip, steps)], related)
-
-
-def _receiver(call: ast.Call) -> str:
-    return ast.unparse(call.func.value) if isinstance(call.func, ast.Attribute) else ""
+        for there in modules_on_runs(context, "GradScaler"):
+            if (made := there.calls("GradScaler")) and not is_switched_off(context.at(there.path) or context):
+                related = [context.related(Place(there.path, span_of(made[0])), "the GradScaler is made here")]
+                context.report(hook, _IN_HOOK, related=related)
 
 
 def _leads_to(module: Module, first: ast.expr, second: ast.expr) -> bool:
@@ -49,32 +161,39 @@ def _leads_to(module: Module, first: ast.expr, second: ast.expr) -> bool:
     return False
 
 
-def _is_unscaled(context: Context, scale: ast.Call, clip: ast.Call) -> bool:
-    module = context.module
-    if "scale" in module.source(clip).lower():  # the threshold is scaled instead
-        return True
-    for call in module.nodes(ast.Call):
-        if span_of(scale) < span_of(call) < span_of(clip):
-            helper = context.definition(call)
-            if "unscale" in last_name(call) or (helper and "unscale" in helper[0].source(helper[1])):
-                return True
-    return False
-
-
-def _is_switched_off(context: Context) -> bool:
-    made = (call for call in context.module.calls("GradScaler") if isinstance(context.module.parent(call), ast.Assign))
-    flags = [keyword.value for call in made for keyword in call.keywords if keyword.arg == "enabled"]
-    return len(flags) == 1 and context.constants(flags[0]) == (False,) and context.precision(flags[0]).dtype == "other"
+@offered_as("Let accelerate unscale and clip")
+def _accelerate_fix(context: Context, clip: Visit, backward: Visit, made: Place) -> Fix:
+    module, call = context.module, clip.call
+    maker = context.module_at(made.path)
+    if not maker or not any(span_of(each) == made.span for each in maker.calls("Accelerator")):
+        raise Inapplicable("it is not accelerate")
+    name = (module.qualified(call.func) or "").rpartition(".")[2]
+    known = {"parameters", "max_norm", "norm_type", "clip_value"}
+    if name not in CLIPS[:2] or len(call.args) > 3 or not {keyword.arg for keyword in call.keywords} <= known:
+        raise FixUnavailable("accelerate's own clipping does not take these arguments")
+    tests = (module.source(outer.test) for outer in module.ancestors(call) if isinstance(outer, ast.If))
+    is_once = "accumulat" not in module.text or any(test.endswith(".sync_gradients") for test in tests)
+    clips = [each for each in module.nodes(ast.Call) if "clip_grad" in last_name(each)]
+    if clip.frame is not backward.frame or not is_once or len(clips) > 1 or len(module.calls("backward")) > 1:
+        raise FixUnavailable("gradients may be unscaled only once for each step, and here this could run more often")
+    rewrite = Rewrite(DefUse(context), call)
+    rewrite.replace(call.func, f"{receiver(backward.call)}.{name}")
+    return Fix(id="unscale", title="Let accelerate unscale and clip", safety="unsafe", edits=rewrite.edits())
 
 
 @offered_as("Unscale the gradients before clipping them")
 def _unscale_fix(context: Context, clip: ast.Call, steps: list[ast.Call]) -> Fix:
     module = context.module
-    scope = module.function_of(clip) or module.tree
+    scope = scope_of(module, clip)
+    if any(scope_of(module, step) is not scope or not module.parent(step) for step in steps):
+        raise FixUnavailable("the step is taken in another function")
     clips = [other for other in calls_in(module, scope, *CLIPS) if _leads_to(module, other, steps[0])]
-    if len(steps) > 1 or clips[0] is not clip or not runs_once_before(module, clip, steps[0]):
+    if len(steps) > 1 or clips[:1] != [clip] or not runs_once_before(module, clip, steps[0]):
         raise FixUnavailable("`unscale_` may be called only once for each step, and here it could run more often")
-    rewrite = Rewrite(DefUse(context), clip)
+    def_use = DefUse(context)
+    if not def_use.is_unchanged(steps[0], module.statement_of(clip)):
+        raise FixUnavailable("the scaler or the optimizer is chosen only after the clipping")
+    rewrite = Rewrite(def_use, clip)
     late = [call for call in calls_in(module, scope, "unscale_") if _leads_to(module, clip, call)]
     if late or len(clips) > 1:
         if any(
@@ -84,7 +203,7 @@ def _unscale_fix(context: Context, clip: ast.Call, steps: list[ast.Call]) -> Fix
             raise FixUnavailable("the calls that clip and unscale run under different conditions")
         for call in late:
             rewrite.restate(module.statement_of(call))
-    rewrite.prepend(module.statement_of(clip), f"{_receiver(steps[0])}.unscale_({rewrite.text(steps[0].args[0])})")
+    rewrite.prepend(module.statement_of(clip), f"{receiver(steps[0])}.unscale_({rewrite.text(steps[0].args[0])})")
     return Fix(id="unscale", title="Unscale the gradients before clipping them", safety="unsafe", edits=rewrite.edits())
 
 
@@ -93,13 +212,15 @@ RULE = Rule(
     summary="Gradients are clipped while they still carry the loss scale.",
     explanation="""\
 Flags `clip_grad_norm_` or `clip_grad_value_` between `scaler.scale(loss).backward()` and `scaler.step(optimizer)`, \
-with no `scaler.unscale_(optimizer)` before it.
+with no `scaler.unscale_(optimizer)` before it, also across methods and helpers. Likewise it flags torch's own \
+clipping after accelerate's or Fabric's `backward` in fp16, clipping before a scale that is written by hand is taken \
+out, and a hook that clamps gradients in a run with a GradScaler.
 
 The gradients are then 65,536 times too large, or whatever the scale has become, so they are always clipped. The step \
 divides them by the scale again, and what is left is so small that training stalls.
 
-The fix unscales first. It is unsafe because the run then takes the steps that were meant, and the learning rate may \
-have been tuned to the small ones.""",
+The fix unscales first, or lets accelerate clip. It is unsafe because the run then takes the steps that were \
+meant, and the learning rate may have been tuned to the small ones.""",
     bad="""\
 import torch
 from torch import nn
@@ -126,5 +247,5 @@ scaler.step(optimizer)
 result = model.weight.grad
 """,
     check=check,
-    needles=("clip_grad_",),
+    needles=("clip_grad", "register_hook"),
 )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.module import argument
+from firstfault_engine.analysis.operator_table import SAVERS
 from firstfault_engine.analysis.precision import Origin, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.unavailable import offered_as
@@ -16,6 +17,8 @@ from firstfault_rules.lint._casts.scaler import add_scaler
 
 _MESSAGE = "This loss comes from fp16 autocast and is not scaled, so small gradients round to zero without an error."
 _SCALES_THE_LOSS = re.compile(r"(?i)scaler|loss_scale|scale_loss|scaled_loss")
+_CLOCKS = ("time", "perf_counter", "monotonic", "default_timer", "timeit", "Timer", "elapsed_time", "profile")
+_MADE_UP = ("randn", "rand", "randint", "ones", "zeros", "empty")
 
 
 def check(context: Context) -> None:
@@ -31,7 +34,19 @@ def check(context: Context) -> None:
         uses_scaler = any(map(_SCALES_THE_LOSS.search, names)) and _may_use_it(context, call)
         if not uses_scaler and (autocast := context.precision(call.func.value).unscaled):
             precision = Precision("fp16", autocast, autocast)
-            context.report(call, _MESSAGE, precision, _fixes(context, call, autocast, precision))
+            fixes = _fixes(context, call, autocast, precision)
+            context.report(call, _MESSAGE, precision, fixes, severity="hint" if _is_only_timed(context, call) else None)
+
+
+def _is_only_timed(context: Context, backward: ast.Call) -> bool:
+    """Whether this is a benchmark: the file reads a clock, makes up its data, and keeps neither loss nor weights."""
+    module = context.module
+    if not module.calls(*_CLOCKS) or not module.calls(*_MADE_UP) or module.calls(*SAVERS, "state_dict", "eval"):
+        return False
+    loss = backward.func.value if isinstance(backward.func, ast.Attribute) else None
+    names = (node for node in ast.walk(module.function_of(backward) or module.tree) if isinstance(node, ast.Name))
+    reads = [name for name in names if isinstance(name.ctx, ast.Load) and name.id == getattr(loss, "id", None)]
+    return len(reads) <= 1
 
 
 def _may_use_it(context: Context, call: ast.Call) -> bool:
@@ -76,7 +91,7 @@ zero, so layers learn slowly or not at all, with no error. A GradScaler multipli
 divides the gradients by it again before the step.
 
 Not flagged: bf16; Trainer, accelerate, Lightning and DeepSpeed, which scale the loss themselves; the unscaled branch \
-of a loop that has a scaler; a loss that is scaled by hand.
+of a loop that has a scaler; a loss that is scaled by hand. A loop that is only timed, on made-up data, gets a hint.
 
 The fix makes a GradScaler beside the optimizer, and unscales before any clipping. Before torch 2.3 it \
 writes `torch.cuda.amp.GradScaler`. It is withheld where the parameters are in 16 bits, which a GradScaler refuses, \

@@ -4,9 +4,15 @@ import ast
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.module import Module, last_name
+from firstfault_engine.analysis.rule import Context
 from firstfault_rules.lint._training.frames import Frame
 
 _RETURN_SELF = ("to", "cuda", "cpu", "eval", "train", "clone")
+
+
+def modules_on_runs(context: Context, word: str) -> Iterator[Module]:
+    """Yields this file and those that run with it, if they hold the word."""
+    return (module for path in context.files_on_runs if (module := context.module_at(path)) and word in module.text)
 
 
 def assignments_to(module: Module, node: ast.expr) -> Iterator[ast.expr]:

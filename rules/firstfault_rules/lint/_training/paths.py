@@ -1,6 +1,7 @@
 """Lists a function's calls in order, through its helpers, each with the condition under which it is reached."""
 
 import ast
+import builtins
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from firstfault_rules.lint._training.frames import Frame, ScopeNode
 
 MAX_HELPER_DEPTH = 3
 MAX_HELPERS = 200  # entered from one function
+_PLAIN_PACKAGES = ("torch", "numpy", "math", "os", "time", "logging", "json", "tqdm")
+_PLAIN_METHODS = ("info", "debug", "warning", "error", "append", "item", "items", "format", "join", "mkdir")
 _FIRST_RANK_ONLY = re.compile(r"(?:rank_?(?:zero|0)|master|main(?:_process)?)_only|on_(?:local_)?main_process")
 
 
@@ -70,6 +73,14 @@ Enters = Callable[[Frame, ast.Call, Way], bool]
 
 def scope_of(module: Module, node: ast.AST) -> ScopeNode:
     return module.function_of(node) or module.tree
+
+
+def is_plain(module: Module, call: ast.Call) -> bool:
+    """Whether a call's spelling shows that it runs none of the project's code, so that none has to be followed."""
+    if isinstance(call.func, ast.Name) and hasattr(builtins, call.func.id):
+        return True
+    package = (module.qualified(call.func) or "").partition(".")[0]
+    return package in _PLAIN_PACKAGES or (isinstance(call.func, ast.Attribute) and call.func.attr in _PLAIN_METHODS)
 
 
 def visits(frame: Frame, enters: Enters) -> list[Visit]:
@@ -142,7 +153,8 @@ class _Walk:
 
     def _call(self, frame: Frame, call: ast.Call, way: Way) -> None:
         has_room = len(way.calls) < MAX_HELPER_DEPTH and self._entered < MAX_HELPERS
-        helper = frame.context.definition(call) if has_room and self._enters(frame, call, way) else None
+        is_wanted = has_room and not is_plain(frame.module, call) and self._enters(frame, call, way)
+        helper = frame.context.definition(call) if is_wanted else None
         if helper and helper[0].path not in self._contexts:
             self._contexts[helper[0].path] = frame.context.at(helper[0].path)
         context = self._contexts[helper[0].path] if helper else None

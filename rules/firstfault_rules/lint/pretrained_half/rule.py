@@ -13,8 +13,9 @@ from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, Inappl
 from firstfault_engine.model.findings import Fix, Offer
 from firstfault_rules.lint._casts.bf16 import bf16_fix
 from firstfault_rules.lint._casts.changes import Changes
-from firstfault_rules.lint._casts.families import Family, checkpoints_of, family_of
+from firstfault_rules.lint._casts.families import SDXL, Family, checkpoints_of, family_of
 from firstfault_rules.lint._casts.removal import dtype_argument, remove_casts
+from firstfault_rules.lint.pretrained_half.diffusion import failing_part
 from firstfault_rules.lint.pretrained_half.sdpa_models import has_sdpa
 
 _EAGER = "Eager attention computes its scores in fp16, where they overflow past 65,504 and become NaN in the softmax."
@@ -22,12 +23,15 @@ _EAGER = "Eager attention computes its scores in fp16, where they overflow past 
 
 def check(context: Context) -> None:
     for use in context.uses([]):
-        if not use.name.startswith("transformers.") or use.made_at.path != context.module.path:
+        if not use.name.startswith(("transformers.", "diffusers.")) or use.made_at.path != context.module.path:
             continue
         call, precision = context.module.expression_at(use.made_at.span), _precision(use)
         if not isinstance(call, ast.Call) or precision is None:
             continue
-        if family := family_of(context, use, call):
+        if use.name.startswith("diffusers."):
+            if family := failing_part(context, use, call):
+                _report_family(context, call, family, use, precision)
+        elif family := family_of(context, use, call):
             _report_family(context, call, family, use, precision)
         elif (choice := argument(call, None, "attn_implementation")) and context.constants(choice) == ("eager",):
             context.report(choice, _EAGER, precision, _eager_fixes(context, use, call, choice, precision))
@@ -40,7 +44,9 @@ def _precision(use: LayerUse) -> Precision | None:
 
 
 def _report_family(context: Context, call: ast.Call, family: Family, use: LayerUse, precision: Precision) -> None:
-    message = f"The activations of {family.name} models outgrow fp16, which gives wrong outputs or a NaN loss."
+    message = f"The activations of {family.name} can outgrow fp16, which gives wrong outputs or NaN."
+    if family is SDXL:
+        message += " Run it in fp32 outside autocast, or load `madebyollin/sdxl-vae-fp16-fix`."
     is_cast_on_loading = precision.origin is not None and precision.origin.place == use.made_at
     is_spared = bool(family.kept_in_fp32) and is_cast_on_loading
     if is_spared:
@@ -101,11 +107,15 @@ def _sdpa_fix(context: Context, use: LayerUse, call: ast.Call, choice: ast.expr)
 
 RULE = Rule(
     name="pretrained-half",
-    summary="A model from transformers that is known to outgrow fp16 runs in it.",
+    summary="A model from transformers or diffusers that is known to outgrow fp16 runs in it.",
     explanation="""\
 Flags `from_pretrained` where the model then runs in fp16 and is a T5 or one of its kin (Flan-T5, mT5, UMT5, ByT5, \
-LongT5, UL2), a Gemma 2 or a Gemma 3. These were trained in bf16, and their activations pass 65,504. For any other \
-model it flags `attn_implementation="eager"`, whose scores are computed in fp16.
+LongT5, UL2), a Gemma 2 or 3, a GLM-4-0414 or a PLaMo 2. These were trained in bf16, and their activations can pass \
+65,504. For any other model of transformers it flags `attn_implementation="eager"`, whose scores are computed in fp16.
+
+Of diffusers it flags Stable Cascade's prior, Sana's text encoder, Z-Image's transformer, and SDXL's VAE. The SDXL \
+pipelines upcast their VAE, so it is flagged only where your code calls it, or under autocast, which undoes the upcast. \
+A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from that path.
 
 The hazard is in an installed package, so every fix is on the caller's side: bf16; SDPA attention; or, for T5, \
 letting `from_pretrained` do the cast, since it keeps the feed-forward output layer `wo` in fp32 and `.half()` does \

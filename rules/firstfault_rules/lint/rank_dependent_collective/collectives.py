@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from firstfault_engine.analysis.module import Module, argument, last_name, span_of
 from firstfault_engine.model.findings import Severity
-from firstfault_rules.lint._training.makers import makers, making_calls
+from firstfault_rules.lint._training.makers import makers, making_calls, modules_on_runs
 from firstfault_rules.lint._training.paths import Visit, scope_of
 
 # Each collective, and the position of its `group`.
@@ -126,16 +126,11 @@ def _syncs_its_metric(visit: Visit) -> bool:
     return is_first and not re.search(r"sync_on_compute|_to_sync|process_group=|dist_sync_fn|available_fn", module.text)
 
 
-def _modules_on_run(visit: Visit) -> Iterator[Module]:
-    context = visit.frame.context
-    return filter(None, map(context.module_at, context.files_on_runs))
-
-
 def _made(*names: str) -> Callable[[Visit], Iterator[SetUp]]:
     def find(visit: Visit) -> Iterator[SetUp]:
-        for module in _modules_on_run(visit):
-            if any(name in module.text for name in names):
-                yield from ((module, call) for call in module.calls(*names))
+        for name in names:
+            for module in modules_on_runs(visit.frame.context, name):
+                yield from ((module, call) for call in module.calls(name))
 
     return find
 
@@ -170,8 +165,12 @@ def _fsdp_wraps(visit: Visit) -> Iterator[SetUp]:
     if place and (module := frame.context.module_at(place.path)):
         wraps += [(module, made) for made in module.calls(_FSDP) if span_of(made) == place.span]
     for module, wrap in wraps:
-        uses = (use for use in (*visit.way.calls, call) if scope_of(module, use) is scope_of(module, wrap))
-        is_early = any(module.parent(use) and span_of(use) < span_of(wrap) for use in uses)
+        uses = (
+            use
+            for use in (*visit.way.calls, call)
+            if module.parent(use) and scope_of(module, use) is scope_of(module, wrap)
+        )
+        is_early = any(span_of(use) < span_of(wrap) for use in uses)
         if wrap in module.calls(_FSDP) and not is_early and argument(wrap, 1, "process_group") is None:
             yield module, wrap
 

@@ -1,7 +1,6 @@
 """rank-dependent-collective: a collective that only some ranks reach."""
 
 import ast
-import builtins
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,13 +19,11 @@ from firstfault_rules.lint._training.formulas import (
     on_rank,
 )
 from firstfault_rules.lint._training.frames import Frame, ScopeNode
-from firstfault_rules.lint._training.paths import Visit, Way, scope_of, visits
+from firstfault_rules.lint._training.paths import Visit, Way, is_plain, scope_of, visits
 from firstfault_rules.lint._training.ranks import SUGGESTS_RANK
 from firstfault_rules.lint.rank_dependent_collective.collectives import Collective, collective_of
 
 MAX_CALLERS = 8
-_HARMLESS = re.compile(r"^(?:torch|numpy|math|os|time|logging|json|tqdm)\.")
-_HARMLESS_METHODS = ("info", "debug", "warning", "append", "item")
 _SHARDING = re.compile(r"(?i)fsdp|shard|deepspeed|zero_?(?:stage|3)|dtensor")
 _DENIAL = re.compile(r"(?i)(?<![a-z])(?:no|non|disabled?)(?![a-z])| is None$")
 
@@ -122,10 +119,10 @@ def _may_hide_one(site: Site, found: list[Visit]) -> bool:
     for visit in found:
         if visit.is_entered or set(visit.way.splits).isdisjoint(site.visit.way.splits):
             continue
-        condition, name = visit.way.condition, last_name(visit.call)
+        condition = visit.way.condition
         if can_hold(on_rank(condition, not site.is_first), negation(on_rank(condition, site.is_first))):
-            is_known = hasattr(builtins, name) or name in _HARMLESS_METHODS or collective_of(visit)
-            if not is_known and not _HARMLESS.match(visit.frame.context.callee(visit.call) or ""):
+            is_known = is_plain(visit.frame.module, visit.call) or collective_of(visit)
+            if not is_known and not (visit.frame.context.callee(visit.call) or "").startswith("torch."):
                 return True
     return False
 

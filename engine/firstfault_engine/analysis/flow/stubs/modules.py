@@ -58,7 +58,7 @@ from firstfault_engine.analysis.flow.stubs.demands import (
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
 from firstfault_engine.analysis.flow.stubs.tensors import compute, note_use, note_work, under_autocast, unknown_result
 from firstfault_engine.analysis.operator_table import LAYER_FUNCTIONS, OPERATORS, RANGE_DEPENDS_ON_OPTIONS, SAVERS
-from firstfault_engine.analysis.precision import NARROW, NO_FACTS, WIDE
+from firstfault_engine.analysis.precision import NO_FACTS, WIDE
 
 HALVES_ITSELF = "convert_to_fp16"  # the method of OpenAI's diffusion models, and of the many that derive from them
 MAX_LOCAL_MODULE_DEPTH = 2  # with no caller in view, deeper submodules are taken to keep their input's dtype
@@ -210,7 +210,7 @@ def _forward(state: State, layer: Instance, call: Call) -> Value:
     if not layer.library.startswith("torch.nn.") or "Transformer" in kind:
         note_use(state, layer.library, layer.made_at, call.node, given, weights)
         if unseen.OUT_OF_VIEW in layer.attributes:
-            unseen.note(state, weights if weights.dtype in NARROW else state.autocast, call.node)
+            unseen.note(state, weights if unseen.narrow_dtype(weights) else state.autocast, call.node)
         result = _result_of_unknown_model(state, layer, call)
         return Unknown() if layer.library == "transformers.pipeline" else result  # it gives texts and numbers
     if "Embedding" in kind:
@@ -324,7 +324,7 @@ def call_module_method(state: State, module: Instance, name: str, call: Call) ->
         return state.call(state.method(module.attributes[LAYERS], name), call)
     elif name in ("forward", "__call__"):
         return call_layer(state, module, call)
-    elif _RUN_THE_MODEL.search(name) and not state.running:
+    elif _RUN_THE_MODEL.search(name) and (not state.running or module.library.startswith("diffusers.Autoenc")):
         note_model(state, parameter_of(module), call)
         result = state.call(module, Call(call.node, is_open=True))
         gives_ids = name == "generate" and "return_dict_in_generate" not in call.keywords

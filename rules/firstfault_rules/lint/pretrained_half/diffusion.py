@@ -1,0 +1,66 @@
+"""Tells whether the part of a diffusers model that fails in fp16 is the one that runs in it."""
+
+import ast
+import re
+
+from firstfault_engine.analysis.module import Module, argument, last_name
+from firstfault_engine.analysis.precision import LayerUse
+from firstfault_engine.analysis.rule import Context
+from firstfault_rules.lint._casts.families import SDXL, Family, checkpoints_of, family_of
+
+_CASTS = ("to", "float", "bfloat16", "type")
+
+
+def failing_part(context: Context, use: LayerUse, call: ast.Call) -> Family | None:
+    family = family_of(context, use, call) or (SDXL if _is_beside_sdxl(context, call) else None)
+    if family is None:
+        return None
+    module, is_autocast = context.module, use.weights.autocast is not None
+    if "Pipeline" in use.name:
+        if argument(call, None, family.part) or _is_changed(module, family.part, is_autocast):
+            return None
+        if family is not SDXL:
+            return family
+        # The pipeline upcasts its VAE, but only for its own call, and autocast undoes that.
+        is_decoded = is_autocast and not re.search(r"""["']latent["']""", module.text)
+        return family if is_decoded or _calls_its_vae(context, use) else None
+    subfolder = argument(call, None, "subfolder")
+    is_part = (
+        context.constants(subfolder) == (family.part,) if subfolder else family is not SDXL or "Autoenc" in use.name
+    )
+    if family is SDXL and (use.called_at is None or (_upcasts_by_hand(module) and not is_autocast)):
+        return None
+    return family if is_part else None
+
+
+def _is_beside_sdxl(context: Context, call: ast.Call) -> bool:
+    """Whether a VAE's path is unknown, and the other parts that are loaded from it show it to be SDXL."""
+    path = argument(call, 0, "pretrained_model_name_or_path")
+    if path is None or argument(call, None, "subfolder") is None or any(checkpoints_of(context, call)):
+        return False
+    others = [each for each in context.module.calls("from_pretrained") if each.args]
+    loaded = " ".join(ast.unparse(each) for each in others if ast.dump(each.args[0]) == ast.dump(path))
+    return "StableDiffusionXL" in loaded or ("'unet'" in loaded and "'text_encoder_2'" in loaded)
+
+
+def _is_changed(module: Module, part: str, is_autocast: bool) -> bool:
+    """Whether the file replaces a pipeline's part, or gives it a dtype of its own where that counts."""
+    for node in module.nodes(ast.Attribute):
+        is_cast = node.attr in _CASTS and last_name(node.value) == part and not is_autocast
+        if is_cast or (node.attr == part and isinstance(node.ctx, ast.Store)):
+            return True
+    return False
+
+
+def _upcasts_by_hand(module: Module) -> bool:
+    return "force_upcast" in module.text or "upcast_vae" in module.text
+
+
+def _calls_its_vae(context: Context, use: LayerUse) -> bool:
+    for call in context.module.calls("encode", "decode"):
+        vae = getattr(call.func, "value", None)
+        if isinstance(vae, ast.Attribute) and vae.attr == "vae" and not _upcasts_by_hand(context.module):
+            origin = context.precision(vae.value).origin
+            if origin and use.weights.origin and origin.place == use.weights.origin.place:
+                return True
+    return False
