@@ -72,14 +72,23 @@ def watch_construction(torch: ModuleType) -> Undo:
     return undo
 
 
+def built_modules() -> list[Any]:
+    """The modules that are alive, of those whose making was seen."""
+    return [module for reference, _ in list(_built.values()) if (module := reference()) is not None]
+
+
 def built_at(module: Any) -> list[Data]:
+    return [place(*site) for site in built_sites(module)]
+
+
+def built_sites(module: Any) -> list[Site]:
     """The user's frames when it was made, outermost first, without those of its own constructor."""
     sites = list(_built[id(module)][1]) if id(module) in _built else []
     functions = (each for kind in type(module).__mro__ for each in vars(kind).values() if type(each) is FunctionType)
     own = {getattr(each, "__wrapped__", each).__code__ for each in functions if _has_code(each)}
     while sites and sites[-1][0] in own:
         own.remove(sites.pop()[0])  # A second frame of it is that of a parent of the same class.
-    return [place(*site) for site in sites]
+    return sites
 
 
 def _has_code(function: FunctionType) -> bool:

@@ -26,7 +26,7 @@ MANY = 4  # tensors; a container with fewer is one value, such as a batch
 Holder = tuple[str, str]  # its kind, and the user's name for it or none
 
 
-class _Ledger:
+class Ledger:
     """Books each storage once, to the first holder that reaches it."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ def memory_state(calls: list[Call], is_on_host: bool) -> Data | None:
     wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
     objects = [each for each in objects if type(each) in wanted]
     tensors = list(filter(is_tensor, objects))
-    ledger = _Ledger()
+    ledger = Ledger()
     _book_model(ledger, objects)
     _book_calls(ledger, calls)
     ledger.book("activations", (each for each in tensors if each.grad_fn is not None))
@@ -94,7 +94,7 @@ def memory_state(calls: list[Call], is_on_host: bool) -> Data | None:
     return {"device": device, "holders": _holders(ledger, device), "allocated": allocated, "is_partial": is_partial}
 
 
-def _book_model(ledger: _Ledger, objects: list[Any]) -> None:
+def _book_model(ledger: Ledger, objects: list[Any]) -> None:
     torch = sys.modules["torch"]
     parameters = [each for each in objects if is_a(each, torch.nn.Parameter)]
     ledger.book("weights", parameters)
@@ -105,7 +105,7 @@ def _book_model(ledger: _Ledger, objects: list[Any]) -> None:
         ledger.book("optimizer", _tensors_in(stored(optimizer).get("state"), ledger.deadline))
 
 
-def _book_calls(ledger: _Ledger, calls: list[Call]) -> None:
+def _book_calls(ledger: Ledger, calls: list[Call]) -> None:
     """What the failing step reaches is its activations. What only the user's variables reach is kept by them."""
     last_own = max((at for at, call in enumerate(calls) if call.is_users), default=-1)
     step = min(last_own + 1, next((at for at, call in enumerate(calls) if is_module_call(call)), len(calls)))
@@ -132,7 +132,7 @@ def _variables(calls: list[Call], step: int) -> Iterator[tuple[str, Any]]:
             if id(value) not in seen and type(name) is str and not name.startswith("__"):
                 seen.add(id(value))
                 yield name, value
-                if is_module(value) or _is_of_users_class(value):
+                if is_module(value) or is_of_users_class(value):
                     fields = stored(value).items()
                     yield from ((f"{name}.{key}", each) for key, each in fields if key not in _MODULE_FIELDS)
 
@@ -140,7 +140,7 @@ def _variables(calls: list[Call], step: int) -> Iterator[tuple[str, Any]]:
 _MODULE_FIELDS = ("_parameters", "_modules")
 
 
-def _is_of_users_class(value: Any) -> bool:
+def is_of_users_class(value: Any) -> bool:
     module = sys.modules.get(type(value).__module__)
     path = stored(module).get("__file__")
     return is_users(path) if type(path) is str else type(value).__module__ == "__main__"
@@ -174,7 +174,7 @@ def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def _holders(ledger: _Ledger, device: str) -> list[Data]:
+def _holders(ledger: Ledger, device: str) -> list[Data]:
     ranked = ledger.sizes[device].most_common()
     named = [holder for holder, _ in ranked if holder[1]][:MAX_NAMED]
     merged: Counter[Holder] = Counter()

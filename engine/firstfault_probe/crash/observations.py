@@ -106,13 +106,13 @@ def _memory(memory: Data) -> str:
     total = max(found, memory["allocated"] or 0)
     parts = [_holder(each) for each in holders if each["size"] >= SMALLEST_SHARE * total]
     if total - found >= SMALLEST_SHARE * total:
-        parts.append(f"{_size(total - found)} that Python cannot reach")
+        parts.append(f"{size_text(total - found)} that Python cannot reach")
     unseen = " What autograd saved is not counted among them: this torch does not show it." * memory["is_partial"]
-    return f"Tensors held {_size(total)} on {memory['device']}: {', '.join(parts)}.{unseen}"
+    return f"Tensors held {size_text(total)} on {memory['device']}: {', '.join(parts)}.{unseen}"
 
 
 def _holder(holder: Data) -> str:
-    size, name = _size(holder["size"]), holder.get("name")
+    size, name = size_text(holder["size"]), holder.get("name")
     if not name:
         return f"{size} of {_HOLDERS[holder['kind']]}"
     if holder["kind"] != "kept":
@@ -123,7 +123,7 @@ def _holder(holder: Data) -> str:
     return f"{size} kept in `{name}` ({holder['count']:,} tensors{graphs})"
 
 
-def _size(size: float) -> str:
+def size_text(size: float) -> str:
     for unit in ("bytes", "KiB", "MiB"):
         if size < 1000:
             return f"{size:.3g} {unit}"

@@ -19,7 +19,7 @@ _INNER_SCOPES = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>
 
 def named_values(call: Call) -> dict[str, Any]:
     """By their text, as `ast.unparse` gives it. Nothing is run: only names, attributes and plain keys are read."""
-    statement = _innermost(_parsed("".join(linecache.getlines(call.code.co_filename))), call.line)
+    statement = _innermost(parsed("".join(linecache.getlines(call.code.co_filename))), call.line)
     parts = [each for each in ast.iter_child_nodes(statement) if isinstance(each, (ast.expr, ast.withitem))]
     nodes = [node for part in parts for node in ast.walk(part)]
     if call.code.co_name not in _INNER_SCOPES:
@@ -36,7 +36,7 @@ def named_values(call: Call) -> dict[str, Any]:
 
 def is_scripts_end(path: str, line: int) -> bool:
     """Whether a script has nothing left to run after the statement at this line, or the `try` around it."""
-    body = _parsed("".join(linecache.getlines(path))).body
+    body = parsed("".join(linecache.getlines(path))).body
     while body and isinstance(body[-1], (ast.If, ast.With)) and body[-1].lineno <= line:
         body = body[-1].body
     return not body or (body[-1].lineno <= line and not isinstance(body[-1], (ast.For, ast.While)))
@@ -61,8 +61,8 @@ def _innermost(node: ast.AST, line: int) -> ast.AST:
     return node
 
 
-@functools.lru_cache(maxsize=4)
-def _parsed(source: str) -> ast.Module:
+@functools.lru_cache(maxsize=16)
+def parsed(source: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as of a bad escape, which the job has shown already
