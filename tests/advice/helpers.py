@@ -37,7 +37,7 @@ def traceback_of(error: str, *functions: str) -> str:
 def failure_facts(entry) -> dict[str, str]:
     """The facts of the job in an entry's sample, with those of its failure."""
     catalogue = load_catalogue()
-    run = read_runs(read_text(entry.sample, "job.log", catalogue.needles), catalogue.frameworks)[0]
+    run = read_runs(read_text(entry.sample or "started", "job.log", catalogue.needles), catalogue.frameworks)[0]
     event = next((each for each in Context(run, _matcher()).every_event if each.entry is entry), None)
     return run.profile.facts | (event.facts if event else {})
 

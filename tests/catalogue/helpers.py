@@ -10,6 +10,10 @@ from firstfault_rules.failures import load_catalogue
 CATALOGUE = load_catalogue()
 
 each_entry = pytest.mark.parametrize("entry", CATALOGUE.entries, ids=lambda entry: entry.id)
+# The others are shown only by a checkpoint's tensors: see reading/test_checkpoints.py.
+each_sampled_entry = pytest.mark.parametrize(
+    "entry", [entry for entry in CATALOGUE.entries if entry.sample], ids=lambda entry: entry.id
+)
 
 
 def report_on(log: str) -> Report:

@@ -12,7 +12,7 @@ from firstfault_engine.readers.files.reading import read_paths, read_text
 ROOT = Path(__file__).parents[2]
 IDS = {entry.id for entry in CATALOGUE.entries}
 SIGNALS = {match.signal for entry in CATALOGUE.entries for match in entry.match}
-BY_SIGNAL = [entry for entry in CATALOGUE.entries if any(match.signal for match in entry.match)]
+BY_SIGNAL = [entry for entry in CATALOGUE.entries if entry.sample and any(match.signal for match in entry.match)]
 
 
 def renamed(name):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from catalogue.helpers import CATALOGUE, cause_id, each_entry, report_on
+from catalogue.helpers import CATALOGUE, cause_id, each_sampled_entry, report_on
 
 NEAR_MISSES = [
     pytest.param(entry, log, id=f"{entry.id}-{number}")
@@ -11,7 +11,7 @@ NEAR_MISSES = [
 ]
 
 
-@each_entry
+@each_sampled_entry
 def test_the_sample_gives_its_own_entry(entry):
     report = report_on(entry.sample)
     if entry.category == "training" and report.cause is None:  # it may be meant
@@ -30,7 +30,7 @@ def test_the_sample_gives_its_own_entry(entry):
         assert entry.id in [symptom.id for symptom in report.collateral]
 
 
-@each_entry
+@each_sampled_entry
 def test_no_unfilled_template_reaches_the_report(entry):
     assert "{{" not in report_on(entry.sample).model_dump_json()
 

@@ -154,7 +154,7 @@ def test_file_that_vanishes_is_unread(tmp_path):
         ("a.log", BINARY, "binary"),
         ("a.log", b"\0" * 100, "binary"),
         ("a.log", FAILED_RUN.encode("utf-16-be"), "UTF-16 without a byte-order mark"),
-        ("a.pt", pickle.dumps({"a": 1}), "binary"),
+        ("a.npy", pickle.dumps({"a": 1}), "binary"),
         ("a.log.gz", gzip.compress(BINARY), "binary"),
         ("a.log.gz", b"\x1f\x8bnot gzip at all", "damaged"),
         ("a.ipynb", b'{"cells": 3}', "not a notebook"),

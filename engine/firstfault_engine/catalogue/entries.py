@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from firstfault_engine.catalogue.searching import relevance
+from firstfault_engine.catalogue.searching import is_title_of, relevance
 from firstfault_engine.model.entry import Entry
 from firstfault_engine.model.framework import Framework, Frameworks
 
@@ -20,6 +20,11 @@ class Catalogue:
 
     def get(self, entry_id: str) -> Entry | None:
         return self._by_id.get(entry_id)
+
+    def titled(self, words: str) -> Entry | None:
+        """The one entry that the words are the plain name of."""
+        found = [entry for entry in self.entries if is_title_of(entry, words)]
+        return found[0] if len(found) == 1 else None
 
     def search(self, words: str | Iterable[str]) -> list[Entry]:
         """The entries that the words are about, or whose message is quoted in them; the best first."""

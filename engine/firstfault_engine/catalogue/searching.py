@@ -36,6 +36,12 @@ def relevance(entry: Entry, query: str) -> int:
     return quoted + _KEYWORD_WEIGHT * called + named
 
 
+def is_title_of(entry: Entry, query: str) -> bool:
+    """Whether the query is one of the entry's keywords, and its title says so in several words."""
+    asked = _words(query)
+    return len(asked) > 2 and asked <= _words(entry.title) and asked in map(_words, entry.keywords)
+
+
 @lru_cache(maxsize=8192)
 def _words(text: str) -> frozenset[str]:
     """The telling words, each without its ending."""

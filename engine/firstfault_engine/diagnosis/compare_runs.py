@@ -3,6 +3,7 @@
 from statistics import median
 
 from firstfault_engine.diagnosis.metrics.divergence import DIVERGED_FACTOR
+from firstfault_engine.diagnosis.metrics.stagnation import SETTLED_STEPS, STUCK_VALUES
 from firstfault_engine.diagnosis.progress import AT_ANY_TIME
 from firstfault_engine.model.lines import file_name
 from firstfault_engine.model.progress import Place, Progress
@@ -22,9 +23,9 @@ def compared(new: Report, old: Report) -> Report:
     elif new.verdict != "no-failure":
         comparison = "same-failure" if _fails_alike(new, old) else "different-failure"
         note = "These logs do not show this run's cause, so it may be the same." if old.cause and not new.cause else ""
-    elif old.cause and old.cause.id in (warning.id for warning in new.warnings):
+    elif not _to_get_past(old).isdisjoint(warning.id for warning in new.warnings):
         comparison, note = "same-failure", ""
-    elif old.cause and old.cause.category == "training" and old.cause.is_observed:
+    elif any(each.category == "training" and each.is_observed and each.id in _to_get_past(old) for each in old.causes):
         comparison, note = "not-there-yet", _ONLY_SEEN_LIVE
     elif old.cause and _progress(new).caught == old.cause.id:
         comparison, note = "same-failure", "This run caught the same error, and did no more work after it."
@@ -38,7 +39,16 @@ def is_only_unread(report: Report) -> bool:
     return bool(report.unread) and report.cause is None and report.state in ("running", "finished")
 
 
+def _to_get_past(old: Report) -> set[str]:
+    """Returns the ids of its cause and of a warning with the same cure, or with no failure, of its warnings."""
+    if old.verdict == "no-failure":
+        return {warning.id for warning in old.warnings}
+    return {each.id for each in old.causes if old.cause and each.fix[:1] == old.cause.fix[:1]}
+
+
 def _fails_alike(new: Report, old: Report) -> bool:
+    if old.verdict == "no-failure":
+        return new.cause is not None and new.cause.id in _to_get_past(old)
     if new.cause and old.cause:
         return _is_same_cause(new.cause, old.cause)
     if (cause := new.cause or old.cause) and cause.category != "collective":
@@ -65,6 +75,14 @@ def _is_same_cause(new: Cause, old: Cause) -> bool:
 def _compare_progress(new: Report, old: Report) -> tuple[Comparison, str]:
     now, then = _progress(new), _progress(old)
     is_numeric = old.cause is not None and old.cause.category == "numerics"
+    if old.cause and old.cause.category == "training" and old.cause.step is not None and now.last_loss_at:
+        # By then, a metric that had stuck at the same step would be a failure again.
+        enough = 2 * old.cause.step + max(SETTLED_STEPS, (STUCK_VALUES + 1) * now.interval)
+        if old.last_epoch is None and (now.last_loss_at.total_steps or 0) > enough:
+            return (
+                "passed",
+                f"This run has come to {now.last_loss_at}; the earlier one stuck at step {old.cause.step:,}.",
+            )
     has_ended = _has_ended(now, then, new.state == "finished")
     if is_numeric and _is_still_bad(new, old, has_ended):
         return (

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from firstfault_engine.catalogue.matching import Matcher
 from firstfault_engine.diagnosis.advice.derived_facts import advice_facts
-from firstfault_engine.diagnosis.events import classify, find_events
+from firstfault_engine.diagnosis.events import classify, find_events, silent_faults
 from firstfault_engine.diagnosis.metrics.summary import judge_metrics
 from firstfault_engine.diagnosis.recovery import Recovery
 from firstfault_engine.diagnosis.training_steps import TrainingSteps
@@ -33,7 +33,9 @@ class Context:
     def warnings(self) -> list[Event]:
         """What was found to spoil the run, once for each place. The certain come first, then the higher priority."""
         found: dict[tuple[str | None, str | None], Event] = {}
-        for event in filter(None, map(self.classified, self.run.warnings)):
+        # The live checks say why, where the metrics show only that.
+        measured = () if self.run.warnings else silent_faults(self.run, self.metrics)
+        for event in filter(None, map(self.classified, (*self.run.warnings, *measured))):
             found.setdefault((event.signal, event.facts.get("origin") or event.facts.get("at")), event)
         return sorted(
             found.values(), key=lambda event: (-event.severity, -(event.entry.priority if event.entry else 0))

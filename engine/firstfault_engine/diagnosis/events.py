@@ -38,6 +38,17 @@ def classify(event: Event, run: Run, matcher: Matcher, facts: Mapping[str, str])
     return replace(event, rank=rank, local_rank=local_rank, host=host or run.ranks.host_of(rank))
 
 
+def silent_faults(run: Run, metrics: Metrics) -> Iterator[Event]:
+    """What the metrics and the checkpoints show to spoil the run, though it stops nothing."""
+    for fault in metrics.silent_faults:
+        severity = Severity.FATAL if fault.is_certain else Severity.WARNING
+        yield Event("metric", fault.line, fault.signal, severity, fault.facts, fault.evidence[1:], step=fault.step)
+    if run.checkpoints:
+        from firstfault_engine.diagnosis.checkpoints import checkpoint_events
+
+        yield from checkpoint_events(run)
+
+
 def _metric_faults(run: Run, metrics: Metrics) -> Iterator[Event]:
     for fault in metrics.faults:
         rank = run.ranks.rank_of(fault.line) if fault.is_first else None

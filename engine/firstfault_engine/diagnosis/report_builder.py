@@ -6,6 +6,7 @@ from firstfault_engine.catalogue.templates import outline
 from firstfault_engine.diagnosis.advice.render_entry import advise
 from firstfault_engine.diagnosis.caveats import caveats, what_to_collect
 from firstfault_engine.diagnosis.context import Context
+from firstfault_engine.diagnosis.excerpt.selection import excerpt_of
 from firstfault_engine.diagnosis.progress import has_finished, progress_of
 from firstfault_engine.diagnosis.quoting import quote, traceback_excerpt
 from firstfault_engine.diagnosis.ranking import Ranking
@@ -20,6 +21,7 @@ from firstfault_engine.privacy.secrets import MASK
 
 MAX_EVIDENCE = 6
 MAX_ALTERNATIVES = 8
+CATCH_ALL_PRIORITY = -5  # and lower. An entry just below 0 is broad, but still names a mechanism.
 
 _ONLY_A_PLACEHOLDER = lazy_pattern(r"<[^<>]*>")
 
@@ -42,6 +44,7 @@ def build_report(ranking: Ranking, context: Context) -> Report:
         environment=run.profile.environment,
         settings=run.profile.settings,
         other_jobs=record.other_jobs if record else [],
+        excerpt=excerpt_of(ranking, context),
     )
     report.notes += [note for each, _ in ranking.losers if each.ruled_out for note in each.notes]
     if winner and not winner.is_symptom and (entry := winner.event.entry):
@@ -64,7 +67,20 @@ def build_report(ranking: Ranking, context: Context) -> Report:
         from firstfault_engine.diagnosis.resume.plan import where_to_resume
 
         report.resume = where_to_resume(cause, context)
+    if run.checkpoints:
+        _add_checkpoints(report, context)
     return report
+
+
+def _add_checkpoints(report: Report, context: Context) -> None:
+    from firstfault_engine.diagnosis.checkpoints import checked_checkpoints
+    from firstfault_engine.diagnosis.resume.last_clean import resume_from_last_clean
+
+    report.checkpoints = checked_checkpoints(context.run)
+    if not context.run.inputs.has_log and not context.run.timelines.has_progress:
+        report.progress = None
+    if report.verdict != "no-failure" and not report.resume:
+        report.resume = resume_from_last_clean(context)
 
 
 def _state(winner: Candidate | None, context: Context) -> State:
@@ -111,6 +127,7 @@ def _cause(candidate: Candidate, entry: Entry, context: Context) -> Cause:
         crash_state=event.crash_state,
         trace=trace_of(event),
         is_observed=event.severity == Severity.PROOF,
+        is_catch_all=entry.priority <= CATCH_ALL_PRIORITY,
         evidence=[quote(line) for line in list(lines.values())[:MAX_EVIDENCE]],
         hypotheses=advised.hypotheses,
         fix=advised.fix,

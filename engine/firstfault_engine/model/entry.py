@@ -68,7 +68,7 @@ class Entry(Model):
     lint_rules: list[str] = []
     related: list[str] = []
     references: list[str] = []
-    sample: str  # a short log that gives this entry
+    sample: str  # a short log that gives this entry; empty where only a checkpoint shows it
     near_misses: list[str] = []  # short logs that must not
     match: list[Match] = Field(min_length=1)
     detail: list[Detail] = []

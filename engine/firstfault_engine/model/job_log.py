@@ -30,5 +30,8 @@ class JobLog:
     dumps: list[Path] = field(default_factory=list)  # Flight Recorder dumps, found and not read
     on_dump_read: Callable[[int], None] | None = None  # is told each one's bytes, for the reader's progress
     checkpoints: list[Path] = field(default_factory=list)  # checkpoint folders and files, found and not read
+    named_checkpoints: list[Path] = field(default_factory=list)  # those that the user asked about
+    has_log: bool = True  # False where the input is checkpoints and what lies in them
+    on_progress: Callable[[int, int | None], None] | None = None  # is told a checkpoint's bytes read, and their total
     records: list[dict[str, Any]] = field(default_factory=list)  # what the job's processes sent to `firstfault run`
     is_growing: bool = False  # the job is being watched, so its last lines are not its last words

@@ -109,6 +109,7 @@ class Cause(Model):
     crash_state: CrashState | None = None
     trace: Trace | None = None
     is_observed: bool = False  # the probe saw the fault at run time
+    is_catch_all: bool = False  # its entry takes any error of a kind, and knows nothing of this one
     evidence: list[Evidence] = []
     hypotheses: list[Hypothesis] = []  # most likely first
     fix: list[str] = []
@@ -166,6 +167,25 @@ class Resume(Model):
     warnings: list[str] = []
 
 
+class BadTensor(Model):
+    """A saved tensor, with how many of its values are bad."""
+
+    name: str
+    file: str
+    dtype: str
+    size: int
+    nan: int
+    inf: int
+    beyond_fp16: int
+
+
+class CheckedCheckpoint(Model):
+    path: str
+    state: Literal["clean", "not-finite", "cut", "unread"]
+    tensors: int  # of floats, that were read
+    bad: list[BadTensor] = []
+
+
 class OtherJob(Model):
     name: str
     verdict: Verdict
@@ -178,6 +198,26 @@ class Suspect(Model):
     finding: Finding
     proven: bool = False
     diff: str | None = None  # of the finding's first fix
+
+
+class ExcerptLine(Model):
+    line: int
+    text: str  # with its prefixes
+    priority: int  # where room is short, the lowest are shown
+    alike: int = 0  # how many lines, at least, are left out that differ from it only in their numbers
+    alike_ranks: list[int] = []  # those that wrote them
+
+
+class ExcerptFile(Model):
+    source: str
+    lines: list[ExcerptLine]  # in the file's order
+
+
+class Excerpt(Model):
+    """The job's own words: what an expert would read of its logs."""
+
+    command: str | None = None  # where the log or the caller gives it
+    files: list[ExcerptFile] = []
 
 
 class Report(Model):
@@ -199,9 +239,11 @@ class Report(Model):
     environment: dict[str, str] = {}  # versions, device and dtype
     settings: dict[str, str] = {}  # the job's own, as it spells them
     resume: Resume | None = None
+    checkpoints: list[CheckedCheckpoint] = []  # those whose tensors were read
     other_jobs: list[OtherJob] = []
     comparison: Comparison | None = None
     suspects: list[Suspect] = []
+    excerpt: Excerpt | None = None
 
     @property
     def causes(self) -> list[Cause]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from firstfault_engine.model.checkpoint import Contents
 from firstfault_engine.model.event import Event
 from firstfault_engine.model.framework import Frameworks
 from firstfault_engine.model.indexed_log import IndexedLog
@@ -63,6 +64,7 @@ class Run:
     last_words: list[Line] = field(default_factory=list)  # of each file that has ended, unless they are a step
     warnings: list[Event] = field(default_factory=list)  # what the live process found to spoil the run
     saves: list[Save] = field(default_factory=list)
+    checkpoints: list[Contents] = field(default_factory=list)  # those whose tensors were read, the newest first
     job_record: JobRecord | None = None
     states: dict[int, RankState] = field(default_factory=dict)  # by rank, for those of which anything is known
     stacks_without_rank: list[Stack] = field(default_factory=list)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from firstfault_engine.model.checkpoint import Contents
 from firstfault_engine.model.lines import Line
 
 SaveState = Literal[
@@ -11,6 +12,7 @@ SaveState = Literal[
     "failed",
     "deleted",
     "overwritten",
+    "not-finite",  # its tensors hold NaN or Inf
     "absent",  # from a folder that could be seen
 ]
 
@@ -24,6 +26,7 @@ class Save:
     state: SaveState = "complete"
     finish: Line | None = None  # the word that the training ended, where only that shows it to be complete
     is_on_disk: bool = False
+    contents: Contents | None = None  # where its tensors were read
     is_before_start: bool = False  # the job was resumed from it
     # The diagnosis places a copy in the training, as far as that can be told.
     index: int | None = None  # of the last of the training's lines before it, or -1

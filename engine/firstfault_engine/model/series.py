@@ -11,7 +11,7 @@ RECENT = 32  # the newest points are never thinned
 SPIKE_FACTORS = {"loss": 1.4, "grad_norm": 5.0}  # times the usual value; a reader that samples keeps all above
 
 # "loss" is a run's own loss; a "part" is one term of it, or a number derived from it such as the perplexity.
-Role = Literal["loss", "eval", "part", "grad_norm", "loss_scale", "lr", "reward"]
+Role = Literal["loss", "eval", "part", "grad_norm", "loss_scale", "lr", "reward", "memory"]
 
 
 class Point(NamedTuple):

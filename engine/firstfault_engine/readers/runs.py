@@ -44,6 +44,13 @@ def _read_sent_records(run: Run) -> None:
         read_sent_records(run)
 
 
+def _read_checkpoints(run: Run) -> None:
+    if run.inputs.checkpoints:
+        from firstfault_engine.readers.checkpoints.contents import read_contents
+
+        read_contents(run)
+
+
 def _read_environment(run: Run) -> None:
     if run.tracebacks or run.setup.python:
         from firstfault_engine.readers.environment.reading import read_environment
@@ -109,6 +116,7 @@ READERS: tuple[Callable[[Run], None], ...] = (
     read_waiting_tracebacks,
     read_rank_states,
     read_logged_errors,
+    _read_checkpoints,
     read_saves,
 )
 

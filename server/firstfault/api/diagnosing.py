@@ -114,6 +114,10 @@ def diagnose_sample(
     entry = request.catalogue.get(entry_id)
     if entry is None:
         raise InputError(f"no failure has the id {entry_id!r}; `firstfault explain` lists them")
+    if not entry.sample:
+        raise InputError(
+            f"{entry_id} has no sample, since no log shows it; `firstfault explain {entry_id}` says what does"
+        )
     return request.finish(report_on_text(entry.sample, "sample", request.catalogue, exit_code))
 
 
@@ -208,7 +212,7 @@ class _Request:
         else:
             name = os.fspath(against)
             earlier = read_saved_report(Path(name)) or report_on_files([Path(name)], self.catalogue)
-        if earlier.verdict == "no-failure":
+        if earlier.verdict == "no-failure" and not earlier.warnings:
             raise InputError(f"{name} shows no failure, so there is nothing to get past")
         if is_only_unread(earlier):
             raise InputError(f"{name} shows no failure as far as it could be read: diagnose it by itself first")

@@ -18,7 +18,7 @@ def all_topics() -> list[Entry | Rule]:
 
 def topics_named(name: str) -> list[Entry | Rule]:
     """Returns the failure and the rule of this name: a failure and the rule that foresees it may share one."""
-    entry = project_catalogue().get(name)
+    entry = project_catalogue().get(name) or project_catalogue().titled(name)
     return [*([entry] if entry else []), *(rule for rule in load_rules() if rule.name == name)]
 
 

@@ -61,7 +61,12 @@ def headline(report: Report) -> str:
         return "The job may have failed"
     if report.warnings:
         return f"No failure, but {count(len(report.warnings), 'warning')}"
-    return "No failure in these logs"
+    return "No NaN or Inf in what was saved" if _is_on_checkpoints(report) else "No failure in these logs"
+
+
+def _is_on_checkpoints(report: Report) -> bool:
+    """Whether there was no log to tell of the job."""
+    return bool(report.checkpoints) and report.progress is None
 
 
 def badge(report: Report) -> str:
@@ -82,6 +87,10 @@ def summary(report: Report) -> str:
         return f"What is visible follows from some other fault.{last_step}"
     if report.verdict == "inconclusive":
         return f"These inputs neither show a cause nor rule one out.{last_step}"
+    if _is_on_checkpoints(report):
+        tensors = count(sum(each.tensors for each in report.checkpoints), "tensor")
+        names = shorten(", ".join(each.path for each in report.checkpoints), 300)
+        return f"Read {tensors} of floats, in {names}."
     return f"{_QUIET_STATES.get(report.state, '')}{last_step}".strip()
 
 
@@ -123,6 +132,13 @@ def open_hypotheses(cause: Cause) -> list[Hypothesis]:
 
 def still_to_collect(report: Report) -> list[str]:
     return [] if report.cause and _is_settled(report.cause) else report.missing
+
+
+def is_cause_unknown(report: Report) -> bool:
+    """Whether something went wrong, and the report can say no more of why than the error does."""
+    if cause := report.cause:
+        return cause.is_catch_all and not (cause.origin or cause.observations or cause.outdated or cause.repair)
+    return report.verdict == "inconclusive" or report.state == "stalled"
 
 
 def _is_settled(cause: Cause) -> bool:

@@ -12,7 +12,7 @@ def training_mistakes(context: Context, earlier: Sequence[Candidate]) -> Iterato
     failures = [each for each in earlier if not each.ruled_out and each.strength != Strength.WARNED]
     for event in context.warnings:
         effects = tuple(each for each in failures if each.event.follows_from(event))
-        if effects or (event.severity == Severity.PROOF and not failures and not context.failures):
+        if effects or (event.severity >= Severity.FATAL and not failures and not context.failures):
             for effect in effects[:1]:
                 event = event.quoting(effect.event.line).at_most(
                     "confirmed" if event.severity == Severity.PROOF else "likely"

@@ -1,8 +1,9 @@
 """What the metrics show of how a run went bad: the facts that tell one mechanism of a NaN from another."""
 
 import math
-from statistics import median
+from statistics import fmean, median
 
+from firstfault_engine.diagnosis.metrics.trends import windows
 from firstfault_engine.diagnosis.metrics.writer import MetricFault, WriterMetrics
 from firstfault_engine.model.series import RECENT, MetricSeries, Point
 
@@ -26,6 +27,7 @@ def circumstances(writers: list[WriterMetrics], fault: MetricFault | None) -> di
         "nan.onset": _onset(loss, norm, fault),
         "nan.gradients": _gradients(loss, norm),
         "nan.gradient_fault": _gradient_fault(norm),
+        "nan.gradients_rose": "true" if norm and fault and _has_risen_steadily(norm, fault) else None,
         "nan.term": (term := _lone_term(writer)),
         "nan.others_sound": "true" if term and len(writer.of("part")) > 1 else None,
         "dtype": "fp16" if scale and any(point.value > 1 for point in scale.points) else None,
@@ -78,6 +80,18 @@ def _gradients(loss: MetricSeries | None, norm: MetricSeries | None) -> str | No
     if bad_loss and norm.last.line.position >= bad_loss.line.position:
         return "finite" if norm.last.value else "zero"
     return None
+
+
+def _has_risen_steadily(norm: MetricSeries, fault: MetricFault) -> bool:
+    """Whether the norm grew all through the run, as a sum of all earlier gradients does, and not in one spike."""
+    levels = [fmean(stretch) for stretch in windows(norm.points, 4)]
+    if not levels:
+        return False
+    before = [point for point in norm.points if point.line.position < fault.line.position]
+    early = [fmean(stretch) for stretch in windows(before, 3)]
+    has_risen = levels == sorted(levels) and levels[2] > 1.5 * levels[0] and levels[1] > 1.2 * levels[0]
+    has_led = bool(early) and early[2] > 1.2 * early[1] > 1.44 * early[0]
+    return has_risen or has_led
 
 
 def _gradient_fault(norm: MetricSeries | None) -> str | None:

@@ -35,7 +35,7 @@ def _zero_loss(writer: WriterMetrics) -> MetricFault | None:
     if gradients and gradients.not_finite:
         is_all_there_is = not zeros.before and zeros.length == gradients.not_finite.length
         is_fault = was_visible or is_all_there_is or min(zeros.length, gradients.not_finite.length) >= 2
-    elif _is_reinforcement(writer, loss) or (gradients and gradients.last.value > 0):
+    elif is_reinforcement(writer, loss) or (gradients and gradients.last.value > 0):
         is_fault = False
     elif zeros.before:
         is_fault = was_visible and zeros.length >= SETTLED_VALUES
@@ -100,7 +100,7 @@ def _trains_on(writer: WriterMetrics, since: Point) -> bool:
         # A scaler that adapts would halve its scale at each bad step.
         if len(scales) >= SKIPPED_STEPS and LOWEST_WORKING_SCALE < scales[-1] >= scales[-SKIPPED_STEPS] / 4:
             return True
-    if not loss or loss.not_finite or loss.zero or _is_reinforcement(writer, loss):
+    if not loss or loss.not_finite or loss.zero or is_reinforcement(writer, loss):
         return False
     values = [point.value for point in loss.points if point.line.position >= since.line.position]
     third = len(values) // 3
@@ -110,7 +110,7 @@ def _trains_on(writer: WriterMetrics, since: Point) -> bool:
 def _diverged_loss(writer: WriterMetrics) -> MetricFault | None:
     loss = writer.main("loss")
     # With no count of steps, each value may be of another layer, task or trial.
-    if not loss or loss.not_finite or _is_reinforcement(writer, loss) or not _is_counted(loss.last):
+    if not loss or loss.not_finite or is_reinforcement(writer, loss) or not _is_counted(loss.last):
         return None
     rise = find_rise(list(filter(_is_counted, loss.points)))
     if rise is None:
@@ -124,7 +124,7 @@ def _is_counted(point: Point) -> bool:
     return (point.step, point.line.epoch) != (None, None) or _PLACE_IN_EPOCH.search(point.line.text) is not None
 
 
-def _is_reinforcement(writer: WriterMetrics, loss: MetricSeries) -> bool:
+def is_reinforcement(writer: WriterMetrics, loss: MetricSeries) -> bool:
     """A policy's loss hovers around zero and says nothing of how the run is doing."""
     return bool(writer.of("reward")) or any(word in loss.last.line.text.lower() for word in _REINFORCEMENT_WORDS)
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from firstfault_engine.diagnosis.metrics.circumstances import circumstances
 from firstfault_engine.diagnosis.metrics.faults import DETECTORS
 from firstfault_engine.diagnosis.metrics.first_writer import first_of
+from firstfault_engine.diagnosis.metrics.leaks import climbing_memory
 from firstfault_engine.diagnosis.metrics.plots import plots_of
 from firstfault_engine.diagnosis.metrics.range_test import is_in_range_test
+from firstfault_engine.diagnosis.metrics.stagnation import flat_loss, zero_gradients, zero_rate
 from firstfault_engine.diagnosis.metrics.writer import MetricFault, WriterMetrics
 from firstfault_engine.model.job_log import JobLog
 from firstfault_engine.model.lines import Line, Stream
@@ -21,6 +23,7 @@ class Metrics:
     last_step: int | None
     notes: tuple[str, ...]
     facts: dict[str, str]  # how the run went bad
+    silent_faults: tuple[MetricFault, ...]  # which spoil a run whose numbers stay finite
 
 
 def judge_metrics(job: JobLog) -> Metrics:
@@ -33,13 +36,34 @@ def judge_metrics(job: JobLog) -> Metrics:
     else:
         notes = ["The loss blew up in a learning-rate range test, as it is meant to."]
     facts = circumstances(writers, min(faults, key=lambda fault: fault.line.position, default=None))
-    return Metrics(tuple(faults), tuple(plots_of(writers, faults)), _last_step(job), tuple(notes), facts)
+    silent = _silent_faults(writers, has_failed=bool(found))
+    facts |= {name: value for fault in silent for name, value in fault.facts.items() if name.startswith("leak.")}
+    return Metrics(tuple(faults), tuple(plots_of(writers, faults)), _last_step(job), tuple(notes), facts, silent)
 
 
 def find_faults(series: list[MetricSeries]) -> list[MetricFault]:
     """Returns one fault of each kind, from the writer that showed it first."""
     writers = _by_writer(series)
-    return _outside_range_tests(_first_faults(writers), writers, [])
+    found = _first_faults(writers)
+    certain = (fault for fault in _stagnation(writers) if fault.is_certain and not found)
+    return [*_outside_range_tests(found, writers, []), *certain]
+
+
+def _silent_faults(writers: list[WriterMetrics], has_failed: bool) -> tuple[MetricFault, ...]:
+    """A NaN or a falling loss scale also holds the rate and the gradients at 0, and says more."""
+    leak = next(filter(None, map(climbing_memory, writers)), None)
+    return (*([] if has_failed else _stagnation(writers)), *filter(None, [leak]))
+
+
+def _stagnation(writers: list[WriterMetrics]) -> list[MetricFault]:
+    """Returns the most telling sign that all the writers of its metric show, if there is one."""
+    for detect in (zero_rate, zero_gradients, flat_loss):
+        if fault := next(filter(None, map(detect, writers)), None):
+            name = fault.facts["metric"]
+            peers = (each for each in writers if any(one.name == name and one.count > 1 for one in each.series))
+            if all(map(detect, peers)):
+                return [fault]
+    return []
 
 
 def _first_faults(writers: list[WriterMetrics]) -> list[MetricFault]:

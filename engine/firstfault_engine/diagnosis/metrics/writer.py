@@ -21,6 +21,7 @@ class MetricFault:
     facts: Mapping[str, str]
     settled: bool = True  # False while the next few values of a running job could still undo it
     is_first: bool = False  # its writer showed it before the others that log the same metric
+    is_certain: bool = True  # False for what may be meant, or does not yet spoil the run
 
 
 @dataclass(frozen=True, slots=True)

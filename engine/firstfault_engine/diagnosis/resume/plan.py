@@ -57,10 +57,12 @@ def _plan(saves: list[Save], onset: int | None, reached: int, context: Context) 
         warnings.append(f"Do not resume from {spoilt}: the numbers {when}.")
     if len(usable) > len(proven):
         warnings.append(f"No sound loss was logged after {label_of(usable[-1])}, so it may be spoilt already.")
-    passed_over = {save.state: save for save in later if _is_before(save, onset) and save.state != "complete"}
+    if not_finite := list_names([label_of(save) for save in later if save.state == "not-finite"]):
+        warnings.append(f"Do not resume from {not_finite}: NaN or Inf was found there.")
+    passed_over = {save.state: save for save in later if _is_before(save, onset) and save.state in WHY_UNUSABLE}
     warnings += [WHY_UNUSABLE[state].format(label_of(save)) for state, save in passed_over.items()]
     if chosen is None:
-        are_all_sound = all(_is_before(save, onset) for save in saves)
+        are_all_sound = all(_is_before(save, onset) and save.state != "not-finite" for save in saves)
         what = "that is whole and still there" if are_all_sound else "from before the trouble began"
         return Resume(advice=f"These logs show no checkpoint {what}.", warnings=warnings)
 

@@ -37,13 +37,14 @@ def read_saves(run: Run) -> None:
             if save.state != "failed" and (save.state != "unfinished" or _shows_its_end(path)):
                 save.state = "complete" if _is_whole(path) else "unfinished"
                 save.finish = None if _shows_its_end(path) else save.finish
+            _add_contents(save, path, run)
     wanted = Path(run.profile.facts.get("setting.output_dir", "")).name
     numbered = {folder: [each for each in paths if is_numbered(each.name)] for folder, paths in folders.items()}
     own = [folder for folder in folders if numbered[folder] and (not wanted or wanted in folder.resolve().parts)]
     named = [folder for folder in own if any(path.parent == folder for path in found)]
     own = named or [folder for folder in own if wanted or _may_be_own(numbered[folder], logged, run)]
     # Where there are those of several runs, nothing tells which are this job's.
-    on_disk = [_found(path) for path in numbered[own[0]] if path not in found] if len(own) == 1 else []
+    on_disk = [_found(path, run) for path in numbered[own[0]] if path not in found] if len(own) == 1 else []
     # A save that the log names only by its step or its parent folder is gone if a later one is on disk.
     newest = max((save.step or 0 for save in on_disk), default=-1)
     run.saves = [*on_disk, *(save for save in logged if save in places or save.step is None or save.step > newest)]
@@ -86,9 +87,19 @@ def _place_on_disk(save: Save, folders: list[Path], run: Run) -> Path | None:
     return alike[0] / name if len(alike) == 1 else None
 
 
-def _found(path: Path) -> Save:
+def _found(path: Path, run: Run) -> Save:
     state: SaveState = "complete" if _is_whole(path) else "unfinished"
-    return Save(name_of(path), step_in(path.name), epoch_in(path.name), None, state, is_on_disk=True)
+    save = Save(name_of(path), step_in(path.name), epoch_in(path.name), None, state, is_on_disk=True)
+    _add_contents(save, path, run)
+    return save
+
+
+def _add_contents(save: Save, path: Path, run: Run) -> None:
+    for contents in run.checkpoints:
+        if os.path.abspath(path) in map(os.path.abspath, (contents.path, *contents.files)):
+            save.contents = contents
+            if contents.is_spoilt and save.state != "failed":
+                save.state = "not-finite" if contents.not_finite else "unfinished"
 
 
 def _shows_its_end(path: Path) -> bool:

@@ -120,6 +120,10 @@ def _kind_of_file(path: Path, is_named: bool) -> Kind:
         with path.open("rb") as file:
             return decompressed(Stream.of(file)).head
 
+    if is_named:
+        with path.open("rb") as file:
+            if kinds.is_named_checkpoint(path.name, file.read(300)):
+                return Kind.CHECKPOINT
     try:
         return kind_of(str(path), is_named, read_head)
     except Unreadable:

@@ -27,9 +27,12 @@ class Kind(Enum):
 
 TOOL_FOLDERS = frozenset({"__pycache__", "__MACOSX", "node_modules", "site-packages", "conda-meta", "lost+found"})
 CHECKPOINT_FOLDER = lazy_pattern(r"(?:checkpoint[-_]|ckpt[-_]|global_step_?|iter_|step[-_])\d+")
+SAFETENSORS = lazy_pattern(rb'(?s).{4}\0{4}\{\s*["}]')
+LEGACY_TORCH = lazy_pattern(rb"(?s)\x80.{1,10}\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19")  # a pickle of its magic number
 
 _COMPRESSED = lazy_pattern(r"(?i)(?:\.(?:gz|xz|bz2|zstd?))+$")
 _WEIGHTS = frozenset({".pt", ".pth", ".ckpt", ".safetensors", ".distcp"})
+_WEIGHTS_AS_BIN = lazy_pattern(r"(?:pytorch_|adapter_)model[\w.-]*\.bin$|^optimizer\.bin$")
 _NOT_LOGS = frozenset({
     ".py", ".pyi", ".pyc", ".sh", ".bash", ".sbatch", ".slurm", ".pbs", ".ps1", ".bat", ".c", ".cc", ".cpp", ".h",
     ".hpp", ".cu", ".cuh", ".js", ".ts", ".rs", ".go", ".java", ".css", ".xml", ".svg", ".tex", ".rst",
@@ -70,7 +73,7 @@ def kind_of(path: str, is_named: bool, read_head: Callable[[], bytes]) -> Kind:
     if suffix in _WEIGHTS or suffix in _NOT_LOGS or (_NOT_LOG_NAMES.match(name) and not is_named_as_log(name)):
         if is_named:
             return Kind.LOG
-        return Kind.CHECKPOINT if suffix in _WEIGHTS else Kind.OTHER
+        return Kind.CHECKPOINT if is_checkpoint_name(name) else Kind.OTHER
     if name == TRAINER_STATE:
         return Kind.LOG if is_named else Kind.TRAINER_STATE
     if not is_named and "wandb" in folders[-3:] and ("debug" in name or not has_text_suffix(name)):
@@ -121,6 +124,18 @@ def is_log_in_checkpoint(folder: str, name: str) -> bool:
     """Whether to read an entry of a folder that is named like a checkpoint. `step_2` may as well be a pipeline's."""
     is_text = has_text_suffix(name) and not _NOT_LOG_NAMES.match(name)
     return is_named_as_console(name) or (is_text and (is_named_as_log(name) or folder.startswith(("step", "iter"))))
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return splitext(name)[1].lower() in _WEIGHTS or bool(_WEIGHTS_AS_BIN.search(name))
+
+
+def is_named_checkpoint(name: str, head: bytes) -> bool:
+    """Whether a file that the user named is a checkpoint, or the index of one, by its name or its first bytes."""
+    if is_checkpoint_name(name) or name.endswith((".safetensors.index.json", ".bin.index.json")):
+        return True
+    is_torch_zip = head.startswith(b"PK\x03\x04") and b"/data.pkl" in head[:300]
+    return is_torch_zip or bool(SAFETENSORS.match(head) or LEGACY_TORCH.match(head))
 
 
 def is_weights(name: str) -> bool:

@@ -17,6 +17,7 @@ from firstfault_engine.readers.text.cleaning import strip_escapes, tidy
 from firstfault_engine.readers.text.job import JobReader, list_names
 
 _READ = (Kind.LOG, Kind.ARCHIVE, Kind.METRICS, Kind.DUMP)
+_TRACKERS = ("latest", "latest_checkpointed_iteration.txt")  # hold the number of the last checkpoint
 
 
 def read_paths(paths: Sequence[Path], keep: Collection[str], progress: Progress | None = None) -> JobLog:
@@ -34,10 +35,15 @@ def read_paths(paths: Sequence[Path], keep: Collection[str], progress: Progress 
     for path, kind in sorted(found.files.items(), key=lambda file: file[1] is Kind.ARCHIVE):
         if kind is not Kind.CHECKPOINT and (kind is not Kind.DUMP or path not in dumps):
             intake.take(inputs[path], kind if path.is_file() or path not in found.named else None)
-    if not dumps:
+    checkpoints = found.of_kind(Kind.CHECKPOINT)
+    has_log = any(path.name not in _TRACKERS for path in found.of_kind(*_READ))
+    has_log = has_log and (bool(dumps or intake.unread) or intake.has_content())
+    if not dumps and not checkpoints:
         _refuse_if_empty(intake, [name_of(path) for path in paths], bool(found.named))
     job = intake.job()
-    job.dumps, job.checkpoints = dumps, found.of_kind(Kind.CHECKPOINT)
+    job.dumps, job.checkpoints, job.on_progress = dumps, checkpoints, progress
+    job.named_checkpoints = [path for path in paths if found.files.get(path) is Kind.CHECKPOINT]
+    job.has_log = has_log or not checkpoints
     job.on_dump_read = intake.advance if dumps else None
     return job
 

@@ -24,6 +24,11 @@ _OWN_LOSS = lazy_pattern(
 )
 _EVALUATION = lazy_pattern(r"(?:^|[^a-z])(?:val|valid|validation|eval|evaluation|test|dev)(?![a-z])")
 _LEARNING_RATE = lazy_pattern(r"(?:^|[/_ ])(?:lr|learning[ _-]rate)(?:$|[/-])")
+_MEMORY = lazy_pattern(r"(?<![a-z])(?:(?:gpu|cuda)?mem(?:ory)?|rss|v?ram|alloc(?:ated)?)(?![a-z])")
+# A peak never falls, and the others do not say how much is in use.
+_OTHER_MEMORY = lazy_pattern(
+    r"peak|maxim|free|avail|total|limit|capacity|size|len|buffer|bank|replay|retries|ooms|bandwidth|clock|temp|cache"
+)
 _REWARD = lazy_pattern(r"reward|_rew_|episod|advantage|policy")
 # The groups in order of preference.
 _COUNTER = lazy_pattern(
@@ -42,6 +47,8 @@ def role_of(name: str) -> Role | None:
     if ("grad" in name and "loss" not in name.rpartition("grad")[2]) or "gnorm" in name:
         return "grad_norm" if name.endswith("norm") else None
     if not _LOSS.search(name):
+        if _MEMORY.search(name) and not _REWARD.search(name):
+            return None if _OTHER_MEMORY.search(name) else "memory"
         return "lr" if _LEARNING_RATE.search(name) else "reward" if _REWARD.search(name) else None
     if "scale" in name or (name.startswith("loss") and "/" in name and re.search(r"kl|frac|variance|acc", name)):
         return None
@@ -50,6 +57,11 @@ def role_of(name: str) -> Role | None:
     if is_evaluation(name):
         return "eval"
     return "loss" if _OWN_LOSS.fullmatch(name) else "part"
+
+
+def is_rounded_rate(name: str, cell: str) -> bool:
+    """Whether a table's cell is a learning rate that shows as zero, perhaps only for want of digits."""
+    return cell[:2] in ("0.", "0,") and 3 < len(cell) < 12 and not cell[2:].strip("0") and role_of(name) == "lr"
 
 
 def is_evaluation(name: str) -> bool:

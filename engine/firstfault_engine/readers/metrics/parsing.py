@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.series import Role
+from firstfault_engine.readers.metrics.memory import memory_in
 from firstfault_engine.readers.metrics.names import role_of
 from firstfault_engine.readers.metrics.tables import header_cells, row_cells
 
 MAX_EPOCH_LINE_CHARS = 400
+MAX_MEMORY_LINE_CHARS = 200
 
 BAR = lazy_pattern(
     r"(?:\| *(?P<done>[\d.]{1,12}[kMGT]?)/(?P<total>[\d.?]{1,12}[kMGT]?)|(?<![\w.])(?P<count>\d{1,12})[a-zA-Z]{1,10})"
@@ -70,11 +72,14 @@ _LEARNING_RATE = lazy_pattern(
     r"l(?<![a-z]l)(?<!min_l)(?<!max_l)(?<!base_l)(?:r|earning[ _]rate)['\"]?[ :=]{1,12}['\"\[]?"
     r"(\d{1,9}(?:\.\d{0,40})?(?:e[-+]?\d{1,3})?)"
 )
+_LISTED_RATES = lazy_pattern(r"[a-z_ ]{2,13}['\"]?[ :=]{1,12}\[([^\]]*)")
+_RATE = lazy_pattern(r"\d{1,9}(?:\.\d{0,40})?(?:e[-+]?\d{1,3})?")
+_NO_MEASUREMENT = lazy_pattern(r"--|kill|oom|out of|exceed|tried|cannot|unable|firstfault")
 _ALARM = lazy_pattern(
     r"e(?:rror\b(?![_ ]?(?:rate|[:=] ?\d))|xception)|t(?:raceback|imeout|imed out)|failed"
     r"|w(?:arning:|andb:(?<=^wandb:))| is (?:nan|inf|not)"
 )
-_HINTS = ("loss", "norm", "nll", "ppl", "perpl", "/s", "s/", "ep", "iter", "acc")
+_HINTS = ("loss", "norm", "nll", "ppl", "perpl", "/s", "s/", "ep", "iter", "acc", "mem", "rss", "alloc")
 _ONES = str.maketrans("023456789", "1" * 9)
 _REDUCED_SCALE = lazy_pattern(r"reducing to ([\d.]{1,20}\d|\d)")
 
@@ -121,7 +126,8 @@ def read_metrics(text: str) -> Reading | None:
     if values and step is None and epoch is None:
         values = [value for value in values if value.number is not None]  # a setting, or a field of some repr
     if not values and not bar and step is None:
-        return _read_epoch_line(lower, epoch) if epoch is not None or "acc" in lower else None
+        reading = _read_epoch_line(lower, epoch) if epoch is not None or "acc" in lower else None
+        return reading if reading and reading.is_heading else _with_memory(reading, lower)
     if not bar and (_is_code(lower, step is not None or epoch is not None) or "firstfault" in lower):
         return None
     is_work = step is not None or epoch is not None or "epoch" in lower or "overflow" in lower or "reducing" in lower
@@ -133,8 +139,37 @@ def read_metrics(text: str) -> Reading | None:
     if not bar and _ALARM.search(lower):
         return Reading(values, step, None, False, epoch) if values else None
     if (values or step is not None) and ("lr" in lower or "rate" in lower) and (rate := _LEARNING_RATE.search(lower)):
-        values.append(Value("lr", "lr", float(rate[1]), text[rate.start() : rate.start(1)]))
-    return Reading(values, step, bar, True, epoch)
+        number = float(rate[1]) or _highest_rate(lower[rate.start() : rate.start() + 400])
+        values.append(Value("lr", "lr", number, text[rate.start() : rate.start(1)]))
+    return _with_memory(Reading(values, step, bar, True, epoch), lower)
+
+
+def rounding_of_rate(text: str) -> float:
+    """Returns how large a learning rate may be that the line shows as zero: 0.00005 for `0.0000`, and 0 for `0.0`."""
+    rate = _LEARNING_RATE.search(text.lower())
+    decimals = len(rate[1].partition(".")[2]) if rate and "e" not in rate[1] else 0
+    return 0.5 / 10.0**decimals if 1 < decimals < 10 else 0
+
+
+def _highest_rate(lower: str) -> float:
+    """A frozen group of parameters may come first, in a list or under a name of its own."""
+    listed = _LISTED_RATES.match(lower)
+    return max(map(float, [*_LEARNING_RATE.findall(lower), *(_RATE.findall(listed[1]) if listed else ())]), default=0)
+
+
+def _with_memory(reading: Reading | None, lower: str) -> Reading | None:
+    """Adds the memory in use. A line that shows nothing else counts if it is short and calm."""
+    if not ("mem" in lower or "alloc" in lower or "rss" in lower or "ram" in lower):
+        return reading
+    if reading is None and (
+        len(lower) > MAX_MEMORY_LINE_CHARS or _NO_MEASUREMENT.search(lower) or _ALARM.search(lower)
+    ):
+        return None
+    figures = [Value(name, "memory", number, "") for name, number, _ in memory_in(lower)]
+    if reading is None:
+        return Reading(figures, None, None, False) if figures else None
+    reading.values += figures
+    return reading
 
 
 def may_hold_metrics(text: str) -> bool:

@@ -94,7 +94,7 @@ class Recorder:
                 if line.epoch is not None and (reading.epoch is None or epoch_of(bar.title) is not None):
                     line.global_step = state.global_step(line.epoch)
         elif line.step is not None:
-            state.has_own_steps |= any(role != "lr" for _, role, _ in values)
+            state.has_own_steps |= any(role not in ("lr", "memory") for _, role, _ in values)
         elif line.text.lstrip().startswith("{"):
             line.step = state.step_of_loss() if any(name == "loss" for name, _, _ in values) else state.step
         self.add(line, values, state.header.line if row and state.header else None)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
 from firstfault_engine.model.series import Role
-from firstfault_engine.readers.metrics.names import LOSSES, epoch_column, role_of, step_column
+from firstfault_engine.readers.metrics.names import LOSSES, epoch_column, is_rounded_rate, role_of, step_column
 
 MAX_ROW_CHARS = 1000
 
@@ -65,6 +65,7 @@ def read_row(cells: list[str], header: Header | None, text: str) -> Row | None:
     named = dict(zip(names, cells, strict=False))
     step, epoch = (_count(named.get(column(names) or "", "")) for column in (step_column, epoch_column))
     numbers = {name: float(cell) for name, cell in named.items() if _NUMBER.fullmatch(cell)}
+    numbers = {name: number for name, number in numbers.items() if number or not is_rounded_rate(name, named[name])}
     values = [(name, role, number) for name, number in numbers.items() if (role := role_of(name))]
     return Row(without_placeholders(values), step, epoch) if values and (step, epoch) != (None, None) else None
 

@@ -43,7 +43,7 @@ class GrowingFiles:
         self._folders = [Path(path) for path in paths if Path(path).is_dir()]
         self._named = found.named
         for path in found.named:
-            if not path.is_file() or not can_grow(path.name):
+            if not path.is_file() or not can_grow(path.name) or found.files[path] is Kind.CHECKPOINT:
                 raise InputError(f"{name_of(path)} cannot be followed: only plain text files can, or one pipe")
         logs = found.of_kind(Kind.LOG, Kind.CONFIG)
         self._positions = {path: _Position() for path in logs if can_grow(path.name)}

@@ -15,7 +15,8 @@ def entry_html(entry: Entry, nonce: str | None = None) -> str:
         if title == "Related" and nonce:
             rows = [_related(entry)]
         body.append(section(title, listing("ul", rows) if len(rows) > 1 else rows))
-    body.append(section("In a log", block(entry.sample)))
+    if entry.sample:
+        body.append(section("In a log", block(entry.sample)))
     return page(f"firstfault: {article.title}", body, nonce)
 
 

@@ -9,7 +9,7 @@ from firstfault_engine.decoding import decode
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.readers.metrics.files.records import DamagedError, Format, Record
 from firstfault_engine.readers.metrics.files.text_rows import NAME_COLUMNS, lines_of, named_in_full
-from firstfault_engine.readers.metrics.names import LOSSES, epoch_column, role_of, step_column
+from firstfault_engine.readers.metrics.names import LOSSES, epoch_column, is_rounded_rate, role_of, step_column
 
 _SPREADSHEET_NAN = ("#num!", "#div/0!", "#name?")  # the last is what becomes of -inf
 _HISTORY = lazy_pattern(r"(?:metric|history|loss|log)[^/]*$")
@@ -67,6 +67,8 @@ def _numbers(cells: dict[str, str]) -> Iterator[tuple[str, float | None]]:
     for name, cell in cells.items():
         if not cell or cell in _SPREADSHEET_NAN:
             yield name, math.nan if cell else None
+            continue
+        if cell[-1] == "0" and is_rounded_rate(name, cell):
             continue
         digits = cell.removeprefix("tensor(").partition(", ")[0].rstrip(")").partition("/")[0]
         try:

@@ -18,7 +18,7 @@ FORMATS = (tensorboard.FORMAT, wandb.FORMAT, csv_rows.FORMAT, json_lines.FORMAT)
 MAX_NAME_CHARS = 80
 MAX_OF_ROLE = 8  # metrics that are followed of one record
 
-_ORDER: tuple[Role, ...] = ("loss", "grad_norm", "loss_scale", "lr", "eval", "part", "reward")
+_ORDER: tuple[Role, ...] = ("loss", "grad_norm", "loss_scale", "lr", "eval", "part", "reward", "memory")
 # The folder or file of one phase of a run: `validation/`, `Loss_train/` of `add_scalars`, `val_log.csv`.
 PHASE = lazy_pattern(
     r"(?i)(?<=/)(?:[^/]{0,60}loss[^/]{0,20}[_/])?(?:train(?:ing)?|val(?:id(?:ation)?)?|eval|test)(?:_?loss)?(?=/[^/]*$)"
