@@ -29,6 +29,13 @@ ROWS = [
     ["readers.flight_recorder.files:MAX_DUMP_BYTES", "readers.flight_recorder.files:MAX_TOTAL_BYTES"],
     ["readers.flight_recorder.dump:MAX_GROUPS", "readers.flight_recorder.dump:MAX_MEMBERS"],
     ["readers.flight_recorder.dump:MAX_ENTRIES"],
+    ["readers.checkpoints.contents:MAX_BYTES_BESIDE_LOG", "readers.checkpoints.contents:MAX_BYTES_AFTER_NAN"],
+    [
+        "readers.checkpoints.formats.inert_pickle:MAX_PICKLE_BYTES",
+        "readers.checkpoints.formats.inert_pickle:MAX_OPERATIONS",
+        "readers.checkpoints.formats.torch_files:MAX_DEPTH",
+    ],
+    ["readers.checkpoints.formats.safetensors:MAX_HEADER_BYTES"],
     ["readers.slurm.commands:TIMEOUT_SECONDS"],
     ["readers.slurm.files:MAX_SEARCHED"],
     ["firstfault.api.saved_reports:MAX_REPORT_BYTES"],
