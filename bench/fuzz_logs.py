@@ -29,8 +29,8 @@ with atheris.instrument_imports(include=["firstfault_engine"]):
     from firstfault_engine.readers.text.line_classifier import LineClassifier
     from firstfault_engine.readers.text.source import SourceReader
 
+from firstfault.render.brief.report import report_brief
 from firstfault.render.html.report import report_html
-from firstfault.render.markdown import report_markdown
 from firstfault.render.terminal import plain
 from firstfault.render.text import report_rows
 from firstfault_rules.failures import load_catalogue
@@ -126,7 +126,7 @@ def check_report(job: JobLog, choice: int) -> None:
         assert {evidence.line for evidence in report.cause.evidence} <= {line.number for line in job.lines}
     renderers = [
         lambda: plain(report_rows(report, 80, full=True)),
-        lambda: report_markdown(anonymize(report)),
+        lambda: report_brief(anonymize(report)),
         lambda: report_html(report),
         lambda: json.dumps(Report.model_validate(report.model_dump(by_alias=True)).model_dump(), allow_nan=False),
     ]

@@ -1,6 +1,7 @@
 // Carries out what the server decided after a click: open a line, type a command, copy, say something.
 
 import * as vscode from "vscode";
+import { offerToChat } from "./chat";
 import { registerCommand, showMessage } from "./commands";
 import { applyEdits, savePaths } from "./edits";
 import { chosenPython } from "./interpreter";
@@ -70,6 +71,9 @@ export class Effects {
     }
     if (effect.clipboard) {
       await vscode.env.clipboard.writeText(effect.clipboard);
+    }
+    if (effect.chat) {
+      await offerToChat(effect.chat);
     }
     if (effect.message) {
       void showMessage("info", effect.message);

@@ -1,6 +1,7 @@
 // The shell around the Python server: it hands over what the user points at, and shows what comes back.
 
 import * as vscode from "vscode";
+import { registerTools } from "./chat";
 import { registerCommand, showMessage } from "./commands";
 import { Effects } from "./effects";
 import { registerFixes } from "./fixes";
@@ -29,6 +30,7 @@ export function activate(context: vscode.ExtensionContext): void {
     registerInputs(server, pages),
     registerTerminals(server, pages),
     registerSidebar(server, pages),
+    registerTools(server, context.extension),
     server.onNotification("noticed", (notice) => void announce(pages, notice)),
     registerCommand("openWalkthrough", () => openWalkthrough(`${context.extension.id}#start`)),
   );

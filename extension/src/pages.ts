@@ -28,13 +28,8 @@ export class Pages {
   ) {
     this.listeners = vscode.Disposable.from(
       registerCommand("showPage", (address: PageAddress) => this.show(address)),
-      registerCommand("copyReport", (item?: Item) => {
-        const id = item?.id ?? this.reportId;
-        if (!id) {
-          throw new Error("Open a report first.");
-        }
-        return effects.act(id, { action: "copy" });
-      }),
+      registerCommand("copyReport", (item?: Item) => this.actOnReport("copy", item)),
+      registerCommand("askAssistant", (item?: Item) => this.actOnReport("ask", item)),
       server.onNotification("historyChanged", ({ id }) => void this.refresh(id)),
       // A new server has to be asked for the page before it goes on with a search that the last one left.
       server.onDidChangeState((state) => state === "running" && this.refresh(null)),
@@ -73,6 +68,15 @@ export class Pages {
 
   private get reportId(): string | undefined {
     return this.shown?.address.kind === "report" ? this.shown.address.id : undefined;
+  }
+
+  /** On a row of the history, or else on the report that is shown. */
+  private actOnReport(action: string, item?: Item): Promise<void> {
+    const id = item?.id ?? this.reportId;
+    if (!id) {
+      throw new Error("Open a report first.");
+    }
+    return this.effects.act(id, { action });
   }
 
   private inTurn(work: () => Promise<void>): Promise<void> {

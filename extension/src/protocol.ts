@@ -54,6 +54,8 @@ export interface Effect {
   open?: Place;
   type?: { text: string; cwd: string | null };
   clipboard?: string;
+  /** For the chat's box, unsent. */
+  chat?: string;
   message?: string;
 }
 
@@ -103,6 +105,8 @@ export interface Requests {
   verifyFix: [Shell & Place, Effect];
   probeFile: [Shell & { path: string }, Effect];
   fixProject: [Shell & { path: string }, Effect];
+  /** `input` and `text` are JSON. Null when the user cancelled. */
+  callTool: [{ name: string; input: string }, { text: string } | null];
   commandOutput: [CommandOutput, null];
   terminalClosed: [{ terminal: number }, null];
   errorLink: [{ line: string }, { start: number; length: number } | null];

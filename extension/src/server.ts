@@ -57,7 +57,11 @@ export class Server {
   }
 
   /** Waits out a start or restart that is under way. */
-  async request<Name extends keyof Requests>(name: Name, params: Requests[Name][0]): Promise<Requests[Name][1]> {
+  async request<Name extends keyof Requests>(
+    name: Name,
+    params: Requests[Name][0],
+    token?: vscode.CancellationToken,
+  ): Promise<Requests[Name][1]> {
     for (let awaited; awaited !== this.settled;) {
       awaited = this.settled;
       await awaited;
@@ -65,7 +69,12 @@ export class Server {
     if (!this.client) {
       throw new Error(this.state === "no-python" ? NO_PYTHON : "The firstfault server is not running. See its log.");
     }
-    return this.client.sendRequest<Requests[Name][1]>(`firstfault/${name}`, params).catch((error: unknown) => {
+    const method = `firstfault/${name}`;
+    // An undefined token would be taken for a second parameter.
+    const answer = token
+      ? this.client.sendRequest<Requests[Name][1]>(method, params, token)
+      : this.client.sendRequest<Requests[Name][1]>(method, params);
+    return answer.catch((error: unknown) => {
       const wasCutOff = error instanceof ResponseError && error.code === ErrorCodes.PendingResponseRejected;
       throw wasCutOff
         ? new Error("The firstfault server stopped before it had finished. Run the command again.")

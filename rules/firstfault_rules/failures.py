@@ -17,6 +17,8 @@ CATALOGUE_FOLDER = Path(__file__).parent / "catalogue"
 FRAMEWORKS_FOLDER = Path(__file__).parent / "frameworks"
 API_HISTORY_FOLDER = Path(__file__).parent / "api_history"
 
+_may_cache = True
+
 
 def load_catalogue(extra: Sequence[Path] = ()) -> Catalogue:
     """The built-in entries, and a project's own from the files and folders in `extra`."""
@@ -35,7 +37,15 @@ def _built_in() -> Catalogue:
     return Catalogue(entries, frameworks, API_HISTORY_FOLDER)
 
 
+def forgo_caches() -> None:
+    """From now on, this process has no cache folder."""
+    global _may_cache
+    _may_cache = False
+
+
 def cache_folder() -> Path | None:
+    if not _may_cache:
+        return None
     try:
         folder = user_cache_path("firstfault", appauthor=False)
     except RuntimeError:  # a container's user may have no home

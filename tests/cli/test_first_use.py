@@ -11,7 +11,7 @@ import pytest
 from firstfault import diagnose_text
 from firstfault.api.explaining import search_topics
 from firstfault.api.probing.starting import start
-from firstfault.render.markdown import report_markdown
+from firstfault.render.brief.report import report_brief
 from firstfault.render.terminal import plain
 from firstfault.render.text import report_rows
 from firstfault_engine.errors import InputError
@@ -91,11 +91,11 @@ def test_an_origin_takes_the_place_of_guesses_and_of_repeated_lines():
     cause.chain = [cause.origin]
     diff = "--- train.py\n+++ train.py\n@@ -1,3 +1,3 @@\n import os\n-n = 0\n+n = 1\n pass\n"
     cause.repair = Repair(title="Change n", diff=diff, edits=[])
-    assert not re.search("A guess|Measure it", screen(report) + report_markdown(report))
+    assert not re.search("A guess|Measure it", screen(report) + report_brief(report))
     assert "Evidence" not in screen(report)
     assert "Evidence" in screen(report, full=True)
     assert re.search(r" 2 -n = 0\n +2 \+n = 1\n", screen(report))
-    assert "`train.py:2`: `n = 0` — `n` is 0" in report_markdown(report)
+    assert "`train.py:2`: `n = 0` — `n` is 0" in report_brief(report)
 
 
 def test_the_replacement_of_adamw_names_the_argument_that_it_refuses():

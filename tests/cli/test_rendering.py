@@ -5,9 +5,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from firstfault import Report
+from firstfault.render.brief.report import MAX_CHARACTERS, report_brief
 from firstfault.render.html.diff import diff_block
 from firstfault.render.html.report import report_html
-from firstfault.render.markdown import MAX_CHARACTERS, report_markdown
 from firstfault.render.terminal import plain
 from firstfault.render.text import report_rows
 from firstfault.render.words import rank_list
@@ -70,7 +70,7 @@ def test_log_text_makes_no_markup_in_html(nonce):
 
 
 def test_log_text_makes_no_markup_in_markdown():
-    names = {name for name, _ in elements(MarkdownIt().render(report_markdown(report_of(MARKUP))))}
+    names = {name for name, _ in elements(MarkdownIt().render(report_brief(report_of(MARKUP))))}
     assert names <= {"h2", "h3", "p", "strong", "ul", "ol", "li", "pre", "code"}
 
 
@@ -81,10 +81,10 @@ def test_log_text_sends_the_terminal_no_control_character():
 
 
 def test_markdown_keeps_to_its_size_and_keeps_what_a_colleague_needs():
-    text = report_markdown(report_of("word " * 30, items=5000))
+    text = report_brief(report_of("word " * 30, items=5000))
     assert len(text) <= MAX_CHARACTERS
     assert all(part in text for part in ("KeyError: 'the end'", "### Fix", "### Environment", "### Settings"))
-    assert len(report_markdown(report_of("word " * 100_000, items=20))) <= MAX_CHARACTERS
+    assert len(report_brief(report_of("word " * 100_000, items=20))) <= MAX_CHARACTERS
 
 
 def test_text_says_when_it_holds_something_back():

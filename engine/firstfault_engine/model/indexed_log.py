@@ -22,7 +22,8 @@ class IndexedLog:
         for text, alike in by_text.items():
             by_template.setdefault(template_of(text), []).extend(alike)
         templates = [template.lower() for template in by_template]
-        self._groups = list(by_template.values())
+        self._by_template = by_template
+        self.groups = list(by_template.values())  # the lines of each template
         self._text = "\n".join(templates)
         self._ends = list(accumulate(len(template) + 1 for template in templates))  # of each, in that text
         self._vocabulary = " ".join(set(self._text.split()))
@@ -35,6 +36,10 @@ class IndexedLog:
     def mentioning(self, *words: str) -> list[Line]:
         """`containing` in any case and with any digits among the words, to narrow down where a pattern is tried."""
         return sorted({line for each in words for line in self._lines_like(each)} - self._claimed, key=self.position)
+
+    def like(self, line: Line) -> list[Line]:
+        """The lines that differ from this one only in their numbers, and itself."""
+        return self._by_template.get(template_of(line.text), [])
 
     def claim(self, lines: Iterable[Line]) -> None:
         """Hides lines from searches: a reader has taken them for part of a traceback, a stack or a record."""
@@ -66,7 +71,7 @@ class IndexedLog:
         offset = self._text.find(wanted) if self.lines and longest_word in self._vocabulary else -1
         while offset >= 0:
             group = bisect_right(self._ends, offset)
-            yield from self._groups[group]
+            yield from self.groups[group]
             offset = self._text.find(wanted, self._ends[group])
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from firstfault_engine.catalogue.entries import Catalogue
 from firstfault_engine.errors import InputError
 from firstfault_engine.settings import find_project, load_settings
-from firstfault_rules.failures import load_catalogue
+from firstfault_rules.failures import forgo_caches, load_catalogue
 
 
 def project_catalogue(source: str | os.PathLike[str] | None = None) -> Catalogue:
@@ -15,6 +15,11 @@ def project_catalogue(source: str | os.PathLike[str] | None = None) -> Catalogue
     if source is not None and not os.path.isdir(source):
         raise InputError(f"{os.fspath(source)}: no such source folder")
     return catalogue_for([Path(source or ".")])
+
+
+def keep_no_caches() -> None:
+    """For a process that must write no file. It then reads the catalogue's own files, once."""
+    forgo_caches()
 
 
 def catalogue_for(folders: Iterable[Path]) -> Catalogue:

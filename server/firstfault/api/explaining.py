@@ -1,5 +1,7 @@
 """Looks up the known failures and the lint rules."""
 
+from pathlib import Path
+
 from firstfault.api.catalogue import project_catalogue
 from firstfault_engine.analysis.rule import Rule
 from firstfault_engine.model.entry import Entry
@@ -16,14 +18,15 @@ def all_topics() -> list[Entry | Rule]:
     return [*sorted(project_catalogue().entries, key=lambda entry: (entry.category, entry.id)), *load_rules()]
 
 
-def topics_named(name: str) -> list[Entry | Rule]:
+def topics_named(name: str, source: Path | None = None) -> list[Entry | Rule]:
     """Returns the failure and the rule of this name: a failure and the rule that foresees it may share one."""
-    entry = project_catalogue().get(name) or project_catalogue().titled(name)
+    catalogue = project_catalogue(source)
+    entry = catalogue.get(name) or catalogue.titled(name)
     return [*([entry] if entry else []), *(rule for rule in load_rules() if rule.name == name)]
 
 
-def search_topics(query: str) -> list[Entry | Rule]:
+def search_topics(query: str, source: Path | None = None) -> list[Entry | Rule]:
     """Returns the rules and then the failures that fit some words or a pasted message."""
     words = query.lower().split()
     rules = [rule for rule in load_rules() if all(word in f"{rule.name} {rule.summary}".lower() for word in words)]
-    return [*rules, *project_catalogue().search(query)]
+    return [*rules, *project_catalogue(source).search(query)]

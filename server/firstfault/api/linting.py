@@ -83,6 +83,18 @@ def source_lines(path: Path, cell: int | None) -> list[str]:
         return []
 
 
+def may_be_project(folder: Path) -> bool:
+    """Whether it is less than a whole home or disk, where a program may have been started that has no project."""
+    return not Path(os.path.expanduser("~")).is_relative_to(folder) and folder.parent != folder
+
+
+def project_for(path: Path, working_folder: Path) -> Path:
+    """Returns what stands for the project of a path that has none: the working folder, or else the path's own."""
+    if path.is_relative_to(working_folder) and may_be_project(working_folder):
+        return working_folder
+    return path if path.is_dir() else path.parent
+
+
 def linters_for(
     paths: Iterable[str | os.PathLike[str]],
     select: Sequence[str] | None = None,

@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from firstfault.api.frames import files_in_command, frames, match_frames
-from firstfault.api.linting import linters_for
+from firstfault.api.linting import linters_for, project_for
 from firstfault.api.source_advice import heed_source
 from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.fixes.fixing import fix_diff
@@ -17,8 +17,7 @@ MAX_SUSPECTS = 3
 
 def with_suspects(report: Report, source: Path) -> Report:
     """Returns a copy with its frames matched to the code in `source`, its advice put to that code, and its suspects."""
-    # The working directory, which may be a whole home, says nothing about code that lies outside it.
-    [(linter, _)] = linters_for([source], default_project=None if source.is_relative_to(Path.cwd()) else source)
+    [(linter, _)] = linters_for([source], default_project=project_for(source, Path.cwd()))
     linters = dict.fromkeys(linter.files([source]), linter)
     report = report.model_copy(deep=True)
     match_frames(report.cause, linters)

@@ -9,6 +9,7 @@ from firstfault.cli.compare import compare
 from firstfault.cli.diagnose import diagnose
 from firstfault.cli.explain import explain
 from firstfault.cli.lint import lint
+from firstfault.cli.mcp import mcp
 from firstfault.cli.probe import probe
 from firstfault.cli.run import diagnose_cell, run
 from firstfault.cli.verify import verify
@@ -28,6 +29,7 @@ app.command(context_settings={"allow_interspersed_args": False})(probe)
 app.command()(verify)
 app.command()(compare)
 app.command()(explain)
+app.command()(mcp)
 
 
 @app.command()

@@ -27,7 +27,8 @@ class Format(str, Enum):
 
 def diagnose(
     inputs: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE|DIR|-", help="The logs of one job.", show_default=False)
+        list[str] | None,
+        typer.Argument(metavar="FILE|DIR|-", help="The logs or checkpoints of one job.", show_default=False),
     ] = None,
     output_format: Annotated[Format, typer.Option("--format", help="How to write the report.")] = Format.text,
     source: Annotated[
@@ -133,9 +134,9 @@ def _write(report: Report, output_format: Format, full: bool) -> None:
         # json.dumps writes ASCII, so no control character or undecodable file name reaches the terminal.
         print(json.dumps(report.model_dump(by_alias=True), indent=2))
     elif output_format is Format.markdown:
-        from firstfault.render.markdown import report_markdown
+        from firstfault.render.brief.report import report_brief
 
-        sys.stdout.write(report_markdown(report))
+        sys.stdout.write(report_brief(report))
     elif output_format is Format.html:
         from firstfault.render.html.report import report_html
 

@@ -127,6 +127,21 @@ def _patch_command(report: Report) -> str | None:
     return command_line(["firstfault", "diagnose", file.name, "--fix"])
 
 
+def _saved_brief(report: Report) -> str:
+    """Saves the brief on a cause that is not known, since the job's output is in no file, and says where."""
+    from firstfault.render.brief.report import report_brief
+    from firstfault.render.words import is_cause_unknown
+
+    if not is_cause_unknown(report):
+        return ""
+    try:
+        with tempfile.NamedTemporaryFile("wb", prefix="firstfault-", suffix=".md", delete=False) as file:
+            file.write(report_brief(report).encode())
+    except OSError:
+        return ""
+    return f"A brief for an assistant is in {file.name}"
+
+
 def _finished_report(job: EndedJob, fix: bool) -> Report:
     report = job.diagnose()
     if fix and job.is_worth_showing(report):
@@ -146,7 +161,7 @@ def _show(report: Report, full: bool = False, is_framed: bool = False, apply_wit
     from firstfault.render.text import report_rows
     from firstfault_engine.model.markers import CLOSING, OPENING
 
-    rows = report_rows(report, width(), full, apply_with)
+    rows = report_rows(report, width(), full, apply_with, _saved_brief(report))
     show([[(OPENING, "dim")], *rows, [(CLOSING, "dim")]] if is_framed else rows)
     sys.stdout.flush()
 

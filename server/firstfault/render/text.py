@@ -14,17 +14,25 @@ _SOURCE_WIDTH = 26
 # How many items of each list fit one screen. `full` and the other formats show them all.
 _SHOWN = {"evidence": 3, "hypotheses": 4, "fix": 3, "suspects": 1, "code": 8, "diff": 12, "chain": 5, "other": 3}
 _HOW_TO_PATCH = "To apply it, add --fix to this firstfault command."
+_HOW_TO_BRIEF = "--format markdown writes a brief for an assistant."
 _VERDICT_STYLES = {"failure": "bold red", "inconclusive": "bold yellow", "no-failure": "bold green"}
 
 
-def report_rows(report: Report, width: int, full: bool = False, apply_with: str | None = None) -> list[Row]:
-    """`apply_with` is the command that applies the patch, where that is not the same one with --fix."""
+def report_rows(
+    report: Report, width: int, full: bool = False, apply_with: str | None = None, brief: str = _HOW_TO_BRIEF
+) -> list[Row]:
+    """`apply_with` is the command that applies the patch, where that is not the same one with --fix.
+
+    `brief` says how to get the brief, which is offered where the cause is not known. It is empty if there is no way.
+    """
     page = _Page(width - _LABEL_WIDTH, full)
     title = [(words.headline(report), _VERDICT_STYLES[report.verdict]), (f"  [{words.badge(report)}]", "dim")]
     error = words.own_words(report.cause) if report.cause else None
     rows = [title, *wrapped(error or "", width, style="red"), *wrapped(words.summary(report), width), []]
     if report.comparison:
         page.add("Compared", wrapped(words.COMPARISONS[report.comparison], page.room, style="bold"))
+    if brief and words.is_cause_unknown(report):
+        page.add("Ask", wrapped(f"The cause is not known. {brief}", page.room))
     if report.cause:
         _add_cause(page, report, report.cause, apply_with)
     for warning in report.warnings[: page.limit(len(report.warnings), "other")]:

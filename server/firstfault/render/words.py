@@ -17,6 +17,7 @@ _PROBE_MARGIN = re.compile(r"^firstfault-probe \| +")
 _RANGES_SHOWN = 8
 
 NO_DIFF = "The fix's diff is left out, because the lines in it hold a secret."
+CAUSE_UNKNOWN = "firstfault does not know the cause."
 ALSO_BROKEN = "The same upgrade also breaks"
 COMPARISONS = {
     "same-failure": "The same failure as in the earlier run.",
@@ -91,7 +92,8 @@ def summary(report: Report) -> str:
         tensors = count(sum(each.tensors for each in report.checkpoints), "tensor")
         names = shorten(", ".join(each.path for each in report.checkpoints), 300)
         return f"Read {tensors} of floats, in {names}."
-    return f"{_QUIET_STATES.get(report.state, '')}{last_step}".strip()
+    clean = "".join(f" {each.path} holds no NaN or Inf." for each in report.checkpoints[:1] if each.state == "clean")
+    return f"{_QUIET_STATES.get(report.state, '')}{last_step}{clean}".strip()
 
 
 def who_and_when(cause: Cause) -> list[str]:

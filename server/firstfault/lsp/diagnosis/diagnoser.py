@@ -23,7 +23,7 @@ from firstfault.lsp.diagnosis.messages import Diagnosis, Forget, Input, Message,
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
 from firstfault.lsp.documents import path_of
 from firstfault.render import words
-from firstfault.render.markdown import report_markdown
+from firstfault.render.brief.report import report_brief
 from firstfault.samples import SAMPLES
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.lines import file_name
@@ -178,7 +178,7 @@ def new_record(subject: str, report: Report, cwd: Path | None = None) -> Record:
 
 
 def as_diagnosis(record: Record) -> Diagnosis:
-    return Diagnosis(id=record.id, report=record.report, markdown=report_markdown(record.report))
+    return Diagnosis(id=record.id, report=record.report, markdown=report_brief(record.report))
 
 
 def plain_headline(report: Report) -> str:
@@ -195,6 +195,10 @@ def as_part_of(source: str, first_line: int, report: Report) -> Report:
     """Points the evidence of a report on an excerpt into the whole text, and returns the report."""
     for evidence in {id(each): each for each in evidence_of(report)}.values():  # one may be listed twice
         evidence.source, evidence.line = source, evidence.line + first_line - 1
+    for file in report.excerpt.files if report.excerpt else ():
+        file.source = source
+        for quoted in file.lines:
+            quoted.line += first_line - 1
     return report
 
 

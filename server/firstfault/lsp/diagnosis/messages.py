@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, Json, ValidationError
 from pydantic.alias_generators import to_camel
 
 from firstfault.lsp.checked_edits import DocumentEdit
@@ -147,7 +147,7 @@ class InFile(Shell):
 
 
 class Click(Message):
-    action: Literal["open", "evidence", "apply", "save", "verify", "copy"]
+    action: Literal["open", "evidence", "apply", "save", "verify", "copy", "ask"]
     path: str | None = None
     source: str | None = None
     line: int | None = None
@@ -175,4 +175,14 @@ class Effect(Message):
     open: Place | None = None
     type: Typed | None = None
     clipboard: str | None = None
+    chat: str | None = None  # for the chat's box, unsent
     message: str | None = None
+
+
+class ToolCall(Message):
+    name: str
+    input: Json[dict[str, Any]]  # as text, since pygls would rename the keys of an object
+
+
+class ToolAnswer(Message):
+    text: str  # the result, as JSON

@@ -15,12 +15,13 @@ from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.diagnoser import evidence_of
 from firstfault.lsp.diagnosis.messages import Act, Click, Effect, InFile, Place, Typed
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
+from firstfault.render.brief.report import report_brief
 from firstfault.render.html.report import PLACEHOLDER
-from firstfault.render.markdown import report_markdown
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.report import Location, Suspect
 
 _NOT_IN_REPORT = "That is not part of this report."
+_QUESTION = "What went wrong in this PyTorch run, and what should I change?"
 
 
 class ReportActions:
@@ -55,8 +56,11 @@ class ReportActions:
                 return await self.verify_fix(where)
             case "verify":
                 return self._verify_report(record, params.shell)
+            case "ask":
+                await self._searches.complete(record)
+                return Effect(chat=f"{_QUESTION}\n\n{report_brief(record.report)}")
             case "copy":
-                markdown = report_markdown(anonymized(record.report))
+                markdown = report_brief(anonymized(record.report))
                 return Effect(
                     clipboard=markdown, message="Copied as Markdown, anonymised. Read it before you share it."
                 )

@@ -11,6 +11,7 @@ from firstfault.lsp.actions import Actions
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
 from firstfault.lsp.diagnosis.applying import Applying
+from firstfault.lsp.diagnosis.chat import ChatTools
 from firstfault.lsp.diagnosis.diagnoser import Diagnoser
 from firstfault.lsp.diagnosis.jobs import Jobs
 from firstfault.lsp.diagnosis.messages import Input, Message, Storage, to_json
@@ -58,6 +59,7 @@ def register_diagnosis(server: LanguageServer, client: Client, checker: Checker,
         "verifyFix": report_actions.verify_fix,
         "probeFile": report_actions.probe_file,
         "fixProject": report_actions.fix_project,
+        "callTool": ChatTools(client, checker, diagnoser.history, diagnoser.searches).call,
     }
     for name, handle in requests.items():
         server.feature(f"firstfault/{name}")(_request(handle))

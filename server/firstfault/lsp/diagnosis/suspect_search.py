@@ -32,6 +32,11 @@ class SuspectSearches:
         while task := self._running.get(record_id):
             await asyncio.wait([task])
 
+    async def complete(self, record: Record) -> None:
+        """Waits for the record's origin and suspects, also if an earlier server left their search half done."""
+        self.start(record)
+        await self.finish(record.id)
+
     async def relocate(self, record: Record) -> None:
         """Finds the record's suspects again, after a fix or an Undo has moved them."""
         self._checker.notice_changes(suspected_files(record))

@@ -18,9 +18,9 @@ from firstfault.lsp.diagnosis.report_actions import local_file
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
 from firstfault.render import words
 from firstfault.render.article import one_line
+from firstfault.render.brief.report import report_brief
 from firstfault.render.html.entry import entry_html
 from firstfault.render.html.report import report_html
-from firstfault.render.markdown import report_markdown
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.entry import Entry
 
@@ -74,7 +74,7 @@ class Views:
     async def show_markdown(self, record_id: str) -> None:
         """Shows the report as a Markdown file, for clients that have no webview."""
         report, file = self._history.get(record_id).report, self._history.file(record_id, ".md")
-        write_privately(file, report_markdown(report))
+        write_privately(file, report_brief(report))
         await self._client.show_file(file, otherwise=f"{plain_headline(report)}. The report is in {file}")
 
     def _record_item(self, record: Record) -> Item:

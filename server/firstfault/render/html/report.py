@@ -16,6 +16,7 @@ PLACEHOLDER = re.compile(r"<[a-zA-Z][\w ]{0,60}>")  # in a verify command
 _ROLES = {"initiator": "started it", "collateral": "collateral", "silent": "said nothing"}
 _CLOCK = re.compile(r"\d\d:\d\d:\d\d")
 _EVIDENCE_LIMIT = 1_000
+_ASK = "Ask the assistant"
 _SEARCHING = "Still looking for code that fits this failure…"
 
 
@@ -48,7 +49,9 @@ def report_html(
         [_mistake(cause, number, controls, cause is not report.cause) for number, cause in enumerate(report.causes)],
         [_suspect(suspect, controls) for suspect in report.suspects],
     ]
-    body = [_masthead(subject, controls), _header(report), banners, _sections(report, controls, in_code)]
+    offer = _offer_of_brief(controls) if words.is_cause_unknown(report) else None
+    masthead = _masthead(subject, controls, with_ask=not offer)
+    body = [masthead, _header(report), offer, banners, _sections(report, controls, in_code)]
     return page(f"firstfault: {words.headline(report)}", body, nonce)
 
 
@@ -108,9 +111,16 @@ def _sections(report: Report, controls: _Controls, in_code: Content) -> Iterator
         yield tag("details", tag("summary", "Versions and settings"), tag("table", rows))
 
 
-def _masthead(subject: str | None, controls: _Controls) -> Markup | None:
+def _offer_of_brief(controls: _Controls) -> Markup:
+    ask = controls.button(_ASK, "ask", "primary")
+    how = "You read the brief before it is sent." if ask else "`--format markdown` writes a brief for an assistant."
+    return tag("div", ask, tag("span", prose(f"{words.CAUSE_UNKNOWN} {how}")), class_="row notice")
+
+
+def _masthead(subject: str | None, controls: _Controls, with_ask: bool) -> Markup | None:
+    ask = controls.button(_ASK, "ask") if with_ask else None
     copy = controls.button("Copy as Markdown", "copy", "end")
-    return tag("nav", tag("span", subject, class_="muted", title=subject), copy) if subject or copy else None
+    return tag("nav", tag("span", subject, class_="muted", title=subject), ask, copy) if subject or copy else None
 
 
 def _header(report: Report) -> Markup:

@@ -1,0 +1,31 @@
+"""`firstfault mcp`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from firstfault_engine.errors import InputError
+
+
+def mcp(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="The project; the current folder by default.")
+    ] = None,
+) -> None:
+    """Serve diagnose, lint, explain and patches to a coding assistant, over MCP on standard input and output."""
+    if folder and not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    sys.dont_write_bytecode = True  # the server writes no file
+    try:
+        from firstfault.mcp.server import serve
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "mcp":
+            raise
+        raise InputError(
+            "the MCP server needs version 2 of the MCP SDK, and Python 3.11 or later: pip install 'firstfault[mcp]'"
+        ) from None
+    os.chdir(folder or ".")
+    serve(Path.cwd())

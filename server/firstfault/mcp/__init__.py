@@ -1,0 +1,1 @@
+"""The MCP server, over stdio. It needs the `mcp` extra."""

@@ -1,0 +1,1 @@
+"""What an assistant may call, through MCP or the editor's chat."""
