@@ -37,7 +37,7 @@ CASES = {
     f"{VAE}('stabilityai/sdxl-vae').half()\nvae.float()\nvae.decode(z)": None,
     f"{VAE}('madebyollin/sdxl-vae-fp16-fix').half()\nvae.decode(z)": None,
     f"{VAE}('stabilityai/sdxl-vae').half()\nd.StableDiffusionXLPipeline.from_pretrained(p, vae=vae)('a')": None,
-    f"{VAE}(p, subfolder='vae').to(torch.half)\nd.StableDiffusionXLPipeline.from_pretrained(p)\nvae.encode(z)": "warning",
+    f"{VAE}(p, subfolder='vae').half()\nd.StableDiffusionXLPipeline.from_pretrained(p)\nvae.encode(z)": "warning",
     f"{VAE}(p, subfolder='vae').to(torch.half)\nd.StableDiffusionXLPipeline.from_pretrained(q)\nvae.encode(z)": None,
     f"{VAE}(p, subfolder='vae').to(torch.half)\nd.StableDiffusionPipeline.from_pretrained(p)\nvae.encode(z)": None,
     f"{VAE}('stabilityai/sdxl-vae')\n{HOLDER}\nHolder().half()(z)": "warning",

@@ -249,6 +249,14 @@ COLLECTIVE = {
         if trainer.is_world_process_zero():
             trainer.save_model()  # here
     """,
+    "a Trainer that expects FSDP": """
+        from transformers import Trainer
+        def finish(trainer: Trainer):
+            if trainer.is_fsdp_enabled:
+                trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+            if trainer.args.local_rank == 0:
+                trainer.save_model()  # here
+    """,
     "DeepSpeed": """
         import deepspeed
         engine, *_ = deepspeed.initialize(model=nn.Linear(4, 4))

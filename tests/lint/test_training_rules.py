@@ -51,6 +51,11 @@ OPTIMIZER = {
         from apex.fp16_utils import FP16_Optimizer
         FP16_Optimizer(torch.optim.Adam(model.half().parameters())).step()
     """,
+    "upcast by diffusers": """
+        from diffusers.training_utils import cast_training_params
+        cast_training_params([model.half()])
+        torch.optim.Adam(model.parameters()).step()
+    """,
     "adapters": """
         from peft import get_peft_model
         torch.optim.Adam(get_peft_model(model.half(), None).parameters()).step()
@@ -177,6 +182,24 @@ def test_adam_ruins_fp16_parameters():
     rule = rule_named("optimizer-half")
     assert run(rule.bad)["result"].isnan().any()
     assert run(rule.good)["result"].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("rate", "severities", "least", "most"),
+    [(1e-5, ["warning"], 0.1, 0.2), (5e-5, ["hint"], 0.4, 0.7), (1e-3, [], 0.99, 1)],
+)
+def test_a_small_rate_moves_few_bf16_weights(tmp_path, rate, severities, least, most):
+    script = f"""\
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(64, 64, bias=False).to(torch.bfloat16)
+before = torch.nn.init.normal_(model.weight, std=0.02).clone()
+model.weight.grad = torch.ones_like(model.weight)
+torch.optim.AdamW(model.parameters(), lr={rate}).step()
+"""
+    names = run(script)
+    assert least <= (names["model"].weight != names["before"]).float().mean() <= most
+    assert [finding.severity for finding in lint(tmp_path, {"train.py": script}, "optimizer-half")] == severities
 
 
 def test_small_gradients_vanish_without_a_scaler():

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterable, Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.module import Module, argument, last_name, span_of
@@ -137,14 +138,30 @@ def _check_hand_scales(context: Context) -> None:
 
 def _check_hooks(context: Context) -> None:
     module = context.module
+    for hook in _clamping_hooks(module):
+        _report_hook(context, hook, modules_on_runs(context, "GradScaler"))
+    # No run may reach the helper, which this file's scaler then shows to be harmful.
+    calls = module.nodes(ast.Call) if module.calls("GradScaler") else []
+    for call in (call for call in calls if "clip" in last_name(call)):
+        helper = context.definition(call)
+        there = context.at(helper[0].path) if helper else None
+        hooks = _clamping_hooks(there.module) if there and module.path not in there.files_on_runs else ()
+        if helper and any(helper[0].function_of(hook) is helper[1] for hook in hooks):
+            _report_hook(context, call, [module])
+
+
+def _clamping_hooks(module: Module) -> Iterator[ast.Call]:
     for hook in module.calls("register_hook"):
-        body = hook.args[0].body if hook.args and isinstance(hook.args[0], ast.Lambda) else None
-        if not re.match("clamp|clip", last_name(body or hook)) or "scale" in module.source(hook).lower():
-            continue
-        for there in modules_on_runs(context, "GradScaler"):
-            if (made := there.calls("GradScaler")) and not is_switched_off(context.at(there.path) or context):
-                related = [context.related(Place(there.path, span_of(made[0])), "the GradScaler is made here")]
-                context.report(hook, _IN_HOOK, related=related)
+        body = hook.args[0].body if hook.args and isinstance(hook.args[0], ast.Lambda) else hook
+        if re.match("clamp|clip", last_name(body)) and "scale" not in module.source(hook).lower():
+            yield hook
+
+
+def _report_hook(context: Context, call: ast.Call, modules: Iterable[Module]) -> None:
+    for module in modules:
+        if (made := module.calls("GradScaler")) and not is_switched_off(context.at(module.path) or context):
+            related = [context.related(Place(module.path, span_of(made[0])), "the GradScaler is made here")]
+            context.report(call, _IN_HOOK, related=related)
 
 
 def _leads_to(module: Module, first: ast.expr, second: ast.expr) -> bool:
@@ -247,5 +264,5 @@ scaler.step(optimizer)
 result = model.weight.grad
 """,
     check=check,
-    needles=("clip_grad", "register_hook"),
+    needles=("clip_grad", "register_hook", "GradScaler"),
 )

@@ -8,7 +8,7 @@ from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
 from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, offered_as
 from firstfault_engine.model.findings import Fix
-from firstfault_rules.lint._training.makers import assignments_to, modules_on_runs
+from firstfault_rules.lint._training.makers import assignments_to, modules_on_runs, reads_of
 from firstfault_rules.lint._training.scaling import is_switched_off, receiver
 
 _MESSAGE = "Nothing calls `{}.update()`, so an enabled GradScaler raises on its second step."
@@ -34,12 +34,8 @@ def check(context: Context) -> None:
 
 def _may_update(module: Module, name: str) -> bool:
     """Whether the scaler is updated in this file, or handed to other code."""
-    for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
-        if last_name(node) == name and isinstance(node.ctx, ast.Load):
-            outer = module.parent(node)
-            if not isinstance(outer, ast.Attribute) or outer.attr == "update":
-                return True
-    return False
+    uses = map(module.parent, reads_of(module, name))
+    return any(not isinstance(use, ast.Attribute) or use.attr == "update" for use in uses)
 
 
 @offered_as("Update the GradScaler after its step")
@@ -62,8 +58,8 @@ RULE = Rule(
     explanation="""\
 Flags `scaler.step(optimizer)` in a loop, where nothing calls `scaler.update()`.
 
-`update` adapts the scale and readies the scaler for the next step. Without it the second step raises. A scaler that is \
-switched off, as CUDA's is on a machine without a GPU, hides the mistake until the job runs on one.
+`update` adapts the scale and readies the scaler for the next step. Without it the second step raises. A scaler that \
+is switched off, as CUDA's is on a machine without a GPU, hides the mistake until the job runs on one.
 
 Not flagged: a scaler that is handed to other code.""",
     bad="""\

@@ -1,8 +1,10 @@
 """optimizer-half: an optimizer updates fp16 parameters."""
 
 import ast
+import re
 from collections.abc import Iterator
 
+from firstfault_engine.analysis.module import argument
 from firstfault_engine.analysis.precision import ROUNDS_TO_ZERO, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer
@@ -22,6 +24,10 @@ _TRAINER_HARMS = {
     **dict.fromkeys(("adamw_torch", "rmsprop", "adagrad"), _ZERO_EPS),
     "adamw_torch_fused": _ZERO_STATE,
 }
+_STEP_BY_THE_RATE = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax")
+_HALF_A_BF16_STEP = 2.0**-14  # at 0.02, the usual spread of a transformer's weights
+_MOVES_FEW_WEIGHTS = 1e-5  # one in six of them
+_MAY_KEEP_COPIES = re.compile(r"(?i)accelerat|deepspeed|fsdp|fully_shard|kahan|stochastic")
 
 
 def check(context: Context) -> None:
@@ -31,10 +37,27 @@ def check(context: Context) -> None:
             continue
         if node := context.module.expression_at(use.made_at.span):
             name = use.name.rpartition(".")[2]
+            if use.weights.dtype == "bf16":
+                _check_bf16(context, name, node, use.weights)
+                continue
             harm = _harm_of_trainer(context) if name == "Trainer" else _harm(context, name, node)
             subject = "This Trainer's optimizer" if name == "Trainer" else name
             message = f"{subject} updates fp16 parameters: {harm}."
             context.report(node, message, use.weights, _fixes(context, use.weights, name == "Trainer"))
+
+
+def _check_bf16(context: Context, name: str, call: ast.expr, weights: Precision) -> None:
+    """Adam's step is about its learning rate, whatever the gradient, so the rate alone tells which weights it moves."""
+    rate = argument(call, 1, "lr") if isinstance(call, ast.Call) and name in _STEP_BY_THE_RATE else None
+    rates = [value for value in (context.constants(rate) if rate else ()) if isinstance(value, float)]
+    if not rates or not 0 < max(rates) < _HALF_A_BF16_STEP or not weights.bf16 or weights.bf16.kind == "setting":
+        return
+    is_sure = max(rates) <= _MOVES_FEW_WEIGHTS and not _MAY_KEEP_COPIES.search(context.module.text)
+    message = (
+        f"{name} updates bf16 parameters, where a step of {max(rates):g} can be rounded away in any weight above "
+        f"{512 * max(rates):.1g}. Keep the parameters in fp32, under bf16 autocast."
+    )
+    context.report(call, message, weights, severity="warning" if is_sure else "hint", bf16_harms=True)
 
 
 def _harm(context: Context, name: str, call: ast.expr) -> str:
@@ -67,7 +90,7 @@ def _fixes(context: Context, precision: Precision, is_trainer: bool) -> Iterator
 
 RULE = Rule(
     name="optimizer-half",
-    summary="An optimizer updates fp16 parameters.",
+    summary="An optimizer updates fp16 parameters, or bf16 ones by steps that are too small.",
     explanation="""\
 Flags an optimizer of `torch.optim`, or a Trainer of transformers, that steps on parameters that were cast to fp16 or \
 loaded in it.
@@ -76,6 +99,10 @@ The optimizer keeps its state in the parameters' dtype. In fp16 the square of a 
 `eps=1e-8` both round to 0, so the first step divides by zero. A fused Adam, which a Trainer takes from torch 2.8 on, \
 stays finite at first, but its steps come out far too large. With any optimizer, an update smaller than 1/2048 of \
 its weight is rounded away. A GradScaler does not help: it refuses fp16 gradients.
+
+In bf16 an update smaller than 1/512 of its weight is rounded away. Adam on bf16 parameters gets a warning if its \
+learning rate is seen to be 1e-5 or less, which moves about one in six weights of the usual size (0.02), and a \
+hint below 6e-5.
 
 Not flagged: DeepSpeed, FSDP and apex, which keep fp32 copies; peft's adapters; a model that is only partly halved.
 

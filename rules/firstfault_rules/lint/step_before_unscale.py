@@ -13,7 +13,7 @@ from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, offere
 from firstfault_engine.model.findings import Fix, Related
 from firstfault_rules.lint._training.formulas import can_hold, negation
 from firstfault_rules.lint._training.loop import calls_in, optimizer_steps
-from firstfault_rules.lint._training.makers import assignments_to, modules_on_runs
+from firstfault_rules.lint._training.makers import assignments_to, modules_on_runs, reads_of
 from firstfault_rules.lint._training.paths import Visit, scope_of
 from firstfault_rules.lint._training.scaling import (
     HandScale,
@@ -114,8 +114,7 @@ def _check_never_unscaled(context: Context, scale: HandScale) -> None:
     losses = [factor for factor in scale.factors if factor not in named]
     if not named or not any(context.precision(loss).unscaled for loss in losses):
         return
-    mentions = [node for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)) if node is not named[0]]
-    if any(last_name(node) == last_name(named[0]) and isinstance(node.ctx, ast.Load) for node in mentions):
+    if len(reads_of(module, last_name(named[0]))) > 1:
         return
     for step in optimizer_steps(context, scope_of(module, scale.backward)):
         if context.callee(step) == "torch.optim.SGD.step" and not any(modules_on_runs(context, ".grad")):

@@ -174,7 +174,7 @@ class Frame:
 
     @cached_property
     def _shared(self) -> set[str]:
-        statements = (*self.module.nodes(ast.Global), *self.module.nodes(ast.Nonlocal))
+        statements: list[ast.Global | ast.Nonlocal] = [*self.module.nodes(ast.Global), *self.module.nodes(ast.Nonlocal)]
         return {name for statement in statements for name in statement.names}
 
     @cached_property

@@ -19,7 +19,8 @@ def assignments_to(module: Module, node: ast.expr) -> Iterator[ast.expr]:
     """Yields what a variable or attribute is assigned in this file. The first of a tuple gets the whole value."""
     name, text = last_name(node), ast.unparse(node)
     scopes = {module.function_of(node), None, *module.ancestors(node)}
-    for assignment in (*module.nodes(ast.Assign), *module.nodes(ast.AnnAssign)):
+    assignments: list[ast.Assign | ast.AnnAssign] = [*module.nodes(ast.Assign), *module.nodes(ast.AnnAssign)]
+    for assignment in assignments:
         for target in assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target]:
             target = target.elts[0] if isinstance(target, ast.Tuple) and target.elts else target
             if not assignment.value or last_name(target) != name or ast.unparse(target) != text:
@@ -27,6 +28,12 @@ def assignments_to(module: Module, node: ast.expr) -> Iterator[ast.expr]:
             is_member = text.startswith("self.")
             if (module.class_of(assignment) if is_member else module.function_of(assignment)) in scopes:
                 yield assignment.value
+
+
+def reads_of(module: Module, name: str) -> list[ast.expr]:
+    """Returns the reads of every variable and attribute of this name in the file."""
+    nodes: list[ast.Name | ast.Attribute] = [*module.nodes(ast.Name), *module.nodes(ast.Attribute)]
+    return [node for node in nodes if last_name(node) == name and isinstance(node.ctx, ast.Load)]
 
 
 def making_calls(frame: Frame, node: ast.expr) -> Iterator[tuple[Frame, ast.Call]]:

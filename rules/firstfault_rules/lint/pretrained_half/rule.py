@@ -114,8 +114,9 @@ LongT5, UL2), a Gemma 2 or 3, a GLM-4-0414 or a PLaMo 2. These were trained in b
 65,504. For any other model of transformers it flags `attn_implementation="eager"`, whose scores are computed in fp16.
 
 Of diffusers it flags Stable Cascade's prior, Sana's text encoder, Z-Image's transformer, and SDXL's VAE. The SDXL \
-pipelines upcast their VAE, so it is flagged only where your code calls it, or under autocast, which undoes the upcast. \
-A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from that path.
+pipelines upcast their VAE, so it is flagged only where your code calls it, or under autocast, which undoes the \
+upcast. A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from \
+that path.
 
 The hazard is in an installed package, so every fix is on the caller's side: bf16; SDPA attention; or, for T5, \
 letting `from_pretrained` do the cast, since it keeps the feed-forward output layer `wo` in fp32 and `.half()` does \

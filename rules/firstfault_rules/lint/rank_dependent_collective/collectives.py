@@ -135,11 +135,17 @@ def _made(*names: str) -> Callable[[Visit], Iterator[SetUp]]:
     return find
 
 
+def _fsdp_settings(module: Module) -> Iterator[SetUp]:
+    """A file that reads these is written to be launched with FSDP."""
+    return ((module, node) for node in module.nodes(ast.Attribute) if node.attr in ("fsdp_plugin", "is_fsdp_enabled"))
+
+
 def _gathering_plugins(visit: Visit) -> Iterator[SetUp]:
     """DeepSpeed shards the weights only at stage 3."""
     for module, call in _made(f"{_FSDP}Plugin", "DeepSpeedPlugin")(visit):
         if re.search(rf"{_FSDP}|zero_stage=3", ast.unparse(call)):
             yield module, call
+    yield from _fsdp_settings(visit.frame.module)
 
 
 def _trainer_settings(visit: Visit) -> Iterator[SetUp]:
@@ -147,6 +153,7 @@ def _trainer_settings(visit: Visit) -> Iterator[SetUp]:
     for keyword in module.nodes(ast.keyword):
         if keyword.arg == "fsdp" and isinstance(keyword.value, ast.Constant) and keyword.value.value:
             yield module, keyword
+    yield from _fsdp_settings(module)
 
 
 def _fsdp_wraps(visit: Visit) -> Iterator[SetUp]:
@@ -182,16 +189,14 @@ def _asks_for_full_state(visit: Visit) -> bool:
 
 _ACCELERATE = r"accelerate\.(?:.*\.)?"
 _CHECKPOINT = r"torch\.distributed\.checkpoint\.(?:.*\.)?"
+_GET_STATE = rf"{_CHECKPOINT}(?:get_state_dict|get_model_state_dict|get_optimizer_state_dict)"
 _TRAINER = r"(?:transformers|trl)\.(?:.*\.)?\w*Trainer\."
 _HIDDEN = (
     _Hidden(r"torch\.nn\.parallel\.(?:distributed\.)?DistributedDataParallel", "broadcast", _has_all_ranks),
     _Hidden(rf"{_CHECKPOINT}(?:save|async_save|load|save_state_dict|load_state_dict)", "gather", _has_all_ranks),
-    _Hidden(
-        rf"{_CHECKPOINT}(?:get_state_dict|get_model_state_dict|get_optimizer_state_dict)",
-        "all_gather",
-        _asks_for_full_state,
-        _made(_FSDP, "fully_shard"),
-    ),
+    _Hidden(_GET_STATE, "all_gather", sharded_by=_made(_FSDP)),
+    _Hidden(_GET_STATE, "all_gather", _asks_for_full_state, _made("fully_shard")),
+    _Hidden(_GET_STATE, "all_gather", _asks_for_full_state, severity="hint"),
     _Hidden(
         rf"torch\..*{_FSDP}\.(?:summon_full_params|optim_state_dict|full_optim_state_dict)",
         "all_gather",

@@ -51,7 +51,7 @@ def check(context: Context) -> None:
 
 def _scopes_that_test_ranks(context: Context) -> list[ScopeNode]:
     module = context.module
-    tests = [node.test for node in (*module.nodes(ast.If), *module.nodes(ast.IfExp))]
+    tests = [node.test for node in module.nodes(ast.If)] + [node.test for node in module.nodes(ast.IfExp)]
     tests += [*module.nodes(ast.Compare), *module.nodes(ast.BoolOp)]
     scopes = [scope_of(module, test) for test in tests if SUGGESTS_RANK.search(module.source(test))]
     for function in module.nodes(ast.FunctionDef):
@@ -204,7 +204,8 @@ Every rank must make the same collectives in the same order. The ranks that ente
 are paired with the others' next collective and exchange the wrong data.
 
 Not flagged: a collective with its own `group`; one that the other ranks make in another branch, as when rank 0 \
-downloads first; one in a helper under a condition that the caller does not show; `send` and `recv`.
+downloads first; one in a helper under a condition that the caller does not show; `send` and `recv`; a save \
+of accelerate or a Trainer whose sharding is chosen only at launch.
 
 Move the collective out of the branch, and keep only the logging or saving in it.""",
     bad="""\

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from firstfault_engine.analysis.flow.core.recording import precision_of
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     HAS_RUN,
@@ -20,6 +21,7 @@ from firstfault_engine.analysis.flow.core.values import (
 )
 from firstfault_engine.analysis.flow.stubs.casts import descendants
 from firstfault_engine.analysis.flow.stubs.tensors import note_use
+from firstfault_engine.analysis.precision import LayerUse
 
 PARAMETERS = "<parameters>"
 
@@ -34,11 +36,12 @@ def make_optimizer(state: State, name: str, call: Call) -> Instance:
 
 def step(state: State, optimizer: Instance, node: ast.expr | None) -> None:
     optimizer.attributes[HAS_RUN] = Const(True)
-    for parameter in parameters_of(optimizer):
-        now = parameter if parameter.owner is None else trained_weights(state.instances[parameter.owner])
-        if now.dtype == "fp16":
-            note_use(state, optimizer.library, optimizer.made_at, node, UNKNOWN_TENSOR, now)
-            return
+    now = [p if p.owner is None else trained_weights(state.instances[p.owner]) for p in parameters_of(optimizer)]
+    if fp16 := next((weights for weights in now if weights.dtype == "fp16"), None):
+        note_use(state, optimizer.library, optimizer.made_at, node, UNKNOWN_TENSOR, fp16)
+    elif now and optimizer.made_at and all(weights.dtype == "bf16" for weights in now):
+        given, weights = (precision_of(each, state.frame.call_context) for each in (UNKNOWN_TENSOR, now[0]))
+        state.recording.uses.append(LayerUse(optimizer.library, optimizer.made_at, None, given, weights, None))
 
 
 def parameters_of(optimizer: Instance) -> list[Tensor]:
