@@ -51,7 +51,7 @@ ROWS = [
     ["analysis.configuration:MAX_CONFIGURATION_BYTES"],
     ["analysis.flow.index:MAX_FILES"],
     ["analysis.flow.core.state:MAX_STEPS", "analysis.flow.core.state:MAX_SECONDS"],
-    ["analysis.flow.calls:MAX_CALL_DEPTH"],
+    ["analysis.flow.budget:MAX_CALL_DEPTH"],
     ["fixes.fixing:MAX_ROUNDS"],
 ]
 

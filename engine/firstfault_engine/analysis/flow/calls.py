@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from firstfault_engine.analysis.flow.attributes import lineage, method
+from firstfault_engine.analysis.flow.budget import is_beside_the_point, is_too_deep
 from firstfault_engine.analysis.flow.core.recording import CallContext, EntryPoint
 from firstfault_engine.analysis.flow.core.snapshots import MAX_SNAPSHOTS, save_snapshot
 from firstfault_engine.analysis.flow.core.state import NO_GRADIENTS, Call, Exit, Frame, State
@@ -12,7 +13,6 @@ from firstfault_engine.analysis.flow.core.values import (
     NONE,
     Autocast,
     Class,
-    DType,
     Function,
     Instance,
     Library,
@@ -38,13 +38,9 @@ from firstfault_engine.analysis.flow.stubs.modules import call_layer, is_module_
 from firstfault_engine.analysis.flow.stubs.tensors import unknown_result
 from firstfault_engine.analysis.module import last_name
 
-MAX_CALL_DEPTH = 40
-_MAX_PLAIN_CALL_DEPTH = 4
 # A script that builds its model in many ways would spend all its steps on the same few functions.
 _STEPS_OF_A_LONG_RUN = 30_000
 _CALLS_ON_A_LONG_RUN = 4
-MAX_LOCAL_CALL_DEPTH = 5  # with no caller in view, what lies deeper does not change what is known
-_MAX_DRAFT_CALL_DEPTH = 2
 
 _MIXINS = ("abc.", "typing.", "builtins.", "huggingface_hub.")
 
@@ -157,7 +153,7 @@ def _sets_up(function: Function) -> bool:
 
 def _enter(state: State, function: Function, arguments: Call) -> Value:
     caller, node, module = state.frame, function.node, function.scope.module
-    if _is_too_deep(state, function) or _is_beside_the_point(state, function, arguments):
+    if is_too_deep(state, function) or is_beside_the_point(state, function, arguments):
         return unknown_result(state, arguments)
     state.recording.reached.add(EntryPoint(module.path, node.lineno))
     call_site = state.place(arguments.node) if arguments.node else None
@@ -205,36 +201,6 @@ def _enter(state: State, function: Function, arguments: Call) -> Value:
     if frame.has_cast and (tensor := as_tensor(result)) and tensor.casts:
         caller.has_cast = True
     return result
-
-
-def _is_beside_the_point(state: State, function: Function, arguments: Call) -> bool:
-    """Whether a call is not worth following.
-
-    A call that is handed nothing of torch is followed only as far as settings and glue usually go.
-    """
-    depth = len(state.frame.call_context.calls)
-    if state.is_local and state.is_infrastructure(function.scope.module):
-        return not any(map(as_tensor, (*arguments.args, *arguments.keywords.values())))
-    is_far = depth >= _MAX_PLAIN_CALL_DEPTH and not function.scope.module.mentions_torch
-    if not is_far and (state.steps < state.step_budget or state.frame.caller is None):
-        return False
-    given = (function.receiver, *arguments.args, *arguments.keywords.values())
-    if any(type(value) in (Tensor, DType) or (type(value) is Instance and value.is_module) for value in given):
-        return False
-    return is_far or "nn." not in function.scope.module.source(function.node)
-
-
-def _is_too_deep(state: State, function: Function) -> bool:
-    depth = repeats = 0
-    frame: Frame | None = state.frame
-    while frame:
-        depth += 1
-        repeats += frame.function is not None and frame.function.node is function.node
-        frame = frame.caller
-    # A wrapper class may be nested in itself; recursion beyond that shows nothing new.
-    limit = 4 if function.receiver else 1
-    local_depth = _MAX_DRAFT_CALL_DEPTH if state.is_draft else MAX_LOCAL_CALL_DEPTH
-    return repeats >= limit or depth > (local_depth if state.is_local else MAX_CALL_DEPTH)
 
 
 def _note_callee(state: State, callee: Value, node: ast.expr | None) -> None:

@@ -54,7 +54,7 @@ class Candidates:
         """Returns one model for each dtype and each way of applying it, and of those one that is trained."""
         here = EntryPoint(self._module.path, function.lineno)
         found = [
-            model._replace(is_trained=model.is_trained and _trains(model, recording))
+            model._replace(is_trained=model.is_trained and self._trains(model, recording))
             for entry, recording in self._runs.items()
             if here not in recording.reached and self._is_in_reach(entry, recording)
             for model in recording.unseen_models.values()
@@ -66,6 +66,11 @@ class Candidates:
             if model.is_trained or not is_loss:
                 chosen.setdefault((model.dtype, model.is_autocast), model)
         return list(chosen.values())
+
+    def _trains(self, model: UnseenModel, recording: Recording) -> bool:
+        text = self._workspace.mentions.text(model.place.path)
+        is_managed = model.is_autocast or model.origin.kind == "setting"
+        return is_managed or bool(recording.backward_calls) or "backward" in text
 
     def _is_in_reach(self, entry: EntryPoint, recording: Recording) -> bool:
         if entry not in self._in_reach:
@@ -172,10 +177,6 @@ class Candidates:
 def _start(module: Module, top: Definition, function: FunctionNode, takes_activations: bool) -> Start:
     owner = module.class_of(function)
     return Start(module, (owner, function) if owner else (function,), top.name, takes_activations)
-
-
-def _trains(model: UnseenModel, recording: Recording) -> bool:
-    return model.is_autocast or model.origin.kind == "setting" or bool(recording.backward_calls)
 
 
 def _branch(path: Path, entry: EntryPoint) -> Path:

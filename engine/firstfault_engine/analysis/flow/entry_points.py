@@ -22,12 +22,14 @@ MAX_CALLERS = 8  # followed for one helper that no entry point reaches
 _MAX_CALLER_DEPTH = 3
 
 _MARKS = (
-    "float16", ".half", "HalfTensor", "autocast", '"fp16"', "'fp16'", "fp16=", "DTYPE", "precision=", ".backward(",
-    "deepspeed.init", "Accelerator(", "Trainer(", "amp.initialize", "DataParallel(", "DDP(", "FSDP(",
-    "_fp16(", "wrap_fp16_model(", "_argparse_args(", "LightningCLI(", "Fabric(",
+    "float16", ".half", "HalfTensor", "autocast", '"fp16"', "'fp16'", '"bf16', "fp16=", "bf16=", "_fp16(", "DTYPE",
+    "precision=", ".backward(", "deepspeed.init", "Accelerator(", "Trainer(", "Fabric(", "LightningCLI(",
+    "_argparse_args(", "amp.initialize", "wrap_fp16_model(", "DataParallel(", "DDP(", "FSDP(",
 )  # fmt: skip
 # Comments, examples, imports, comparisons, and an autocast that is switched off.
-_INERT_LINE = re.compile(r"^\s*(?:#|>>>|\.\.\. |import |from )|`|enabled=False|(?:[=!]=| in | is )[^=]{0,80}:\s*$")
+_INERT_LINE = re.compile(
+    r"^\s*(?:#|>>>|\.\.\. |import |from )|`|enabled=False|^(?!\s*with ).*(?:[=!]=| in | is )[^=]{0,80}:\s*$"
+)
 
 
 def may_bring_fp16(text: str) -> bool:
@@ -106,7 +108,7 @@ def _marks(text: str) -> Iterator[int]:
         while position >= 0:
             start = max(text.rfind("\n", max(0, position - 200), position) + 1, position - 200)
             line = text[start : position + 200].partition("\n")[0]
-            if text[position - 1 : position + 1] != "bf" and not _INERT_LINE.search(line):
+            if not _INERT_LINE.search(line):
                 yield position
             position = text.find(mark, position + 1)
 

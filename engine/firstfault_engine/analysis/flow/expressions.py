@@ -127,10 +127,13 @@ def _as_table(state: State, value: Value) -> DictValue:
     if type(value) is Section:
         keys = state.workspace.configuration.keys_under(value.path, value.keys)
         return DictValue({key: state.attribute(value, key) for key in keys})
-    tables = [option for option in options(value) if type(option) is DictValue]
+    given = (_as_table(state, option) if type(option) is Section else option for option in options(value))
+    tables = [table for table in given if type(table) is DictValue]
     if len(tables) == 1:
         return tables[0]
-    return DictValue({key: item for table in tables for key, item in table.entries.items()}, exact=False)
+    keys = dict.fromkeys(key for table in tables for key in table.entries)
+    entries = {key: join_all(table.entries[key] for table in tables if key in table.entries) for key in keys}
+    return DictValue(entries, exact=False)
 
 
 def _spread(state: State, nodes: Sequence[ast.expr]) -> ListValue:

@@ -11,6 +11,7 @@ from firstfault_engine.analysis.flow.core.cooperative import Pause, in_turns, ne
 from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.entry_points import definitions_at, entry_points, may_bring_fp16
 from firstfault_engine.analysis.flow.interpreter import follow
+from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.errors import InputError
 
@@ -159,7 +160,7 @@ class Index:
             text = "\n".join(workspace.texts(path).values())
         except InputError:
             text = ""
-        is_script = self._is_script(path, text)
+        is_script = self._is_script(path, text) and not is_test(path, workspace.project)  # one in fp32 proves nothing
         module = workspace.last_good_module(path) if text and (is_script or may_bring_fp16(text)) else None
         found = entry_points(module, is_script) if module else []
         self._replace_entries(

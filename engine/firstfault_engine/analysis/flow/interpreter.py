@@ -123,8 +123,8 @@ def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, paus
     state.is_local = state.is_library = True
     state.step_budget, state.pause = _STEP_BUDGET_OF_LIBRARIES, pause
     message = f"supposed: the model that runs in {model.dtype} here is out of view, and {start.name} may be part of it"
-    narrow = DType(model.dtype, Origin("assumed", model.place, message, model.origin))
-    state.supposed_weights = FP32 if model.is_autocast else narrow
+    narrow = DType(model.dtype, Origin("assumed", model.place, message, model.origin, is_bf16=model.dtype == "bf16"))
+    state.supposed_model, state.supposed_weights = narrow, FP32 if model.is_autocast else narrow
     if model.is_autocast:
         state.supposed_inputs = narrow if start.takes_activations else FP32
     _run(state, start.definitions, Autocast(narrow.dtype, narrow.origin) if model.is_autocast else None)

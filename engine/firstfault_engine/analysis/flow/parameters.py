@@ -31,6 +31,7 @@ from firstfault_engine.analysis.flow.core.values import (
 from firstfault_engine.analysis.flow.stubs.dispatch import FOREIGN_PACKAGES
 from firstfault_engine.analysis.flow.stubs.dtypes import HALF_WORDS
 from firstfault_engine.analysis.flow.stubs.meanings import lengths_in, seeded
+from firstfault_engine.analysis.flow.stubs.unseen import narrow_dtype
 from firstfault_engine.analysis.module import Module, last_name
 
 _ARRAY_TYPE = re.compile(r"ndarray|NDArray|\b(?:tf|jax|jnp|mx|tl)\.")
@@ -99,7 +100,7 @@ def _ends_in_spread_tensor(call: Call) -> bool:
 def _computes_in_fp16(state: State, function: Function) -> bool:
     """Whether it is the forward pass of a halved module, or in an audit of any module."""
     receiver = function.receiver
-    is_halved = type(receiver) is Instance and (state.audit is not None or weights_of(receiver).dtype == "fp16")
+    is_halved = type(receiver) is Instance and (state.audit is not None or bool(narrow_dtype(weights_of(receiver))))
     return is_halved and getattr(function.node, "name", "") in ("forward", "__call__")
 
 
@@ -136,7 +137,8 @@ def _guess(state: State, function: Function, parameter: ast.arg, default: Value 
     if state.supposed_inputs:  # under autocast, where the weights say nothing of the inputs
         weights = None if state.frame.caller else FP32 if _DATA_NAME.search(name) else state.supposed_inputs
     is_setting = _SETTING_NAME.search(name) or _INTEGER_NAME.search(name) or _is_other_type(annotation)
-    if weights and weights.dtype != "unknown" and not is_setting and getattr(function.node, "name", "") != "__init__":
+    is_known = weights is not None and (weights.dtype != "unknown" or weights.origin is not None)
+    if weights and is_known and not is_setting and getattr(function.node, "name", "") != "__init__":
         return Tensor(weights.dtype, weights.origin, guessed=True)  # a module takes inputs of its own dtype
     return ANY_DTYPE if name == "dtype" and state.is_local else Unknown(name)
 

@@ -162,7 +162,7 @@ class FlowResults:
         if not recordings or not all(recording.is_complete for recording in recordings):
             return None
         return CastExtent(
-            frozenset(sources),
+            frozenset(source for source in sources if source.kind != "assumed"),
             frozenset(site for recording in recordings for site in recording.sites),
             frozenset(call for recording in recordings for call in _backward_calls(recording)),
             frozenset(site for recording in recordings for site in recording.refusals),
@@ -186,7 +186,7 @@ class FlowResults:
         yield from self.recordings
         function = self._module.function_of(node)
         entry = EntryPoint(self._module.path, function.lineno if function else 0)
-        in_16_bits = [recording for recording in self.recordings if recording.sources]
+        in_16_bits = [recording for recording in self.recordings if recording.sources or recording.has_bf16]
         supposed = self._supposed(node, function) if function and not have_seen(in_16_bits) else []
         yield from supposed
         if any(seen.tensor.dtype == "fp16" for recording in supposed for seen in self._seen_by(recording, node)):
@@ -244,7 +244,7 @@ def _evaluation(node: ast.expr, way: Evaluated) -> Evaluation:
 
 def _backward_calls(recording: Recording) -> list[Place]:
     """Returns the backward calls that pass through fp16. Where fp16 parameters are updated, all do."""
-    updates_fp16 = any(use.name.startswith("torch.optim.") for use in recording.uses)
+    updates_fp16 = any(use.name.startswith("torch.optim.") and use.weights.dtype == "fp16" for use in recording.uses)
     return [call for call, is_from_fp16 in recording.backward_calls.items() if is_from_fp16 or updates_fp16]
 
 

@@ -79,6 +79,7 @@ class Recording:
     refusals: set[CallSite] = field(default_factory=set)  # the ways to operators that autocast refuses
     audits: dict[object, Notes | None] = field(default_factory=dict)  # from the same entry point; None if one gave up
     unseen_models: dict[object, UnseenModel] = field(default_factory=dict)  # one of each kind
+    has_bf16: bool = False  # a model or a block is put in bf16
     reads_configuration: bool = False
     is_complete: bool = True
     steps: int = 0

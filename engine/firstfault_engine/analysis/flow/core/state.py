@@ -125,6 +125,7 @@ class State(ABC):
         self.autocast: Autocast | None = None
         self.last_switch: object = None  # new each time that autocast is switched, even from off to off
         self.supposed_weights: DType | None = None  # what the unseen user of a class casts it to
+        self.supposed_model: DType | None = None  # the 16 bits of the model out of view that it may be a part of
         self.supposed_inputs: DType | None = None  # what the unseen caller of the entry point hands it
         self.is_local = False  # it looks at one definition alone, with no caller in view
         self.is_draft = False  # it reads no new file, and if it is local it goes less deep
@@ -177,7 +178,7 @@ class State(ABC):
 
     @property
     def has_met_fp16(self) -> bool:
-        return bool(self.halved or self.recording.sources)
+        return bool(self.halved or self.recording.sources or self.recording.has_bf16)
 
     @property
     def modes(self) -> Modes:
@@ -276,6 +277,7 @@ class State(ABC):
     ) -> Origin | None:
         """Returns a step by which bf16 arrives. An audit needs none."""
         calls = self.frame.call_context.calls
+        self.recording.has_bf16 |= kind not in ("dtype", "tensor")
         return None if self.audit else Origin(kind, self.place(node), message, chosen, calls, is_bf16=True)
 
     def mention(self, dtype: DTypeName) -> None:

@@ -33,6 +33,13 @@ def option_value(name: str, default: Value, choices: Value | None = None, is_swi
     return join_all([default, NUMBER if type(default.value) in (int, float) else Unknown(f"args.{name}")])
 
 
+def with_parents(parser: Instance, call: Call) -> Instance:
+    """Gives a new parser the options of its `parents`."""
+    for parent in elements(call.get(None, "parents") or NONE).items:
+        parser.attributes |= parent.attributes if type(parent) is Instance else {}
+    return parser
+
+
 def call_parser(state: State, parser: Instance, method: str, call: Call) -> Value:
     """Models a method of an argparse parser, which stands for its groups and for what it parses, too."""
     if method == "add_argument" and (name := _destination(call)):

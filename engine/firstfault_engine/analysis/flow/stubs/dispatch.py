@@ -135,7 +135,8 @@ def call_function(state: State, name: str, call: Call) -> Value:
     if package in ("transformers", "diffusers") and re.search(r"Model$|For[A-Z]", last) and "Collator" not in last:
         return state.new_instance(call.node, name, True)
     if name in (command_line.PARSER, managers.EXIT_STACK) or last in ("GradScaler", "ShardedGradScaler"):
-        return state.new_instance(call.node, name, False)
+        plain = state.new_instance(call.node, name, False)
+        return command_line.with_parents(plain, call) if name == command_line.PARSER else plain
     if package == "torch" and ("scheduler" in name or namespace.startswith(("torch.cuda", "torch.nn.utils"))):
         note_unknown(state, name, call)
         return Unknown(last)
@@ -191,7 +192,7 @@ def call_unknown(state: State, callee: Value, call: Call, library: str = "") -> 
             mark_saved(state, value)
         elif type(value) is Instance and "sched" not in name.lower():
             optimizers.hand_over(state, value)
-            if value.is_module and (state.autocast or weights_of(value).dtype == "fp16") and not state.running:
+            if value.is_module and (state.autocast or unseen.narrow_dtype(weights_of(value))) and not state.running:
                 state.call(value, Call(None, is_open=True))
     weights = callee.attributes.get(WEIGHTS) if type(callee) is Unknown else callee
     if state.audit and isinstance(weights, Tensor | DType) and weights.dtype != "unknown":  # a model that was cast
@@ -199,8 +200,8 @@ def call_unknown(state: State, callee: Value, call: Call, library: str = "") -> 
         note_model(state, parameters, call)
         return unknown_result(state, Call(call.node, [parameters]))
     note_unknown(state, library or _maker_of(state, callee) or name, call)
-    if isinstance(weights, Tensor | DType) and weights.dtype == "fp16":
-        result = Tensor("fp16", weights.origin, guessed=True)
+    if isinstance(weights, Tensor | DType) and (weights.dtype == "fp16" or unseen.narrow_dtype(weights)):
+        result = Tensor(weights.dtype, weights.origin, guessed=True)
         note_work(state, [result, *filter(None, map(as_tensor, call.args))], call.node)
         return unseen.note_call(state, callee, call, result)
     made = unseen.note_call(state, callee, call, unknown_result(state, call, name))
@@ -259,7 +260,7 @@ def _call_on_instance(state: State, instance: Instance, name: str, call: Call) -
     elif is_autocast(instance.library):
         return managers.call_autocast(state, instance, name)
     note_unknown(state, f"{instance.library}.{name}".lstrip("."), call)
-    return unknown_result(state, call, name)
+    return unseen.note_call(state, Unknown(name, {}, instance.kind is None), call, unknown_result(state, call, name))
 
 
 def _call_on_class(state: State, kind: Class, name: str, call: Call) -> Value:
@@ -288,6 +289,8 @@ def _call_on_unknown(state: State, receiver: Value, name: str, call: Call) -> Va
             return NONE
         if owner := state.audit.owners.get(receiver):
             return call_module_method(state, owner, name, call)
+    if name == "autocast" and re.search("accelerator|fabric", receiver.name):
+        return frameworks.offered_autocast(state, call)
     name = "half" if name == HALVES_ITSELF else name
     if name.rstrip("_") not in OPERATIONS:
         maker = _maker_of(state, receiver)
@@ -315,6 +318,8 @@ def _set_default_dtype(state: State, call: Call) -> Value:
     dtype = as_dtype(state, call.get(0, "d", "t"), call.node) or ANY_DTYPE
     message = "fp16 becomes the default dtype here"
     origin = state.origin("default", call.node, message, dtype.origin) if dtype.dtype == "fp16" else None
+    if origin is None and unseen.narrow_dtype(dtype):
+        origin = state.bf16_origin("default", call.node, "bf16 becomes the default dtype here", dtype.origin)
     state.write(state.process, WEIGHTS, DType(dtype.dtype, origin))
     return NONE
 

@@ -20,6 +20,7 @@ from firstfault_engine.analysis.flow.core.values import (
     ListValue,
     Method,
     Section,
+    Switches,
     Unknown,
     Value,
     constants,
@@ -47,12 +48,14 @@ from firstfault_engine.analysis.precision import RISK
 
 TRUE_PRECISION = "<true precision>"  # the DType that a framework casts the model to
 MODEL = "<model>"
+_LEFT_TO_LAUNCH = "<nothing in the project sets the precision>"
 # Every such script can be given `--precision 16`. That counts for a model in view, and is too little to suppose one.
 _ONLY_OFFERED = "<fp16 is only on offer>"
 _OFFERED_16 = "16, if the user asks"
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _PRECISION_PLUGINS = ("MixedPrecision", "MixedPrecisionPlugin", "HalfPrecision", "FSDPPrecision", "DeepSpeedPrecision")
+_LIGHTNING_SET_UP = ("setup", "configure_model", "configure_sharded_model")
 _LIGHTNING_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -90,7 +93,10 @@ def call_method(state: State, framework: Instance, name: str, call: Call) -> Val
         _note_unseen(state, framework, call, unseen.models_in(call))
         return call.args[0] if len(call.args) == 1 else ListValue(list(call.args))
     if name == "autocast":
-        return framework.attributes.get(AUTOCAST, NONE)
+        is_open = _LEFT_TO_LAUNCH in framework.attributes
+        return offered_autocast(state, call) if is_open else framework.attributes.get(AUTOCAST, NONE)
+    if name == "init_module" and type(dtype := framework.attributes.get(TRUE_PRECISION)) is DType:
+        return ListValue([NONE], False, (Switches(default_dtype=dtype),))
     if name == "launch" and call.args:
         return state.call(call.args[0], call._replace(args=[framework, *call.args[1:]]))
     if name in SAVERS:
@@ -116,6 +122,13 @@ def call_method(state: State, framework: Instance, name: str, call: Call) -> Val
     return Unknown(name)
 
 
+def offered_autocast(state: State, call: Call) -> Value:
+    """Models `accelerator.autocast()` where the user chooses the precision: it is there for mixed precision."""
+    return (
+        NONE if state.is_local else switch_on(state, chosen(state, NONE, call.node), call.node)._replace(certain=False)
+    )
+
+
 def from_lightning_flags(state: State, trainer_class: str, method: str, call: Call) -> Value:
     """Models the Trainer's `add_argparse_args`, which offers `--precision 16`, and `from_argparse_args`."""
     given = call.get(0, "parent_parser", "args") or Unknown()
@@ -137,6 +150,9 @@ def _note_unseen(state: State, framework: Instance, call: Call, models: list[Val
 
 
 def _run(state: State, framework: Instance, model: Instance) -> None:
+    for name in _LIGHTNING_SET_UP:
+        if type(hook := state.method(model, name)) is Function:
+            state.call(hook, Call(None, is_open=True))
     _cast(state, framework, model)
     outer = state.autocast
     state.set_autocast(entered(outer, framework.attributes.get(AUTOCAST, NONE)))
@@ -173,6 +189,8 @@ def _set_lightning_precision(state: State, trainer: Instance, call: Call) -> Non
     given = call.get(None, "precision") or next(
         filter(None, named), Unknown("config.precision") if call.is_open else NONE
     )
+    if "precision" in call.keywords and _is_left_to_the_user(state, given):
+        given = join_all([given, Const(_OFFERED_16, state.place(call.node))])
     choices = options(configured(state, given))
     if [word for each in choices for word in constants(each) if str(word).startswith("16")] == [_OFFERED_16]:
         trainer.attributes[_ONLY_OFFERED] = Const(True)
@@ -184,7 +202,9 @@ def _set_lightning_precision(state: State, trainer: Instance, call: Call) -> Non
     is_halved = any(map(deepspeed.is_named_by, strategies))
     for option in sorted(choices, key=lambda option: constants(option) == [_OFFERED_16]):
         word = str(option.value) if type(option) is Const else "unknown"
-        dtype = DType("bf16") if word.startswith("bf16") else ANY_DTYPE if word == "unknown" else None
+        dtype = ANY_DTYPE if word == "unknown" else None
+        if word.startswith("bf16"):
+            dtype = chosen(state, option, call.node, "bf16")
         if type(option) is Const and word in ("16", "16-mixed", "16-true", _OFFERED_16):
             dtype = chosen(state, option, call.node)
         if dtype and (word.endswith("-true") or is_halved):
@@ -193,12 +213,23 @@ def _set_lightning_precision(state: State, trainer: Instance, call: Call) -> Non
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, dtype, call.node))
 
 
+def _is_left_to_the_user(state: State, precision: Value) -> bool:
+    """Whether it is an option that takes any precision, and that nothing in the project sets to 16 bits."""
+    choices = options(configured(state, precision))
+    is_free = any(type(each) is Unknown and each.name.endswith("precision") for each in choices)
+    return is_free and not state.is_local and not any("16" in str(word) for each in choices for word in constants(each))
+
+
 def _set_accelerate_precision(state: State, accelerator: Instance, call: Call) -> None:
     given = call.get(None, "mixed_precision") or NONE
     if "fp16" in call.keywords and (flag := switched_on(state, call.keywords["fp16"], call.node)):
         given = flag
     if NONE in options(given):
         given = join_all([given, *_precision_at_launch(state)])
+    if given == NONE and not deepspeed.is_launched(state) and "deepspeed_plugin" not in call.keywords:
+        accelerator.attributes[_LEFT_TO_LAUNCH] = Const(True)
+    if _is_left_to_the_user(state, given):
+        given = join_all([given, Const("fp16", state.place(call.node))])
     named = join_all(FP32 if constants(option) == ["no"] else option for option in options(given))
     plugins = options(call.get(None, "deepspeed_plugin", "deepspeed_plugins") or NONE)
     if (dtype := as_dtype(state, named, call.node)) and dtype.dtype != "fp32":
@@ -228,14 +259,12 @@ def _set_trainer_precision(state: State, trainer: Instance, call: Call) -> None:
         is_halved = any(constants(setting("deepspeed"))) or any(
             isinstance(option, DictValue | Section) for option in options(setting("deepspeed"))
         )
-        mixed = switched_on(state, setting("fp16"), call.node)
+        mixed = switched_on(state, setting("fp16"), call.node) or switched_on(state, setting("bf16"), call.node, "bf16")
         if mixed and (is_halved or deepspeed.is_launched(state)):
             trainer.attributes[TRUE_PRECISION] = mixed
             continue
         if mixed:
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, mixed, call.node))
-        elif switched_on(state, setting("bf16"), None):
-            _keep_riskiest(trainer, AUTOCAST, switch_on(state, DType("bf16"), call.node))
         elif launched := as_dtype(state, join_all([NONE, *_launched_in_fp16(state)]), call.node):
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, launched, call.node))
         elif is_from_command_line:
@@ -336,6 +365,15 @@ def _adapt(state: State, call: Call) -> Value:
     return model
 
 
+def _upcast_trained(state: State, call: Call) -> Value:
+    """Models diffusers' `cast_training_params`, which puts the trained parameters of some models in fp32."""
+    given = call.get(0, "model") or Unknown()
+    lists = (option.items for option in options(given) if type(option) is ListValue)
+    for model in (given, *(item for items in lists for item in items)):
+        _adapt(state, Call(call.node, [model]))
+    return NONE
+
+
 def _package_and_name(library: str) -> tuple[str, str]:
     return library.partition(".")[0], library.rpartition(".")[2]
 
@@ -350,6 +388,7 @@ FUNCTIONS: dict[tuple[str, str], Callable[[State, Call], Value]] = {
     ("torch", "DistributedDataParallel"): _distribute,
     ("torch", "fully_shard"): _distribute,
     ("apex", "initialize"): _apex,
+    ("diffusers", "cast_training_params"): _upcast_trained,
     ("peft", "get_peft_model"): _adapt,
     ("peft", "from_pretrained"): _adapt,
     ("peft", "prepare_model_for_kbit_training"): _adapt,

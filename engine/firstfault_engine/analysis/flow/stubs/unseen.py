@@ -18,7 +18,7 @@ from firstfault_engine.analysis.flow.core.values import (
     options,
 )
 from firstfault_engine.analysis.module import last_name
-from firstfault_engine.analysis.precision import NARROW, Origin
+from firstfault_engine.analysis.precision import DTypeName, Origin
 
 OUT_OF_VIEW = "<out of view>"  # set on a library's model that may be one which the project has registered
 
@@ -27,6 +27,7 @@ _MODEL = re.compile(
     r"|student|teacher|policy|detector|diffusion|block|attention|criterion)s?(?:_?\d|_ema|_[a-z]|_without_ddp)?$"
 )
 _RUNS = re.compile(r"^_?(?:forward|generate|predict|infer|encode|decode|sample|extract|detect|__call__)|_step$|loss")
+_COMPUTES = re.compile(r"backward\(|no_grad|inference_mode|set_grad_enabled")
 _SAVES = re.compile(r"save|export|dump")
 _FINDS_ANY_CLASS = re.compile(r"^(?:hydra|importlib|pydoc|pkgutil|builtins|pickle|dill|joblib)\.|^torch\.load$")
 _REGISTRATION = re.compile(r"^@[\w.]*register", re.MULTILINE | re.IGNORECASE)
@@ -48,39 +49,49 @@ def registering_files(state: State) -> list[Path]:
     return [path for path in mentions.files_with("register") if _REGISTRATION.search(mentions.text(path))]
 
 
+def narrow_dtype(precision: Value | None) -> DTypeName | None:
+    """Returns the 16-bit dtype that an autocast or a model's weights are seen to be able to have."""
+    if not isinstance(precision, Autocast | DType | Tensor) or precision.origin is None:
+        return None
+    return "fp16" if precision.dtype == "fp16" else "bf16" if precision.origin.is_bf16 else None
+
+
 def note(state: State, precision: Value | None, node: ast.expr | None) -> Origin | None:
     """Notes that a model out of view runs under this autocast, or with these weights.
 
     Returns the origin of what is supposed of its result. None if that is no 16 bits.
     """
-    if not isinstance(precision, Autocast | DType | Tensor) or precision.dtype not in NARROW or not precision.origin:
+    dtype = narrow_dtype(precision)
+    if dtype is None or state.audit or state.is_local:
         return None
-    if state.audit or state.is_local:
-        return None
+    assert isinstance(precision, Autocast | DType | Tensor) and precision.origin
     place = state.place(node)
-    model = UnseenModel(place, precision.dtype, precision.origin, type(precision) is Autocast, state.records_gradients)
-    state.recording.unseen_models.setdefault(model[1:], model)
-    message = f"supposed: the model that runs here is out of view, and returns {precision.dtype}"
-    return Origin("assumed", place, message, precision.origin)
+    model = UnseenModel(place, dtype, precision.origin, type(precision) is Autocast, state.records_gradients)
+    state.recording.unseen_models.setdefault((dtype, precision.origin.kind, *model[3:]), model)
+    message = f"supposed: the model that runs here is out of view, and returns {dtype}"
+    return Origin("assumed", place, message, precision.origin, is_bf16=dtype == "bf16")
 
 
 def note_call(state: State, callee: Value, call: Call, result: Value) -> Value:
     """Notes a call of code out of view if it runs a model in 16 bits, and returns what that makes of its result."""
-    weights = callee.attributes.get(WEIGHTS) if type(callee) is Unknown else callee
-    is_cast = isinstance(weights, DType | Tensor) and weights.dtype in NARROW
-    precision = weights if is_cast else state.autocast
     node = call.node
-    if not precision or not isinstance(node, ast.Call) or (type(callee) is Unknown and callee.is_installed):
+    if not (state.autocast or state.has_met_fp16 or state.supposed_model or _weights_of(callee)):
         return result
-    if not _runs_a_model(node, call) or not (origin := note(state, precision, node)) or is_cast:
+    if not isinstance(node, ast.Call) or (type(callee) is Unknown and callee.is_installed) or state.audit:
         return result
-    statement = state.frame.scope.module.parent(node)
-    targets = statement.targets if isinstance(statement, ast.Assign) else []
-    if any("loss" in last_name(part).lower() for target in (node, *targets) for part in ast.walk(target)):
-        return result  # autocast computes losses in fp32
-    assert state.autocast and state.autocast.dtype
+    if not _runs_a_model(node, call):
+        return result
+    weights = next(filter(None, map(_weights_of, (callee, *models_in(call)))), None)
+    precision = weights or state.autocast
+    if state.supposed_model:
+        dtype, origin = state.supposed_model[:2]
+        origin = origin if state.autocast or not state.supposed_inputs else None  # unless autocast is off here
+    else:
+        dtype, origin = narrow_dtype(precision) or "unknown", note(state, precision, node)
+    if origin is None or _weights_of(callee) or _gives_a_loss(state, node):
+        return result
     given = as_tensor(result)
-    return Tensor(state.autocast.dtype, origin, unscaled=given.unscaled if given else None, guessed=True)
+    return Tensor(dtype, origin, unscaled=given.unscaled if given else None, guessed=True)
 
 
 def note_cast(state: State, receiver: Unknown, weights: DType, node: ast.expr | None) -> None:
@@ -88,9 +99,9 @@ def note_cast(state: State, receiver: Unknown, weights: DType, node: ast.expr | 
     if receiver.is_installed or not isinstance(node, ast.Call) or not _is_model(getattr(node.func, "value", node)):
         return
     module, function = state.frame.scope.module, state.frame.function
-    if not _SAVES.search(module.source(function.node) if function else module.text) and (
-        function is None or function.owner or (state.frame.caller and state.frame.caller.function)
-    ):
+    source = module.source(function.node) if function else module.text
+    is_used = function is None or function.owner or (state.frame.caller and state.frame.caller.function)
+    if _COMPUTES.search(source) or (is_used and not _SAVES.search(source)):
         note(state, weights, node)
 
 
@@ -114,6 +125,19 @@ def is_handed_a_model(call: Call) -> bool:
     """Whether a library's function may be a wrapper of one of the project's models."""
     is_own = (type(value) is Instance and value.is_module and value.kind is not None for value in call.args)
     return any(is_own) or any(map(is_unseen, models_in(call)))
+
+
+def _weights_of(model: Value) -> Value | None:
+    """Returns the 16 bits that a model out of view has been cast to. The result of such a cast is a tensor."""
+    weights = model.attributes.get(WEIGHTS) if type(model) is Unknown else model
+    return weights if narrow_dtype(weights) else None
+
+
+def _gives_a_loss(state: State, node: ast.Call) -> bool:
+    """Whether a call or its result is named as a loss, which is mostly computed in fp32."""
+    statement = state.frame.scope.module.parent(node)
+    named = (node.func, *(statement.targets if isinstance(statement, ast.Assign) else ()))
+    return any(re.search("(?i)loss|criterion", last_name(part)) for each in named for part in ast.walk(each))
 
 
 def _runs_a_model(node: ast.Call, call: Call) -> bool:
