@@ -56,6 +56,10 @@ WARNINGS = {
     "ten classes": (log(chance, steps=2000), FLAT),
     "two classes": (log(lambda n: 0.694, steps=2000), FLAT),
     "a vocabulary": (log(lambda n: 10.9, steps=2000), FLAT),
+    "a swinging loss": (
+        log(lambda n: learning(n) + n / 200 * (1 + math.sin(n / 3)), lambda n: f"grad_norm {n / 5}"),
+        "gradient-norm-climbs",
+    ),
     "a leak": (log(learning, leaking), LEAK),
     "a late leak": (log(learning, lambda n: f"gpu_mem={4 + max(n - 150, 0) / 50:.2f}G"), LEAK),
     "on its own line": (log(learning, lambda n: f"\nGPU memory allocated: {900 + 5 * n + n % 7 * 9} MB"), LEAK),
@@ -78,6 +82,7 @@ HEALTHY = {
     "skipped first steps": log(chance, lambda n: "grad_norm 0.0 lr 0.0", steps=20),
     "a norm that is not measured": log(learning, lambda n: "grad_norm 0.000"),
     "a norm that converged": log(lambda n: 0.35 + 0.8**n, lambda n: f"grad_norm {0.8**n:.4f}"),
+    "a norm that grows as it learns": log(learning, lambda n: f"grad_norm {n / 5}"),
     "an allocator's growth": log(learning, lambda n: f"mem {9000 - 6000 * 0.98**n:.0f}MiB"),
     "ever rarer long batches": log(learning, lambda n: f"reserved {2000 + 900 * math.log(n):.0f}MiB"),
     "a new stage": log(learning, lambda n: f"mem {4000 if n < 200 else 9000}MiB"),

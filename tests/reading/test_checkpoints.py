@@ -222,6 +222,13 @@ def test_the_last_clean_one_is_found_and_older_ones_are_not_read(tmp_path, layou
     assert report.resume.checkpoint == clean
 
 
+def test_a_clean_one_needs_no_sound_loss_after_it(tmp_path):
+    clean = series(tmp_path, "step_{}.pt")
+    (tmp_path / "train.log").write_text(steps(1, 20) + "".join(f"step {n} loss nan\n" for n in range(21, 101)))
+    report = firstfault.diagnose([tmp_path])
+    assert (report.cause.id, report.resume.checkpoint) == ("nan-loss", clean)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_is_read(tmp_path):
     from torch.distributed import checkpoint

@@ -23,12 +23,12 @@ def checkpoint_events(run: Run) -> Iterator[Event]:
         own = {save.contents.name for save in run.saves if save.contents}
         given = [each for each in spoilt if not job.has_log or each.name in own or each.path in job.named_checkpoints]
         severity = Severity.FATAL if given else Severity.WARNING
-        yield _event("checkpoint-not-finite", (given or spoilt)[0], (given or spoilt)[0].not_finite, severity, read)
+        yield _event("checkpoint-not-finite", (given or spoilt)[0], (given or spoilt)[0].not_finite, severity, run)
     if not job.has_log and (cut := next((each.cut for each in read if each.cut), None)):
         text = f"{PurePath(cut.source).name} {cut.reason}"
         yield Event("inferred", Line(cut.source, 1, text, text), "checkpoint-cut-short", facts={"phase": "resume"})
     if large := next((each for each in read if each.beyond_half and not each.not_finite), None):
-        yield _event("checkpoint-beyond-fp16", large, large.beyond_half, Severity.WARNING, read)
+        yield _event("checkpoint-beyond-fp16", large, large.beyond_half, Severity.WARNING, run)
 
 
 def checked_checkpoints(run: Run) -> list[CheckedCheckpoint]:
@@ -53,9 +53,7 @@ def last_clean(read: list[Contents], spoilt: Contents) -> Contents | None:
     return min(beside, key=lambda each: each.step is None, default=None)
 
 
-def _event(
-    signal: str, contents: Contents, tensors: list[StoredTensor], severity: Severity, read: list[Contents]
-) -> Event:
+def _event(signal: str, contents: Contents, tensors: list[StoredTensor], severity: Severity, run: Run) -> Event:
     tensors = sorted(tensors, key=lambda tensor: purpose_of(tensor) == "optimizer")
     first, *others = map(_line_on, tensors[:_QUOTED_TENSORS])
     facts = {
@@ -67,8 +65,9 @@ def _event(
         facts["optimizer_only"] = "true"
     if all(tensor.dtype == "float16" and not tensor.bad.nan for tensor in tensors):
         facts["overflowed_half"] = "true"
-    if clean := last_clean(read, contents):
-        facts["last_clean"] = clean.name
+    if clean := last_clean(run.checkpoints, contents):
+        # The steps' own losses may speak for a still earlier one.
+        facts |= {"has_clean": "true"} if run.timelines.has_progress else {"last_clean": clean.name}
     return Event("inferred", first, signal, severity, facts, others)
 
 

@@ -3,6 +3,7 @@
 import math
 from statistics import fmean, median, pstdev
 
+from firstfault_engine.diagnosis.metrics.circumstances import GROWTH
 from firstfault_engine.diagnosis.metrics.faults import SKIPPED_FIRST_STEPS, VISIBLE_LOSS, is_reinforcement
 from firstfault_engine.diagnosis.metrics.trends import has_fallen, lasts, since, windows
 from firstfault_engine.diagnosis.metrics.writer import MetricFault, WriterMetrics
@@ -14,6 +15,7 @@ STUCK_STEPS, STUCK_EPOCHS = 2 * SKIPPED_FIRST_STEPS, 3
 SETTLED_STEPS = 200  # of a running job, whose loss may yet show that it learns
 FLAT_VALUES, FLAT_STEPS, FLAT_EPOCHS = 15, 900, 14
 WASTED_SHARE, SPOILT_SHARE = 0.1, 0.5  # of a run without a rate: for a warning, and for a failure
+LOST_FACTOR = 2  # times its best level
 ANY_CHANCE = math.log(100)  # above this, every loss is close to the logarithm of some number of classes
 
 
@@ -48,6 +50,23 @@ def zero_gradients(writer: WriterMetrics) -> MetricFault | None:
     if not is_abrupt and has_fallen(loss.points):  # it has converged
         return None
     return _fault("gradient-norm-is-zero", norm, zeros, {}, bool(before) or _is_from_start(loss))
+
+
+def climbing_gradients(writer: WriterMetrics) -> MetricFault | None:
+    """A norm may grow in a sound run too, but the loss then does not lose what it had gained."""
+    loss, norm = writer.main("loss"), writer.main("grad_norm")
+    if not (loss and norm) or min(loss.count, norm.count) < 2 * FLAT_VALUES or is_reinforcement(writer, loss):
+        return None
+    norms, losses = [fmean(each) for each in windows(norm.points, 4)], windows(loss.points, 8)
+    start = norm.points[0]
+    if not (norms and losses) or norms != sorted(norms) or not norms[-1] > max(2 * norms[0], GROWTH * start.value) > 0:
+        return None
+    best = min(losses, key=fmean)
+    if not min(map(fmean, losses[-2:])) > max(LOST_FACTOR * fmean(best), fmean(best) + 2 * pstdev(best)) > 0:
+        return None
+    facts = {"metric": norm.name, "climbed_from": f"{start.value:.3g}", "climbed_to": f"{norms[-1]:.3g}"}
+    last = norm.last.line
+    return MetricFault("gradient-norm-climbs", last, None, (last, start.line), facts, is_certain=False)
 
 
 def flat_loss(writer: WriterMetrics) -> MetricFault | None:

@@ -8,7 +8,7 @@ from firstfault_engine.diagnosis.metrics.first_writer import first_of
 from firstfault_engine.diagnosis.metrics.leaks import climbing_memory
 from firstfault_engine.diagnosis.metrics.plots import plots_of
 from firstfault_engine.diagnosis.metrics.range_test import is_in_range_test
-from firstfault_engine.diagnosis.metrics.stagnation import flat_loss, zero_gradients, zero_rate
+from firstfault_engine.diagnosis.metrics.stagnation import climbing_gradients, flat_loss, zero_gradients, zero_rate
 from firstfault_engine.diagnosis.metrics.writer import MetricFault, WriterMetrics
 from firstfault_engine.model.job_log import JobLog
 from firstfault_engine.model.lines import Line, Stream
@@ -57,7 +57,7 @@ def _silent_faults(writers: list[WriterMetrics], has_failed: bool) -> tuple[Metr
 
 def _stagnation(writers: list[WriterMetrics]) -> list[MetricFault]:
     """Returns the most telling sign that all the writers of its metric show, if there is one."""
-    for detect in (zero_rate, zero_gradients, flat_loss):
+    for detect in (zero_rate, zero_gradients, climbing_gradients, flat_loss):
         if fault := next(filter(None, map(detect, writers)), None):
             name = fault.facts["metric"]
             peers = (each for each in writers if any(one.name == name and one.count > 1 for one in each.series))

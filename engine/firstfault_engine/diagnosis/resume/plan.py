@@ -41,8 +41,15 @@ def where_to_resume(cause: Event | None, context: Context) -> Resume | None:
 def _plan(saves: list[Save], onset: int | None, reached: int, context: Context) -> Resume:
     steps, facts = context.steps, context.facts
     complete = [save for save in saves if save.state == "complete"]
-    usable = [save for save in complete if _is_before(save, onset)]
-    proven = [save for save in usable if onset is None or _has_sound_loss_after(save, onset, steps)]
+    clean = [save for save in complete if save.contents and save.contents.is_clean]
+    # Where a NaN came all at once, the tensors themselves show on which side of it a save of that very step lies.
+    is_sudden = facts.get("nan.onset") != "climb" and any(save.state == "not-finite" for save in saves)
+    usable = [save for save in complete if _is_before(save, onset and onset + (is_sudden and save in clean))]
+    proven = [
+        save
+        for save in usable
+        if onset is None or (is_sudden and save in clean) or _has_sound_loss_after(save, onset, steps)
+    ]
     chosen = _newest(proven or usable) if usable else None
     later = saves[saves.index(chosen) + 1 :] if chosen else saves
 
@@ -51,7 +58,7 @@ def _plan(saves: list[Save], onset: int | None, reached: int, context: Context) 
         warnings.append(f"The job saved to {chosen.path} again, which may have overwritten or damaged this one.")
     if chosen and onset is not None and (limit := save_limit(facts)):
         warnings.append(f"Copy {label_of(chosen)} elsewhere first: with {limit}, later saves will delete it.")
-    if spoilt := list_names([label_of(save) for save in complete if not _is_before(save, onset)]):
+    if spoilt := list_names([label_of(save) for save in complete if save not in usable]):
         at = str(steps.places[onset]) if onset is not None and 0 < onset < len(steps.places) else ""
         when = f"went wrong at {at}" if at else "may have gone wrong by then"
         warnings.append(f"Do not resume from {spoilt}: the numbers {when}.")
