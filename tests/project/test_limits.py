@@ -13,6 +13,11 @@ ROWS = [
     ["readers.text.prefilter:MAX_REPEATS"],
     ["model.traceback:CHAIN_ENDS"],
     ["diagnosis.quoting:MAX_TRACEBACK_LINES"],
+    [
+        "diagnosis.excerpt.selection:MAX_EXCERPT",
+        "firstfault.render.brief.report:MAX_CHARACTERS",
+        "firstfault.tools.results:MAX_LISTED",
+    ],
     ["model.ranks:MAX_WORLD_SIZE"],
     ["readers.text.budget:MAX_KEPT_BYTES", "firstfault.api.follow.watch:MAX_WATCH_BYTES"],
     ["readers.files.folders:MAX_FILES", "readers.files.folders:MAX_ENTRIES"],
