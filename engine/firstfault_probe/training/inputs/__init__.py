@@ -1,0 +1,1 @@
+"""The checks of what goes into a model and its loss: checkpoints, batches, labels and logits."""

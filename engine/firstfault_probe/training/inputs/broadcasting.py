@@ -1,0 +1,110 @@
+"""A loss compares each prediction with its own target, and not with every target of the batch."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from firstfault_probe.training.findings import Findings
+from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs.graph import Graph, Node, kind_of, operands, shape_of
+from firstfault_probe.training.inputs.reads import Reads
+from firstfault_probe.training.inputs.timeline import Timeline
+
+CHECK = "loss-broadcast"
+_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+_LOSS_CALLS = source.calls("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_ROUNDING = 8  # units in the last place
+
+
+def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, graph: Graph, step: int) -> None:
+    """The mean over all pairs is least where every prediction is the same, so nobody can mean it.
+
+    A pairwise loss that is meant weighs its pairs, takes their minimum, or also compares predictions with each other.
+    """
+    differences = graph.of_kind("Sub")
+    if any(len(operands(node)) == 2 and all(_spread(node, each) for each in operands(node)) for node in differences):
+        return
+    for node in graph.of_kind(*_LOSSES) + differences:
+        if len(operands(node)) != 1:
+            continue
+        is_library = kind_of(node) != "Sub"
+        error = node if is_library else _magnitude(graph, node)
+        if error is None or not _is_averaged(graph, error):
+            continue
+        given = operands(node)[0]
+        is_expanded = kind_of(given) == "Expand"
+        whole, own = shape_of(given if is_library else node), shape_of(operands(given)[0] if is_expanded else given)
+        if whole is None or own is None or (axes := _crossed_axes(whole, own)) is None:
+            continue
+        if is_library:
+            values = graph.saved(node, "target" if node.next_functions[0][0] is given else "self")
+        else:
+            values = graph.saved(error, "self")
+        if values is None:
+            continue
+        site = timeline.line_of(graph, node, _LOSS_CALLS if is_library or is_expanded else _is_error_term)
+        summary = (
+            f"Predictions of shape {list(own)} and their targets are broadcast to {list(whole)}, so the loss "
+            "compares each prediction with every target."
+        )
+        tell = functools.partial(
+            findings.tell, CHECK, summary, origin=site, step=step, is_certain=True, shape=list(own), size=whole[axes[0]]
+        )
+        reads.ask([_is_outer(values, *axes)], lambda answer, tell=tell: tell() if answer[0] else None)  # type: ignore[misc]
+
+
+def _spread(node: Node, operand: Node) -> bool:
+    return math.prod(shape_of(node) or ()) > math.prod(shape_of(operand) or ())
+
+
+def _magnitude(graph: Graph, difference: Node) -> Node | None:
+    """The square or the absolute value that is all that is taken of it."""
+    users = set(graph.users[difference])
+    user = users.pop() if len(users) == 1 else None
+    is_square = kind_of(user) == "Mul" and operands(user) == [difference, difference]
+    return user if is_square or kind_of(user) in ("Pow", "Abs") else None
+
+
+def _is_averaged(graph: Graph, node: Node) -> bool:
+    while shape_of(node) != ():
+        users = graph.users[node]
+        if len(users) != 1:
+            return False
+        node = users[0]
+        is_scaled = kind_of(node) in ("Mul", "Div") and _has_constant_factor(graph, node)
+        if kind_of(node) not in ("Mean", "Sum") and not is_scaled:
+            return False
+    return True
+
+
+def _has_constant_factor(graph: Graph, node: Node) -> bool:
+    factor = graph.saved(node, "other") if hasattr(node, "_raw_saved_other") else None
+    return factor is not None and factor.numel() == 1
+
+
+def _crossed_axes(whole: tuple[int, ...], own: tuple[int, ...]) -> tuple[int, int] | None:
+    """The one axis along which the predictions are repeated, and the one of the same size on which they lie."""
+    padded = (1,) * (len(whole) - len(own)) + own
+    repeated = [axis for axis, size in enumerate(whole) if size > 1 and padded[axis] == 1]
+    if len(repeated) != 1:
+        return None
+    same = (axis for axis, size in enumerate(padded) if size == whole[repeated[0]])
+    return next(((repeated[0], axis) for axis in sorted(same, key=lambda axis: abs(axis - repeated[0]))), None)
+
+
+def _is_outer(values: Tensor, repeated: int, own: int) -> Tensor:
+    """Whether the targets differ along the one axis, and by the same for every prediction on the other."""
+    rounding = _ROUNDING * torch.finfo(values.dtype).eps * values.abs().amax()
+    steps = values - values.narrow(repeated, 0, 1)
+    return ((steps - steps.narrow(own, 0, 1)).abs().amax() <= rounding) & (steps.abs().amax() > rounding)
+
+
+def _is_error_term(node: ast.AST) -> bool:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
+        return not isinstance(node.left, ast.Constant) and not isinstance(node.right, ast.Constant)
+    return source.called_name(node) in ("sub", "subtract")

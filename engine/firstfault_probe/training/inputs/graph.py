@@ -1,0 +1,75 @@
+"""Reads the autograd graph of a loss, before the backward pass frees it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from torch import Tensor
+
+from firstfault_probe.training.inputs.reads import plain_tensors
+
+Node = Any
+
+# They move values, or choose among them, and change none.
+_MOVES = re.compile(
+    "Alias|Cat|Clone|Index|IndexSelect|MaskedSelect|Permute|ReshapeAlias|Reshape|Select|Slice|Split|SplitWithSizes"
+    "|Squeeze|Stack|T|ToCopy|Transpose|Unbind|UnsafeView|Unsqueeze|View"
+)
+_SUFFIX = re.compile(r"(2D)?Backward\d*$")
+
+
+class Graph:
+    def __init__(self, roots: list[Tensor], may_have_hooks: bool) -> None:
+        self._may_have_hooks = may_have_hooks
+        self._by_kind: dict[str, list[Node]] = {}
+        self.users: dict[Node, list[Node]] = {root.grad_fn: [] for root in roots if root.grad_fn is not None}
+        waiting = list(self.users)
+        while waiting:
+            node = waiting.pop()
+            self._by_kind.setdefault(kind_of(node), []).append(node)
+            for each in operands(node):
+                if each not in self.users:
+                    waiting.append(each)
+                self.users.setdefault(each, []).append(node)
+
+    def of_kind(self, *kinds: str) -> list[Node]:
+        return [node for kind in kinds for node in self._by_kind.get(kind, ())]
+
+    def saved(self, node: Node, name: str) -> Tensor | None:
+        """A tensor that the node saved, unless to unpack it would run a hook, as that of a checkpoint."""
+        if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", self._may_have_hooks):
+            return None
+        return next((each.detach() for each in plain_tensors(getattr(node, f"_saved_{name}"))), None)
+
+
+def kind_of(node: Node) -> str:
+    """Its operation, such as "Softmax"."""
+    return _SUFFIX.sub("", type(node).__name__)
+
+
+def operands(node: Node) -> list[Node]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
+def path_to_maker(node: Node) -> list[Node]:
+    """From the first operand back to the operation that computed its values, which is last. None for a constant."""
+    path = [node.next_functions[0][0]]
+    while _MOVES.fullmatch(kind_of(path[-1])):
+        path.append(operands(path[-1])[0])
+    return path
+
+
+def maker(node: Node) -> Node:
+    return path_to_maker(node)[-1]
+
+
+def shape_of(node: Node) -> tuple[int, ...] | None:
+    """That of its result. Older releases of torch do not show it."""
+    metadata = getattr(node, "_input_metadata", [])
+    return tuple(metadata[0].shape) if len(metadata) == 1 else None
+
+
+def signed(number: int) -> int:
+    """A saved axis or index, which torch shows as unsigned."""
+    return number - 2**64 if number >= 2**63 else number

@@ -1,0 +1,122 @@
+"""Finds where the user's source seeds a generator, and the loops that a training step runs in."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import NamedTuple
+
+from firstfault_probe.crash.frames import Site
+from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs.source import Statement
+
+_SEEDS = re.compile(r"(^|_)seeds?($|_)|^(default_rng|RandomState|Random)$")
+_ORDERS = source.calls("randperm", "permutation", "shuffle")
+_DRAWS = re.compile(r"^(rand|permut|shuffle|choice|sample|integers|normal|uniform|standard_normal|multinomial)")
+_NEW_RUN = re.compile(r"^(Adam|SGD|RMSprop|Adagrad|LBFGS|Trainer|load_state_dict|reset_parameters)|(?i:optimizer$)")
+_RESTORES = source.calls("fork_rng", "set_rng_state", "setstate", "set_state")
+
+
+class Loop(NamedTuple):
+    header: Statement
+    before: list[Statement]  # what runs in each round before the site, also in the calls that are under way
+    after: list[Statement]
+
+
+class Reset(NamedTuple):
+    """A line that sets the same seed in each round of a loop."""
+
+    site: Site
+    is_in_loop_itself: bool  # and not in a function that may stand for a fixed data set
+    shuffles: bool
+
+
+def loops_around(sites: list[Site]) -> list[Loop]:
+    """Innermost first, through all the running calls."""
+    loops: list[Loop] = []
+    inner: list[Statement] = []
+    for statement in filter(None, map(source.statement_at, reversed(sites))):
+        own = source.beside(statement)
+        line = statement.node.lineno
+        for header in reversed(own):
+            if isinstance(header.node, (ast.For, ast.While)) and header.node in (*statement.around, statement.node):
+                body = [each for each in own if header.node in each.around]
+                before = [each for each in body if each.node.lineno < line]
+                loops.append(Loop(header, before + inner, [each for each in body if each.node.lineno > line]))
+        inner = [each for each in own if each.node.lineno < line] + inner
+    return loops
+
+
+def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
+    """The seeding that comes again in a loop around these lines, short of one whose every round is a new run."""
+    for loop in loops_around(sites):
+        own = loop.before + loop.after * or_after
+        called = source.called_from(own)
+        if any(_NEW_RUN.search(source.called_name(part)) for each in own + called for part in each.parts):
+            return None
+        if not any(_DRAWS.match(source.called_name(part)) for each in own + called for part in each.parts) | or_after:
+            continue
+        varying = {name for each in (loop.header, *loop.before, *loop.after) for name in each.bound}
+        for statement in (each for each in own + called if seedings([each])):
+            scope = statement.scope
+            is_elsewhere = scope is not loop.header.scope
+            # An argument may differ from call to call, and so may whatever is computed in a function.
+            local = _locals_of(statement) if is_elsewhere else set()
+            found = _constant_seeding(statement, varying | local)
+            if found and not any(isinstance(each, ast.If) for each in _blocks_within(statement, loop)):
+                if source.matching(source.beside(statement), _RESTORES):
+                    continue
+                shuffles = bool(source.matching(source.beside(statement), _ORDERS))
+                return Reset(found, statement in own, shuffles)
+    return None
+
+
+def seedings(statements: list[Statement]) -> list[Site]:
+    return source.matching(statements, _is_seeding)
+
+
+def seeding_for_all_ranks(statements: list[Statement]) -> Site | None:
+    """The one seeding among these that does not know the rank. A helper's own calls are one with the helper's."""
+    outer = [each for each in statements if not _SEEDS.search(each.function)]
+    return source.only(source.matching(outer, lambda node: _is_seeding(node) and "rank" not in ast.unparse(node)))
+
+
+def _is_seeding(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Call)
+        and bool(node.args or node.keywords)
+        and bool(_SEEDS.search(source.called_name(node)))
+    )
+
+
+def _constant_seeding(statement: Statement, varying: set[str]) -> Site | None:
+    def is_constant(node: ast.AST) -> bool:
+        if not (isinstance(node, ast.Call) and _is_seeding(node)):
+            return False
+        parts = [part for each in (*node.args, *node.keywords) for part in ast.walk(each)]
+        names = {ast.unparse(part) for part in parts if isinstance(part, (ast.Name, ast.Attribute))}
+        is_counter = any(re.search(r"epoch|step|iter", name) for name in names)
+        return not (names & varying or is_counter or any(isinstance(part, ast.Call) for part in parts))
+
+    return next(iter(source.matching([statement], is_constant)), None)
+
+
+def _locals_of(statement: Statement) -> set[str]:
+    arguments = getattr(statement.scope, "args", None)
+    if arguments is None:
+        return set()
+    names = [each.arg for each in arguments.args]
+    required = set(names[: len(names) - len(arguments.defaults)]) - {"self", "args", "cfg", "config"}
+    # One with a default is constant only if no call gives it.
+    calls = [part for each in source.nearby_statements() for part in each.parts if isinstance(part, ast.Call)]
+    calls = [call for call in calls if source.called_name(call) == statement.function]
+    given = {name for call in calls for name in names[names[:1] == ["self"] :][: len(call.args)]}
+    given |= {each.arg for call in calls for each in call.keywords if each.arg}
+    bound = {name for each in source.beside(statement) for name in each.bound}
+    return required | (given - {"args", "cfg", "config"}) | bound
+
+
+def _blocks_within(statement: Statement, loop: Loop) -> tuple[ast.stmt, ...]:
+    """The blocks around a statement that lie within the loop or within its own function."""
+    outer = loop.header.node if loop.header.node in statement.around else statement.scope
+    return statement.around[statement.around.index(outer) + 1 :] if outer else statement.around
