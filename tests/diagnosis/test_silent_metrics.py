@@ -57,7 +57,7 @@ WARNINGS = {
     "two classes": (log(lambda n: 0.694, steps=2000), FLAT),
     "a vocabulary": (log(lambda n: 10.9, steps=2000), FLAT),
     "a swinging loss": (
-        log(lambda n: learning(n) + n / 200 * (1 + math.sin(n / 3)), lambda n: f"grad_norm {n / 5}"),
+        log(lambda n: learning(n) + max(n - 100, 0) / 80 * (1 + math.sin(n / 3)), lambda n: f"grad_norm {n / 5}"),
         "gradient-norm-climbs",
     ),
     "a leak": (log(learning, leaking), LEAK),
