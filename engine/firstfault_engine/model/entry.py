@@ -6,6 +6,7 @@ from pydantic import Field
 
 from firstfault_engine.model.base import Model
 from firstfault_engine.model.origin import Origin
+from firstfault_engine.model.patch import Patch
 from firstfault_engine.model.report import Category, Confidence, Hypothesis
 
 Role = Literal[
@@ -75,3 +76,4 @@ class Entry(Model):
     hypotheses: list[ConditionalHypothesis] = []
     fix: list[Advice] = []
     origin: list[Origin] = []
+    patch: list[Patch] = []  # the first that fits is offered

@@ -21,9 +21,9 @@ def with_mistake(cause: Cause, source: Path, catalogue: Catalogue) -> Cause:
     traced = cause.model_copy()
     try:
         if cause.trace.places:
-            from firstfault.api.training_mistakes import place_finding
+            from firstfault.api.training_mistakes import add_finding_patch
 
-            place_finding(traced, source)
+            add_finding_patch(traced, cause.trace, source, catalogue)
         else:
             from firstfault.api.origins import add_origin
 

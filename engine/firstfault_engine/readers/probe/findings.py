@@ -31,7 +31,7 @@ def _event(record: Record, rank_count: int) -> Event:
         facts[name] = field.text
         if place := _place(field, record.get(f"{field.name} code")):
             places[name] = place
-            facts[name] = f"{file_name(place.path)}:{place.line}"
+            facts |= {name: f"{file_name(place.path)}:{place.line}", f"{name}_function": place.function or ""}
     # One rank's word is enough for a finding, and does not say that the others are free of it.
     facts |= {"rank_count": str(rank_count)} if rank_count > 1 else {}
     return Event(
