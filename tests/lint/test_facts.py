@@ -37,12 +37,16 @@ def results(folder, source, others=None):
     return found
 
 
-METHODS = "neg abs square rsqrt reciprocal relu sqrt exp expm1 log log2 log10 log1p tanh atan erf sigmoid round floor ceil trunc sin cos sign tril triu"
+METHODS = """
+    neg abs square rsqrt reciprocal relu sqrt exp expm1 log log2 log10 log1p tanh atan erf sigmoid round floor ceil
+    trunc sin cos sign tril triu
+"""
+REDUCTIONS = "sum mean amax amin prod var std"
 FUNCTIONS = "relu6 softplus elu gelu silu logsigmoid softsign hardtanh normalize"
 FORMS = [
     *(f"{{x}}.{name}()" for name in METHODS.split()),
     *(f"F.{name}({{x}})" for name in FUNCTIONS.split()),
-    *(f"{{x}}.{name}(-1, keepdim=True).expand(4, 4)" for name in "sum mean amax amin prod var std".split()),
+    *(f"{{x}}.{name}(-1, keepdim=True).expand(4, 4)" for name in REDUCTIONS.split()),
     *(f"({{x}} {symbol} {{y}})" for symbol in "+-*/@"),
     *(f"({{x}} {symbol} {{c}})" for symbol in "+-*/"),
     *(f"({{x}} ** {power})" for power in (2, 3, 0.5, -0.5, -1, -2, 1.5, 0)),
@@ -51,8 +55,10 @@ FORMS = [
     torch.where({x} > 0, {x}, {y}); {x}.masked_fill({y} > 0, {c}); {x}.cumsum(0); torch.cat([{x}, {y}])[2:6]
     {x}.norm(dim=0, keepdim=True).expand(4, 4); torch.einsum('ij,kj->ik', {x}, {y}); ({x} > {y}).double()
     torch.add({x}, {y}, alpha=-3); F.dropout({x}, 0.5); F.pad({x}, (1, 0), value={c})[:, :4]; {x}.sum().expand(4, 4)
-    F.elu({x}, 4.0); nn.Hardtanh(-3, 3)({x}); nn.ReLU()({x}); {x}.nan_to_num().clamp(-9, 9).long().double(); {x}.sort()[0]
-    F.softplus({x}, beta=0.1); torch.outer({x}[0], {y}[0]); ({x}.sum(0) * {y})""".replace("\n", ";").split(";"),
+    F.elu({x}, 4.0); nn.Hardtanh(-3, 3)({x}); nn.ReLU()({x}); {x}.nan_to_num().clamp(-9, 9).long().double()
+    {x}.sort()[0]; F.softplus({x}, beta=0.1); torch.outer({x}[0], {y}[0]); ({x}.sum(0) * {y})""".replace(
+        "\n", ";"
+    ).split(";"),
 ]
 DATA = """
 a = torch.randn(4, 4, dtype=torch.float64) * 4
@@ -208,7 +214,8 @@ def test_facts_cross_functions_modules_and_files(tmp_path):
         ("with torch.autocast('cuda', dtype=torch.bfloat16):\n    y = x @ x", "bf16"),
         ("y = x.to({'a': torch.float16, 'b': torch.bfloat16, 'c': torch.float32}[input()])", "fp16"),
         (
-            "kind = torch.float32\nif input():\n    kind = torch.float16\nelif input():\n    kind = torch.bfloat16\ny = x.to(kind)",
+            "kind = torch.float32\nif input():\n    kind = torch.float16\n"
+            "elif input():\n    kind = torch.bfloat16\ny = x.to(kind)",
             "fp16",
         ),
     ],
