@@ -72,6 +72,7 @@ class Loop:
         self.is_hooked = False
         self.is_compiled = False  # Hooks that come and go would make the compiler warn and compile again.
         self._listeners: dict[str, list[taps.Listener]] = {name: [] for name in vars(Observer) if name[0] != "_"}
+        self._is_stopped = False
         self._steps_left = FIRST_STEPS
         self._passes_left = PASSES
         self._calls_left = CALLS
@@ -149,6 +150,7 @@ class Loop:
         self._hook(PASSES, CALLS)
 
     def stop(self) -> None:
+        self._is_stopped = True
         self._unhook()
         self._undo.close()
 
@@ -162,7 +164,7 @@ class Loop:
 
     def _hook(self, passes: int, calls: int) -> None:
         self._passes_left, self._calls_left = max(self._passes_left, passes), max(self._calls_left, calls)
-        if not (self.is_hooked or self.is_compiled):
+        if not (self.is_hooked or self.is_compiled or self._is_stopped):
             hooks = nn.modules.module
             self._thread = threading.local()
             self._handles = [
@@ -188,6 +190,7 @@ class Loop:
         running = self.running
         if not running:
             if torch.utils.data.get_worker_info() is not None:
+                self._is_stopped = True
                 self._unhook()
                 return
             calls = _module_calls()
@@ -268,8 +271,10 @@ class Loop:
         self._mode_depth += 1
         if self._mode_depth == 1 and not self._backward_depth:
             self._emit("mode_set", module, mode)
-            if module.training != mode and self.is_news((users_line(), mode)):
-                self.inspect()
+            if module.training != mode:
+                code, line = users_line() or (None, 0)
+                if self.is_news((id(code), line, mode)):  # Hashing code is slow.
+                    self.inspect()
 
     def _after_mode(self, module: nn.Module, mode: bool = True) -> None:
         self._mode_depth -= 1
@@ -280,7 +285,7 @@ class Loop:
             frame = sys._getframe(1)
             while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "firstfault_probe.")):
                 frame = frame.f_back
-            if self.is_news((frame.f_code, frame.f_lasti)):
+            if self.is_news((id(frame.f_code), frame.f_lasti)):
                 self._hook(1, GLANCE)
 
     def _watch_compiler(self, dynamo: Any) -> None:

@@ -1,0 +1,234 @@
+"""Checks the order of `zero_grad`, `backward` and `step`: each gradient is applied, and only once."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.training import source
+from firstfault_probe.training.history import History
+from firstfault_probe.training.identity import ById
+from firstfault_probe.training.loop import Loop, Observer, users_line
+from firstfault_probe.training.readings import Readings, Values, held_by, spread
+
+STRIKES = 3
+PROBES = 4  # parameters of each optimizer that stand for the others
+FIRST_STEPS = 16  # of an optimizer, in which the order is followed
+ALONE, AMONG_OTHERS = 8, 48  # passes cleared without a step, where no optimizer steps, and where another does
+LONGEST_ACCUMULATION = 4096
+
+Stack = tuple[Site, ...]
+Mark = tuple[int, int]
+
+
+def mark_of(parameter: Tensor) -> Mark | None:
+    """What tells one state of its gradient from another, without a look at the values."""
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+@dataclass
+class _Round:
+    """What has happened to an optimizer's gradients since its last step."""
+
+    fresh: Stack | None = None  # the backward pass whose gradients are waiting
+    dropped: list[tuple[Stack, Site | None]] = field(default_factory=list)  # passes, and the lines that cleared them
+    is_used: bool = False
+    is_in_closure: bool = False  # which an optimizer may call as often as it likes
+
+
+@dataclass
+class _Ledger:
+    """It outlives its optimizer, which may be gone when the job ends."""
+
+    optimizer: weakref.ref[Optimizer]
+    site: Site | None
+    probes: list[weakref.ref[Tensor]] = field(default_factory=list)
+    marks: list[Mark | None] = field(default_factory=list)
+    round: _Round = field(default_factory=_Round)
+    steps: int = 0
+    passes: int = 0
+    drops: int = 0
+    misses: int = 0  # passes that reached none of its parameters
+    last_pass: Stack = ()
+    emptied: int = 0  # steps in a row whose gradients had all been cleared
+    wasted: list[int] = field(default_factory=list)  # for the last steps, the passes cleared before each
+    start: dict[Any, Values] | None = None  # samples of the weights, while it has not stepped
+    is_excused: bool = False
+    told: Site | None = None
+
+    def parameters(self) -> list[Tensor]:
+        return [each for reference in self.probes if (each := reference()) is not None]
+
+
+class Order(Observer):
+    def __init__(self, loop: Loop, history: History) -> None:
+        super().__init__(loop)
+        self._history = history
+        self._ledgers: list[_Ledger] = []
+        self._by_optimizer: ById[_Ledger] = ById()
+        self._stack: Stack = ()
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        ledger = _Ledger(weakref.ref(optimizer), self._history.making(optimizer).site)
+        self._by_optimizer[optimizer] = ledger
+        self._ledgers = [each for each in self._ledgers[-15:] if each.optimizer() or not each.steps] + [ledger]
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        self._stack = tuple(running_sites()) if self._ledgers else ()
+        for ledger in self._ledgers:
+            ledger.marks = [mark_of(each) for each in ledger.parameters()]
+
+    def after_backward(self) -> None:
+        for ledger in list(self._ledgers):
+            if not ledger.probes:
+                self._choose_probes(ledger)
+            marks = [mark_of(each) for each in ledger.parameters()]
+            if any(marks) and marks != ledger.marks:
+                ledger.round.fresh = ledger.last_pass = self._stack
+                ledger.round.is_used = False
+                ledger.passes += 1
+                if not ledger.steps and ledger.passes == 2:
+                    ledger.start = _samples(ledger)
+                elif not ledger.steps and ledger.passes in (ALONE, LONGEST_ACCUMULATION):
+                    self._check_updates(ledger)
+                if ledger.passes == LONGEST_ACCUMULATION:
+                    self._tell_no_step(ledger)
+
+    def _choose_probes(self, ledger: _Ledger) -> None:
+        optimizer = ledger.optimizer()
+        held = [each for each in held_by(optimizer) if each.grad is not None] if optimizer else []
+        ledger.probes = [weakref.ref(each) for each in spread(held, PROBES)]
+        ledger.misses += not held
+        if ledger.misses > AMONG_OTHERS:  # It has shards or copies, or its turn has not come.
+            self._ledgers.remove(ledger)
+
+    def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
+        for ledger in self._ledgers:
+            fresh = ledger.round.fresh
+            if fresh is None or not _clears(owner, ledger):
+                continue
+            ledger.round.fresh = None
+            if (
+                not (ledger.round.is_used or ledger.round.is_in_closure)
+                and len(ledger.round.dropped) < LONGEST_ACCUMULATION
+            ):
+                ledger.round.dropped.append((fresh, users_line()))
+            ledger.drops += 1
+            if not ledger.steps and ledger.drops == (AMONG_OTHERS if self.loop.steps else ALONE):
+                self._check_updates(ledger)
+                self._tell_no_step(ledger)
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if has_closure and (ledger := self._by_optimizer.get(optimizer)):
+            ledger.round.is_in_closure = True
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        ledger = self._by_optimizer.get(optimizer)
+        if ledger is None or ledger.steps > FIRST_STEPS:
+            return
+        done, ledger.round = ledger.round, _Round()
+        ledger.steps += 1
+        if ledger.steps > FIRST_STEPS and ledger in self._ledgers:
+            self._ledgers.remove(ledger)
+        for other in self._ledgers:
+            # Gradients that another optimizer has used are a by-product, as a discriminator's are of its generator's.
+            other.round.is_used |= other.round.fresh is not None and other.round.fresh == done.fresh
+        if ledger.told:
+            self.findings.withdraw("optimizer-never-steps", ledger.told, "The optimizer has stepped after all.")
+        self._judge(ledger, done)
+
+    def _judge(self, ledger: _Ledger, done: _Round) -> None:
+        is_empty = done.fresh is None and bool(done.dropped) and self._has_no_gradients(ledger)
+        ledger.emptied = ledger.emptied + 1 if is_empty else 0
+        if ledger.emptied == STRIKES:
+            summary = "The gradients are cleared between `backward()` and `step()`, so the step has nothing to apply."
+            self._tell("gradients-cleared-before-step", summary, done, is_certain=True)
+        same = [each for each in done.dropped if each[0] == done.fresh]
+        ledger.wasted = [*ledger.wasted[1 - STRIKES :], len(same)]
+        # Steps that are skipped for an overflow or a spike do not come at even distances.
+        if same and ledger.wasted == [len(same)] * STRIKES and not _uses_gradients(same[0][0]):
+            summary = (
+                f"Of the {len(same) + 1:,} backward passes before each step, only the last one counts: the gradients "
+                "of the others are cleared before they are applied."
+            )
+            self._tell("accumulated-gradients-cleared", summary, _Round(done.fresh, same))
+
+    def _has_no_gradients(self, ledger: _Ledger) -> bool:
+        """Code may have put the gradients back, and an optimizer of another kind may have kept them."""
+        optimizer = ledger.optimizer()
+        readings = Readings()
+        for at, parameter in enumerate(ledger.parameters()):
+            readings.peak(at, parameter.grad)
+        is_unknown = optimizer is None or not type(optimizer).__module__.startswith(("torch.optim.", "transformers."))
+        return not is_unknown and all(peak == [0] for peak in readings.read().values())
+
+    def _tell(self, check: str, summary: str, done: _Round, is_certain: bool = False) -> None:
+        stack, clearing = done.dropped[-1]
+        origin, at = source.if_it_says(clearing, "zero_grad"), users_line()
+        facts = {"backward": stack[-1] if stack else None, "optimizer_step": at}
+        self.findings.tell(check, summary, origin=origin, at=at, step=self.loop.step, is_certain=is_certain, **facts)
+
+    def _check_updates(self, ledger: _Ledger) -> None:
+        """Excuse an optimizer whose weights change without it."""
+        ledger.is_excused |= not ledger.start or _samples(ledger) != ledger.start
+
+    def job_ended(self) -> None:
+        for ledger in self._ledgers:
+            if ledger.passes >= ALONE:
+                self._tell_no_step(ledger, is_over=True)
+
+    def _tell_no_step(self, ledger: _Ledger, is_over: bool = False) -> None:
+        if (
+            ledger.steps
+            or ledger.is_excused
+            or ledger.told
+            or not ledger.last_pass
+            or _uses_gradients(ledger.last_pass)
+        ):
+            return
+        if any(self._history.of(each).is_trained for each in ledger.parameters()):
+            return
+        # A step may be waiting for the end of an epoch, or for a loss scale that fits.
+        if not is_over and ledger.passes < LONGEST_ACCUMULATION and any(map(_may_step, ledger.last_pass)):
+            return
+        at = ledger.last_pass[-1]
+        backward = source.if_it_says(at, "backward")
+        origin = backward and (source.uncalled(backward, "step") or backward)
+        ledger.told = origin or at
+        summary = f"After {ledger.passes:,} backward passes the optimizer has not stepped, so its weights never change."
+        facts = {"optimizer": ledger.site, "backward": backward}
+        is_certain = bool(ledger.drops) and not self.loop.steps
+        self.findings.tell(
+            "optimizer-never-steps", summary, origin=origin, at=at, step=self.loop.step, is_certain=is_certain, **facts
+        )
+
+
+def _clears(owner: Optimizer | nn.Module, ledger: _Ledger) -> bool:
+    if isinstance(owner, nn.Module):
+        return set(map(id, ledger.parameters())) <= set(map(id, nn.Module.parameters(owner)))
+    optimizer = ledger.optimizer()
+    return optimizer is not None and optimizer.param_groups is owner.param_groups  # as a wrapper's are
+
+
+def _samples(ledger: _Ledger) -> dict[Any, Values]:
+    readings = Readings()
+    for at, parameter in enumerate(ledger.parameters()):
+        readings.sample(at, parameter)
+    return readings.read()
+
+
+def _uses_gradients(stack: Stack) -> bool:
+    """Whether the code around a backward pass reads `.grad` itself, as for a Fisher matrix or an attack."""
+    return any("grad" in code.co_names for code, _ in stack)
+
+
+def _may_step(site: Site) -> bool:
+    """Whether the site's function has a call that could step an optimizer later, or leaves that to a library."""
+    texts = (source.head_of(each).lower() for each in source.statements_in(source.scope_of(site)))
+    return any("trainer." in text or (".step(" in text and "sched" not in text) for text in texts)

@@ -1,0 +1,89 @@
+"""Checks that what is frozen can be meant to be."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch import Tensor, nn
+
+from firstfault_probe.crash.construction import built_sites
+from firstfault_probe.crash.frames import Site
+from firstfault_probe.crash.objects import registered
+from firstfault_probe.training.atlas import built_line
+from firstfault_probe.training.history import History
+from firstfault_probe.training.identity import ById
+from firstfault_probe.training.loop import Loop
+from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
+from firstfault_probe.training.parameters.membership import FIXED_WORDS
+
+
+class Frozen:
+    def __init__(self, loop: Loop, history: History) -> None:
+        self._loop = loop
+        self._history = history
+        self._steps = Strikes()
+        self._idle = Strikes()
+        self._told: ById[tuple[str, Site | None]] = ById()
+
+    def judge(self, step: Step) -> None:
+        for parameter, told in self._told.items():
+            if parameter.requires_grad:
+                self._told.pop(parameter)
+                self._loop.findings.withdraw(*told, "These weights have been unfrozen.")
+        has_nothing = not (step.has_gradient or any(each.requires_grad for each in step.held))
+        # Another optimizer may be training, or the weights may be frozen in turns.
+        has_nothing = has_nothing and not any(isinstance(each, nn.Parameter) for each in step.reached.values())
+        has_nothing = has_nothing and not any(id(each) in step.reached for each in step.held)
+        if self._idle.count(step.optimizer, has_nothing and step.backward_site is not None) == STRIKES:
+            summary = f"All {len(step.held):,} parameters in the optimizer are frozen, so nothing learns."
+            self._tell("everything-frozen", summary, step, step.held, is_certain=True)
+        if self._steps.count(step.optimizer, True) == STRIKES and step.reached and not has_nothing:
+            self._fresh_layers(step)
+
+    def _fresh_layers(self, step: Step) -> None:
+        """A layer with random weights that was frozen along with the old ones around it."""
+        calls = sorted(step.calls.values(), key=lambda each: each[1].order)
+        layers = [module for module, call in calls if call.has_grad and registered(module, "_parameters")]
+        for layer in layers:
+            weights = list(registered(layer, "_parameters").values())
+            sites = {self._history.of(each).frozen_at for each in weights}
+            if any(each.requires_grad for each in weights) or None in sites or all(each.dim() < 2 for each in weights):
+                continue
+            new = self._new_part(step, layer, is_last=layer is layers[-1])
+            if new is None or step.atlas.words(layer) & FIXED_WORDS - {"features", "backbone", "base", "body"}:
+                continue
+            inside = set(map(id, new.parameters()))
+            others = (each for each in step.atlas.root(layer).parameters() if id(each) not in inside)
+            is_fresh = all(self._history.is_fresh(each, layer) and step.atlas.owner(each) is layer for each in weights)
+            if is_fresh and any(self._history.of(each).frozen_at in sites for each in others):
+                name = step.atlas.name(new)
+                summary = f"`{name}` is new, but was frozen with the rest, so it keeps its random first weights."
+                self._tell("new-layer-frozen", summary, step, weights, layers=f"`{name}`", built=built_line(new))
+
+    def _new_part(self, step: Step, layer: nn.Module, is_last: bool) -> nn.Module | None:
+        """The wholly frozen part with this layer that was put into a finished model, or is its only unloaded head."""
+        for part in step.atlas.lineage(layer):
+            if any(each.requires_grad for each in part.parameters()):
+                break
+            if attachment := self._history.attachments.get(part):
+                root = built_line(step.atlas.root(layer))
+                sites = built_sites(layer)
+                # A wrapper around an old layer is attached too.
+                is_made_for_it = root not in sites and any(code is attachment.site[0] for code, _ in sites)
+                return part if is_made_for_it else None
+        if not is_last:
+            return None
+        others = [each for each in step.atlas.root(layer).modules() if each is not layer]
+        states = [self._history.is_fresh(w, each) for each in others for w in registered(each, "_parameters").values()]
+        is_old = [self._history.of(each).is_loaded for each in step.atlas.root(layer).parameters()]
+        return layer if any(is_old) or (states and not any(states)) else None
+
+    def _tell(self, check: str, summary: str, step: Step, weights: list[Tensor], **facts: object) -> None:
+        sites = Counter(self._history.of(each).frozen_at for each in weights)
+        origin = sites.most_common(1)[0][0]
+        for weight in weights:
+            self._told[weight] = check, origin or step.site
+        is_certain = bool(facts.pop("is_certain", False))
+        self._loop.findings.tell(
+            check, summary, origin=origin, at=step.site, step=self._loop.step, is_certain=is_certain, **facts
+        )

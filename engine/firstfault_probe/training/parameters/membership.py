@@ -1,0 +1,238 @@
+"""Checks that the weights that get gradients are registered in their model, and are in an optimizer."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from firstfault_probe.crash.construction import built_sites
+from firstfault_probe.crash.frames import Site
+from firstfault_probe.crash.objects import is_module, is_tensor, members, stored
+from firstfault_probe.training import source
+from firstfault_probe.training.atlas import built_line
+from firstfault_probe.training.history import History
+from firstfault_probe.training.identity import ById
+from firstfault_probe.training.loop import Loop, Observer
+from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
+from firstfault_probe.training.readings import leaves_of, nodes_under
+
+# What people call a part that they do not mean to train.
+FIXED_WORDS = {
+    *("backbone", "base", "body", "trunk", "features", "extractor", "pretrained", "frozen", "freeze", "fixed"),
+    *("teacher", "target", "ema", "momentum", "reference", "ref", "prior", "random", "reservoir", "perceptual", "vgg"),
+}
+MAX_NESTING = 2
+_REGISTRIES = ("_parameters", "_modules")
+
+
+class Membership(Observer):
+    def __init__(self, loop: Loop, history: History) -> None:
+        super().__init__(loop)
+        self._history = history
+        self._strikes = Strikes()
+        self._judged: ById[bool] = ById()
+        self._told: ById[tuple[str, Site | None]] = ById()
+        self._is_managed: ById[bool] = ById()  # something other than an optimizer changes it
+        self._model_began = 0
+        self._newborn: ById[tuple[Site, str]] = ById()
+        self._rebuilt: Counter[tuple[Site, str]] = Counter()
+
+    def module_called(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """Note the parameters that have been made within the model's call."""
+        for parameter in module._parameters.values():
+            is_new = parameter is not None and self._history.of(parameter).born > self._model_began > 0
+            if is_new and (site := built_line(module)):
+                self._newborn[parameter] = site, type(module).__name__
+
+    def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._model_began = self._history.now
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        """A layer that is built in each forward pass is gone by the optimizer's step."""
+        if not len(self._newborn):
+            return
+        leaves = leaves_of(nodes_under(root.grad_fn for root in roots))
+        for key in {found for leaf in leaves if (found := self._newborn.get(leaf))}:
+            self._rebuilt[key] += 1
+            if self._rebuilt[key] == STRIKES and self.loop.steps:
+                summary = f"A new {key[1]} with random weights is built in each forward pass, so it never learns."
+                self._tell("layer-built-in-forward", summary, key[0], [], layer=key[1])
+        self._newborn = ById()
+
+    def judge(self, step: Step) -> None:
+        self._withdraw(step)
+        if not step.is_direct:
+            return
+        for stray in step.strays:
+            if id(stray) in step.has_moved:
+                self._is_managed[stray] = True
+        new = [each for each in step.strays if each not in self._judged]
+        due = [each for each in new if self._strikes.count(each, True) >= STRIKES]
+        if len(due) < len(new) and self.loop.is_news("strays"):
+            self.loop.inspect(STRIKES)
+        for stray in due:
+            self._judged[stray] = True
+        # Only some are sampled, so one that is updated by hand speaks for all.
+        if not due or any(each in self._is_managed for each in due):
+            return
+        due = [each for each in due if each.grad is not None]
+        owned = [each for each in due if step.atlas.owner(each) is not None]
+        self._loose_tensors(step, [each for each in due if step.atlas.owner(each) is None])
+        owned = self._late(step, self._unregistered(step, owned))
+        if owned and not (step.has_gradient or any(id(each) in step.reached for each in step.held)):
+            self._other_model(step, owned)
+        elif owned:
+            self._left_out(step, owned)
+
+    def _withdraw(self, step: Step) -> None:
+        for parameter in step.held + [each for each in step.strays if id(each) in step.has_moved]:
+            if told := self._told.pop(parameter):
+                self.findings.withdraw(*told, "These weights are updated after all.")
+
+    def _tell(self, check: str, summary: str, origin: Site | None, weights: list[Tensor], **facts: Any) -> None:
+        """A finding that is not certain is withdrawn if its weights are trained later."""
+        for each in () if facts.setdefault("is_certain", True) else weights:
+            self._told[each] = check, origin
+        self.findings.tell(check, summary, origin=origin, step=self.loop.step, **facts)
+
+    def _loose_tensors(self, step: Step, leaves: list[Tensor]) -> None:
+        """Tensors that a module keeps as plain attributes, or in plain containers."""
+        wanted = set(map(id, leaves))
+        for holder, _ in step.calls.values() if wanted else ():
+            for name, value, container in _loose_members(holder):
+                if not (is_tensor(value) and value.requires_grad):
+                    continue
+                under = [value] if value.is_leaf else leaves_of(nodes_under([value.grad_fn]))
+                origin = _assignment(holder, name, constructor_only=True)
+                if not (origin and under and all(id(each) in wanted for each in under)):
+                    continue
+                if container and isinstance(value, nn.Parameter):
+                    self._tell_unregistered(step, holder, name, container, origin, under, "Parameter")
+                else:
+                    summary = (
+                        f"`self.{name}` gets gradients but is no registered Parameter, so no optimizer updates it."
+                    )
+                    self._tell("tensor-not-a-parameter", summary, origin, under, attribute=name)
+
+    def _unregistered(self, step: Step, strays: list[Tensor]) -> list[Tensor]:
+        """Tell of the layers in plain containers, and return the other strays."""
+        left = {id(each): each for each in strays}
+        for holder in step.atlas.modules if strays else ():
+            own = set(source.methods_of(type(holder)))
+            for name, value, container in _loose_members(holder) if own else ():
+                if not (container and is_module(value) and step.atlas.root(value) is value):
+                    continue
+                weights = [left.pop(id(each)) for each in value.parameters() if id(each) in left]
+                # A model that was made elsewhere is put in a list to hide it.
+                is_hidden = not any(code in own for code, _ in built_sites(value))
+                if weights and not is_hidden:
+                    origin = _assignment(holder, name) or built_line(value)
+                    self._tell_unregistered(step, holder, name, container, origin, weights, "Module")
+        return list(left.values())
+
+    def _tell_unregistered(
+        self, step: Step, holder: nn.Module, name: str, kind: str, origin: Site | None, weights: list[Tensor], of: str
+    ) -> None:
+        summary = (
+            f"`self.{name}` of {type(holder).__name__} is a plain {kind}, so the weights in it are not among the "
+            "model's parameters: they are never updated or saved."
+        )
+        container = f"nn.{of}{'Dict' if kind == 'dict' else 'List'}"
+        self._tell("layers-not-registered", summary, origin, weights, attribute=name, container=container)
+
+    def _late(self, step: Step, strays: list[Tensor]) -> list[Tensor]:
+        """Tell of the layers that joined the optimizer's model after it was made, and return the other strays."""
+        atlas = step.atlas
+        models = {id(atlas.root(each)) for each in atlas.owners(step.held) if id(each) in step.calls}
+        is_idle = not step.has_gradient
+        groups: dict[tuple[Site | None, str], list[Tensor]] = {}
+        left = []
+        for stray in strays:
+            lineage, past = atlas.lineage(atlas.owners([stray])[0]), self._history.of(stray)
+            attached = (self._history.attachments.get(each) for each in lineage)
+            late = [each for each in attached if each and each.time > step.making.time]
+            is_of_model = id(lineage[-1]) in models or (self.loop.is_compiled and not is_idle and len(lineage) > 1)
+            if late and (is_of_model or is_idle):
+                groups.setdefault((late[-1].site, "replaced" if late[-1].has_replaced else "added"), []).append(stray)
+            elif is_of_model and past.born > step.making.time and not past.is_loaded:
+                groups.setdefault((past.born_at, "made"), []).append(stray)
+            else:
+                left.append(stray)
+        for (origin, how), weights in groups.items():
+            names = atlas.names(atlas.owners(weights))
+            summary = (
+                f"{names} was {how} after the optimizer was built, so it is not in the optimizer and never learns."
+            )
+            facts = {"layers": names, "optimizer": step.making.site, "is_certain": how != "added"}
+            self._tell("optimizer-built-too-early", summary, origin, weights, **facts)
+        return left
+
+    def _other_model(self, step: Step, strays: list[Tensor]) -> None:
+        if step.is_differentiated or any(step.call_of(each) for each in step.held):
+            return
+        owners = step.atlas.owners(strays)
+        summary = (
+            "None of the optimizer's parameters is used in the forward pass, and the model that gets the gradients "
+            "is in no optimizer, so nothing learns."
+        )
+        origin, built = step.making.site, built_line(step.atlas.root(owners[0]))
+        self._tell("optimizer-of-another-model", summary, origin, strays, model=built, at=step.site)
+
+    def _left_out(self, step: Step, strays: list[Tensor]) -> None:
+        """Leaving a part out is also a way to freeze it, so this takes a part that no one would keep as it is."""
+        atlas = step.atlas
+        everything = [step.reached[key] for key in step.reached.keys() - set(map(id, step.strays))]
+        trained = [(each, call) for each in everything if (call := step.call_of(each))]
+        if not trained:  # An input is optimized, or the calls were not seen.
+            return
+        models = {id(atlas.root(each)) for each in atlas.owners(each for each, _ in trained)}
+        last = max(call.order for _, call in trained)
+        originals = [(built_sites(atlas.owner(each)), each.shape) for each, _ in trained]
+        forgotten = []
+        for stray in strays:
+            [owner], call = atlas.owners([stray]), step.call_of(stray)
+            if (
+                call
+                and owner.training
+                and self._history.is_fresh(stray, owner)
+                and not atlas.words(owner) & FIXED_WORDS
+            ):
+                is_apart = id(atlas.root(owner)) not in models
+                if is_apart and (built_sites(owner), stray.shape) in originals:  # a copy, such as a target network
+                    continue
+                forgotten += [stray] if is_apart or call.order > last else []
+        # Of a model that is tuned in part, such as by its biases or its adapters, much more is left out.
+        within = [each for each in strays if id(atlas.root(atlas.owners([each])[0])) in models]
+        if forgotten and set(map(id, within)) <= set(map(id, forgotten)):
+            names = atlas.names(atlas.owners(forgotten))
+            summary = f"{names} gets gradients but is not in the optimizer, so it keeps its random first weights."
+            facts = {"layers": names, "built": built_line(atlas.owners(forgotten)[0]), "is_certain": False}
+            self._tell("parameters-not-in-optimizer", summary, step.making.site, forgotten, **facts)
+
+
+def _loose_members(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """Each plain attribute's name, with each value in it, and the kind of container that holds that."""
+    for name, value in stored(module).items():
+        if name not in _REGISTRIES:
+            kind = "dict" if isinstance(value, dict) else "list" if isinstance(value, (list, tuple)) else ""
+            yield from ((name, each, kind) for each in _flattened(value, MAX_NESTING))
+
+
+def _flattened(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    for at, (_, each) in enumerate(members(value) if depth else ()):
+        if at > 1000:
+            return
+        yield from _flattened(each, depth - 1)
+
+
+def _assignment(module: nn.Module, name: str, constructor_only: bool = False) -> Site | None:
+    for code in source.methods_of(type(module)):
+        for statement, site in source.statements_of(code) if code.co_name == "__init__" or not constructor_only else ():
+            if any(isinstance(each, ast.Attribute) and each.attr == name for each in source.targets_of(statement)):
+                return site
+    return None

@@ -1,0 +1,157 @@
+"""Checks that the learning rate is not 0, and that its schedule does not end long before the run does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.training import source
+from firstfault_probe.training.history import History
+from firstfault_probe.training.identity import ById
+from firstfault_probe.training.loop import Loop, Observer
+from firstfault_probe.training.readings import rate_of
+from firstfault_probe.training.taps import tap
+
+FEWEST_STEPS = 10
+# A schedule has ended early once the rate has been below this share of its peak for this share of the run.
+ENDINGS = ((1e-9, 1 / 4), (0.9e-4, 1 / 2), (0.9e-3, 3 / 4))
+COSINE_SPANS = 3  # times T_max, after which a cosine has climbed back and fallen again
+# Their arguments are usually counted in epochs.
+BY_EPOCH = (
+    lr_scheduler.StepLR,
+    lr_scheduler.MultiStepLR,
+    lr_scheduler.ExponentialLR,
+    lr_scheduler.CosineAnnealingLR,
+    lr_scheduler.MultiplicativeLR,
+)
+
+
+@dataclass
+class _Course:
+    """Of an optimizer's learning rate, under its latest scheduler."""
+
+    made: Site | None = None
+    kind: type | None = None
+    stepped: list[Site] = field(default_factory=list)
+    advances: int = 0
+    steps: int = 0
+    peak: float = 0.0
+    low: list[int] = field(default_factory=lambda: [0] * len(ENDINGS))  # steps in a row below each ending
+    told: tuple[str, Site | None] | None = None
+
+
+class Schedule(Observer):
+    def __init__(self, loop: Loop, history: History) -> None:
+        super().__init__(loop)
+        self._history = history
+        self._courses: ById[_Course] = ById()
+        self._schedulers: ById[bool] = ById()
+        self._last_learning = -FEWEST_STEPS  # the last step of any optimizer with a rate
+        # Unlike a tap on `step`, this leaves torch's warnings pointing at the user's line.
+        loop.on_stop(tap(lr_scheduler._enable_get_lr_call, "__init__", self._on_scheduler))
+
+    def _on_scheduler(self, _: object, scheduler: Any) -> None:
+        optimizer = scheduler.optimizer
+        while "optimizer" in vars(optimizer):  # accelerate's wrapper
+            optimizer = optimizer.optimizer
+        course = self._courses.get(optimizer)
+        if course is None or scheduler not in self._schedulers:
+            self._schedulers[scheduler] = True
+            made = source.line_making(scheduler, "sched")
+            self._courses[optimizer] = _Course(made, type(scheduler), told=course and course.told)
+            return
+        course.advances += 1
+        if course.advances <= 2:
+            course.stepped = running_sites()
+        is_cosine = type(scheduler) is lr_scheduler.CosineAnnealingLR
+        if is_cosine and scheduler.last_epoch == COSINE_SPANS * scheduler.T_max and self._is_per_batch(course):
+            summary = (
+                f"The cosine schedule ended after {scheduler.T_max:,} steps, and the learning rate has been swinging "
+                "up and down since."
+            )
+            self._tell_ended(course, summary)
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        rate = rate_of(optimizer)
+        if rate is None:
+            return
+        course = self._courses.get(optimizer) or self._courses.setdefault(optimizer, _Course())
+        course.steps += 1
+        course.peak = max(course.peak, rate)
+        if rate > 0:
+            self._last_learning = self.loop.steps
+        if rate > ENDINGS[-1][0] * course.peak:
+            if course.low[-1]:
+                course.low = [0] * len(ENDINGS)
+            if course.told and course.told[0] == "learning-rate-always-zero":
+                self.findings.withdraw(*course.told, "The learning rate has risen after all.")
+                course.told = None
+        elif not course.told:
+            course.low = [
+                count + 1 if rate <= level * course.peak else 0 for count, (level, _) in zip(course.low, ENDINGS)
+            ]
+            self._judge(optimizer, course, rate)
+
+    def _judge(self, optimizer: Optimizer, course: _Course, rate: float) -> None:
+        # A rate of 0 is also a way to rest one of several optimizers.
+        is_resting = self.loop.steps - self._last_learning < FEWEST_STEPS and course.kind is None
+        if not course.peak:
+            # A warm-up that is stepped once an epoch starts with an epoch at 0.
+            is_waiting = course.kind is not None and not course.advances and _is_stepped_somewhere()
+            if course.steps >= FEWEST_STEPS and not (is_resting or is_waiting) and _has_no_own_rate(optimizer):
+                self._tell_zero(optimizer, course)
+            return
+        # Without a scheduler of torch's, a low rate may be the answer to a plateau.
+        for count, (_, share) in list(zip(course.low, ENDINGS))[: None if course.advances else 1]:
+            if count >= max(FEWEST_STEPS, share * course.steps) and not is_resting:
+                summary = (
+                    f"The learning rate fell from {course.peak:.3g} to next to nothing within "
+                    f"{course.steps - count:,} steps. It is {rate:.3g} at step {course.steps:,}, and the run goes on."
+                )
+                self._tell_ended(course, summary)
+                return
+
+    def _is_per_batch(self, course: _Course) -> bool:
+        """Whether the user steps the scheduler after each batch of each epoch."""
+        is_each_step = course.advances >= course.steps - 1 > 0
+        return is_each_step and "step" in source.text_at(course.stepped[-1]) and source.loops_around(course.stepped) > 1
+
+    def _tell_zero(self, optimizer: Optimizer, course: _Course) -> None:
+        is_planned = any(group.get("initial_lr") for group in optimizer.param_groups)
+        origin = course.made if is_planned else self._history.making(optimizer).site
+        origin = origin or (None if is_planned else source.running_line_with("learning_rate"))
+        summary = f"The learning rate has been 0 in all {course.steps:,} steps so far, so no weight changes."
+        if is_planned and not course.advances:
+            summary += " The scheduler is never stepped, so its warm-up never starts."
+        self._tell("learning-rate-always-zero", summary, course, origin, is_certain=True, scheduler=course.made)
+
+    def _tell_ended(self, course: _Course, summary: str) -> None:
+        stepped = source.if_it_says(course.stepped[-1], "step") if course.stepped else None
+        facts = {"scheduler": course.made, "scheduler_step": stepped}
+        if stepped and course.kind and issubclass(course.kind, BY_EPOCH) and self._is_per_batch(course):
+            self._tell("scheduler-stepped-per-batch", summary, course, stepped, **facts)
+        else:
+            self._tell("schedule-ends-early", summary, course, course.made, **facts)
+
+    def _tell(self, check: str, summary: str, course: _Course, origin: Site | None, **facts: Any) -> None:
+        at = next(reversed(running_sites()), None)
+        course.told = check, origin or at
+        self.findings.tell(check, summary, origin=origin, at=at, step=self.loop.step, **facts)
+
+
+def _has_no_own_rate(optimizer: Optimizer) -> bool:
+    return not optimizer.defaults.get("relative_step")
+
+
+def _is_stepped_somewhere() -> bool:
+    """Whether the running code steps a scheduler, or leaves that to a trainer."""
+    texts = [
+        source.head_of(each).lower() for site in running_sites() for each in source.statements_in(source.scope_of(site))
+    ]
+    return any(
+        "trainer." in text or (".step(" in text and ("sched" in text or "warm" in text or "lr" in text))
+        for text in texts
+    )
