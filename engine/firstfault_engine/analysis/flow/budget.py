@@ -45,6 +45,8 @@ def is_beside_the_point(state: State, function: Function, arguments: Call) -> bo
     source = module.source(function.node)
     if not is_far and "nn." in source:
         return False
+    if _is_in_16_bits(state) and any(type(value) is Function and _is_of_torch(value.receiver) for value in given):
+        return False  # it runs a module's method, as a checkpointing helper does
     if state.avoids_fp16_branches or state.call_counts[function.node, True]:
         return True
     if not is_far and _is_in_16_bits(state) and module.mentions_torch:
@@ -72,7 +74,7 @@ def is_too_deep(state: State, function: Function) -> bool:
     return repeats >= _MAX_NESTINGS or depth > (local_depth if state.is_local else MAX_CALL_DEPTH)
 
 
-def _is_of_torch(value: Value) -> bool:
+def _is_of_torch(value: Value | None) -> bool:
     if type(value) is OneOf:
         return any(type(option) is Instance and option.is_module for option in value.options)
     return type(value) in (Tensor, DType) or (type(value) is Instance and value.is_module)

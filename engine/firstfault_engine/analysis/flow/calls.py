@@ -154,7 +154,7 @@ def _sets_up(function: Function) -> bool:
 def _enter(state: State, function: Function, arguments: Call) -> Value:
     caller, node, module = state.frame, function.node, function.scope.module
     if is_too_deep(state, function) or is_beside_the_point(state, function, arguments):
-        return unknown_result(state, arguments)
+        return _left_out(state, function, arguments)
     state.recording.reached.add(EntryPoint(module.path, node.lineno))
     call_site = state.place(arguments.node) if arguments.node else None
     scope = Scope(module, function.scope, bind(state, function, arguments))
@@ -165,7 +165,7 @@ def _enter(state: State, function: Function, arguments: Call) -> Value:
     )
     state.call_counts[node, is_half] += 1
     if state.steps > _STEPS_OF_A_LONG_RUN and state.call_counts[node, is_half] > _CALLS_ON_A_LONG_RUN:
-        return unknown_result(state, arguments)
+        return _left_out(state, function, arguments)
     if state.call_counts[node, is_half] <= MAX_SNAPSHOTS:
         save_snapshot(state, function, arguments)
     calls = (*caller.call_context.calls, call_site) if call_site else caller.call_context.calls
@@ -201,6 +201,17 @@ def _enter(state: State, function: Function, arguments: Call) -> Value:
     if frame.has_cast and (tensor := as_tensor(result)) and tensor.casts:
         caller.has_cast = True
     return result
+
+
+def _left_out(state: State, function: Function, arguments: Call) -> Value:
+    """Returns the likeliest result of a call that is not followed, and notes the module whose parts it may run."""
+    given = (function.receiver, *(getattr(value, "receiver", value) for value in arguments.args))
+    for module in given if state.running and not state.audit else ():
+        if type(module) is Instance and module.is_module:
+            state.has_lost_track = True
+            if state.autocast and state.autocast.origin:
+                state.cut_short.setdefault(module, state.autocast)
+    return unknown_result(state, arguments)
 
 
 def _note_callee(state: State, callee: Value, node: ast.expr | None) -> None:

@@ -13,7 +13,7 @@ from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.flow.interpreter import Start
 from firstfault_engine.analysis.flow.parameters import is_foreign
-from firstfault_engine.analysis.layout import is_test, side_folder
+from firstfault_engine.analysis.layout import is_demonstration, is_test, side_folder
 from firstfault_engine.analysis.mentions import Mention
 from firstfault_engine.analysis.module import FunctionNode, Module, last_name
 from firstfault_engine.analysis.workspace import Workspace
@@ -86,7 +86,7 @@ class Candidates:
         if not path.is_relative_to(project) or side:
             return side is not None
         is_library = entry.line and self._workspace.module_in(entry.path.parent, "__init__")
-        if side_of_run or is_library:
+        if side_of_run or is_library or is_demonstration(entry.path, project):
             return len(mentions.files_with("def forward(")) <= MAX_MODEL_FILES and _shares_folder(
                 path, entry, recording
             )

@@ -28,7 +28,7 @@ _MARKS = (
 )  # fmt: skip
 # Comments, examples, imports, comparisons, and an autocast that is switched off.
 _INERT_LINE = re.compile(
-    r"^\s*(?:#|>>>|\.\.\. |import |from )|`|enabled=False|^(?!\s*with ).*(?:[=!]=| in | is )[^=]{0,80}:\s*$"
+    r"^\s*(?:#|>>>|\.\.\. |import |from )|`|enabled=False|^(?!\s*(?:with|for) ).*(?:[=!]=| in | is )[^=]{0,80}:\s*$"
 )
 
 

@@ -133,7 +133,7 @@ def _as_table(state: State, value: Value) -> DictValue:
         return tables[0]
     keys = dict.fromkeys(key for table in tables for key in table.entries)
     entries = {key: join_all(table.entries[key] for table in tables if key in table.entries) for key in keys}
-    return DictValue(entries, exact=False)
+    return DictValue(entries, len(tables) == len(options(value)) and all(table.exact for table in tables))
 
 
 def _spread(state: State, nodes: Sequence[ast.expr]) -> ListValue:

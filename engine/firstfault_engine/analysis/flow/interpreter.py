@@ -196,9 +196,25 @@ def _run_what_was_prepared(state: Interpreter) -> None:
                 if part.kind and _awaits_call(part) and HAS_RUN not in part.attributes:
                     state.call(part, Call(None, is_open=True))
             state.running = []
+    for module, autocast in list(state.cut_short.items()):
+        _run_parts_not_reached(state, module, autocast)
     for instance in state.instances:
         if optimizers.PARAMETERS in instance.attributes and HAS_RUN not in instance.attributes:
             optimizers.step(state, instance, None)
+
+
+def _run_parts_not_reached(state: Interpreter, module: Instance, autocast: Autocast) -> None:
+    """Runs, under the same autocast, each kind of layer in a module that was not followed to its end."""
+    assert autocast.origin
+    for part in descendants(module):
+        forward = state.method(part, "forward")
+        entry = EntryPoint(forward.scope.module.path, forward.node.lineno) if type(forward) is Function else None
+        if entry and entry not in state.recording.reached:
+            message = "supposed: the model was not followed to its end, and is taken to run the layer that is made here"
+            origin = Origin("assumed", part.made_at, message, autocast.origin, is_bf16=autocast.origin.is_bf16)
+            state.set_autocast(autocast._replace(origin=origin))
+            state.call(part, Call(None, is_open=True))
+    state.set_autocast(None)
 
 
 def _note_what_was_cut_off(state: Interpreter) -> None:

@@ -55,7 +55,8 @@ def bind(state: State, function: Function, call: Call) -> Store:
     defaults = [None] * (len(positional) - len(signature.defaults)) + signature.defaults + signature.kw_defaults
     names: Store = {}
     for index, (parameter, default) in enumerate(zip(positional + signature.kwonlyargs, defaults, strict=True)):
-        value = args[index] if index < min(len(args), len(positional)) else keywords.pop(parameter.arg, None)
+        is_given = index < min(len(args), len(positional)) and not (call.is_open and parameter.arg in call.keywords)
+        value = args[index] if is_given else keywords.pop(parameter.arg, None)
         if value is None and default is None and index < len(positional) and _ends_in_spread_tensor(call):
             value = call.args[-1]
         elif value is None:

@@ -120,6 +120,7 @@ class State(ABC):
         self.running: list[tuple[Instance, CallSite]] = []  # the modules being called, outermost first
         self.halved: list[Instance] = []  # the modules that a cast to fp16 was applied to
         self.has_lost_track = False  # something unknown was called inside a module, perhaps one of its submodules
+        self.cut_short: dict[Instance, Autocast] = {}  # the modules in which a call under autocast was left out
         self.results_of_modules: dict[object, Value] = {}
         self.process: Store = {WEIGHTS: FP32}  # torch's default dtype, and other state of the whole process
         self.autocast: Autocast | None = None

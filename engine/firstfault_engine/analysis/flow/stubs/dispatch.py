@@ -187,6 +187,8 @@ def call_unknown(state: State, callee: Value, call: Call, library: str = "") -> 
         return FOREIGN
     state.has_lost_track |= bool(state.running)
     name = callee.name if type(callee) is Unknown else ""
+    if state.running and not state.audit and _is_forward_with_inputs(call):  # as a library's checkpointing is handed
+        return state.call(call.args[0], Call(call.node, call.args[1:], is_open=True))
     for value in (*call.args, *call.keywords.values()):
         if type(value) is Instance and name in SAVERS and name.startswith("save"):
             mark_saved(state, value)
@@ -210,6 +212,12 @@ def call_unknown(state: State, callee: Value, call: Call, library: str = "") -> 
     if state.audit and library and type(made) is Unknown:
         state.audit.makers[made] = library
     return made
+
+
+def _is_forward_with_inputs(call: Call) -> bool:
+    first = call.get(0)
+    module = first.receiver if type(first) is Function else first
+    return type(module) is Instance and module.is_module and type(call.get(1)) is Tensor
 
 
 def _maker_of(state: State, value: Value) -> str:
