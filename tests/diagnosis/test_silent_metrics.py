@@ -125,6 +125,7 @@ def test_a_rate_of_zero_does_not_hide_a_crash():
         ("lr-AdamW", lambda n: 1e-3 * (n < 4), [RATE]),
         ("lr", lambda n: "0.0000", []),
         ("gpu_mem_mb", lambda n: 900 + 8 * n, [LEAK]),
+        ("gpu_mem", lambda n: f"{900 + 8 * n} MiB", [LEAK]),
         ("max_memory", lambda n: 900 + 8 * n, []),
     ],
 )
@@ -142,6 +143,8 @@ def test_a_leak_has_its_slope_and_the_time_left():
 
 def test_advice_on_running_out_leads_with_a_leak_of_that_memory():
     assert ".item()" in report_of(log(learning, leaking), traceback(OUT_OF_MEMORY)).cause.fix[0]
+    quick = log(learning, lambda n: f"allocated {900 * n:,} MB", steps=18)
+    assert ".item()" in report_of(quick, traceback(OUT_OF_MEMORY)).cause.fix[0] and not report_of(quick).warnings
     of_the_host = log(learning, lambda n: f"rss {4000 + 32 * n}MiB")
     assert "smaller batch size" in report_of(of_the_host, traceback(OUT_OF_MEMORY)).cause.fix[0]
 

@@ -11,6 +11,7 @@ from firstfault_engine.readers.metrics.memory import mebibytes_of, memory_in
 
 WINDOWS = 6  # the first of which is left to the allocator and the optimizer's state
 LEAK_VALUES, LEAK_STEPS, LEAK_EPOCHS = 12, 50, 8
+FEWEST_VALUES = 8  # enough only to account for running out
 GROWN_SHARE = 0.1
 GROWN_MEBIBYTES = 100
 
@@ -19,7 +20,7 @@ _GPU = lazy_pattern(r"gpu|cuda|vram|alloc|reserved")
 
 
 def climbing_memory(writer: WriterMetrics) -> MetricFault | None:
-    """The `leak.*` facts are also the job's, for the advice on running out of memory."""
+    """The `leak.*` facts are also for the advice on running out. A short climb is not `settled`."""
     for series in sorted(writer.of("memory"), key=lambda each: "reserved" in each.name):
         kind = "host" if _HOST.search(series.name) else "gpu" if _GPU.search(series.name) else "either"
         if kind != "gpu" and writer.of("reward"):  # a replay buffer is meant to fill
@@ -32,10 +33,11 @@ def climbing_memory(writer: WriterMetrics) -> MetricFault | None:
             continue
         end = points[-1].line.position
         ticks = [point for point in since(clock.points, points[0]) if point.line.position <= end]
-        if len(points) >= LEAK_VALUES and lasts(ticks, steps=LEAK_STEPS, epochs=LEAK_EPOCHS):
+        if len(points) >= FEWEST_VALUES and len(ticks) > 1:
+            settled = len(points) >= LEAK_VALUES and lasts(ticks, steps=LEAK_STEPS, epochs=LEAK_EPOCHS)
             first, last = points[0].line, points[-1].line
             facts = {"metric": series.name, "leak.in": kind, **_figures(series, points, ticks)}
-            return MetricFault("memory-climbs", last, None, (last, first), facts, is_certain=False)
+            return MetricFault("memory-climbs", last, None, (last, first), facts, settled, is_certain=False)
     return None
 
 

@@ -36,8 +36,11 @@ def judge_metrics(job: JobLog) -> Metrics:
     else:
         notes = ["The loss blew up in a learning-rate range test, as it is meant to."]
     facts = circumstances(writers, min(faults, key=lambda fault: fault.line.position, default=None))
-    silent = _silent_faults(writers, has_failed=bool(found))
-    facts |= {name: value for fault in silent for name, value in fault.facts.items() if name.startswith("leak.")}
+    # A NaN or a falling loss scale also holds the rate and the gradients at 0, and says more.
+    silent = () if found else tuple(_stagnation(writers))
+    if leak := next(filter(None, map(climbing_memory, writers)), None):
+        facts |= {name: value for name, value in leak.facts.items() if name.startswith("leak.")}
+        silent += (leak,) if leak.settled else ()
     return Metrics(tuple(faults), tuple(plots_of(writers, faults)), _last_step(job), tuple(notes), facts, silent)
 
 
@@ -47,12 +50,6 @@ def find_faults(series: list[MetricSeries]) -> list[MetricFault]:
     found = _first_faults(writers)
     certain = (fault for fault in _stagnation(writers) if fault.is_certain and not found)
     return [*_outside_range_tests(found, writers, []), *certain]
-
-
-def _silent_faults(writers: list[WriterMetrics], has_failed: bool) -> tuple[MetricFault, ...]:
-    """A NaN or a falling loss scale also holds the rate and the gradients at 0, and says more."""
-    leak = next(filter(None, map(climbing_memory, writers)), None)
-    return (*([] if has_failed else _stagnation(writers)), *filter(None, [leak]))
 
 
 def _stagnation(writers: list[WriterMetrics]) -> list[MetricFault]:

@@ -7,7 +7,7 @@ MEBIBYTES = {"k": 1 / 1024, "m": 1.0, "g": 1024.0, "t": 1024.0**2}
 
 # Patterns run on the lower-cased line.
 _WORD = lazy_pattern(r"mem|rss|ram\b|alloc")
-_AMOUNT = r"(\d{1,15}(?:\.\d{1,20})?) ?(?:([kmgt])i?b?)?(?![a-z\d]|\.\d)"
+_AMOUNT = r"((?:\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,15})(?:\.\d{1,20})?) ?(?:([kmgt])i?b?)?(?![a-z\d]|\.\d)"
 _FIGURE = lazy_pattern(
     r"(?P<name>[\w/.-]{0,30}(?: (?:allocated|reserved|used|usage))?(?: ?\([kmgt]i?b\))?)['\"]?(?: ?[:=] {0,8}| {1,8})"
     rf"['\"]?{_AMOUNT}(?P<share> ?%)?(?: ?/ ?{_AMOUNT}| ?\( ?(?P<percent>\d{{1,3}}(?:\.\d{{1,9}})?)%\))?"
@@ -32,8 +32,10 @@ def memory_in(lower: str) -> list[tuple[str, float, float | None]]:
             continue
         _, amount, unit, share, total, total_unit, percent = found.groups()
         scale = MEBIBYTES.get(unit or total_unit, 1)
-        value = float(amount) * scale
-        capacity = float(total) * MEBIBYTES.get(total_unit, scale) if total else 100.0 if share else None
+        value = float(amount.replace(",", "")) * scale
+        capacity = (
+            float(total.replace(",", "")) * MEBIBYTES.get(total_unit, scale) if total else 100.0 if share else None
+        )
         if percent and float(percent):
             capacity = value * 100 / float(percent)
         figures.append((f"{name} (%)" if share else f"{name} (mib)" if unit or total_unit else name, value, capacity))

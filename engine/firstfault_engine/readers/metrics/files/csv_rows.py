@@ -9,6 +9,7 @@ from firstfault_engine.decoding import decode
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.readers.metrics.files.records import DamagedError, Format, Record
 from firstfault_engine.readers.metrics.files.text_rows import NAME_COLUMNS, lines_of, named_in_full
+from firstfault_engine.readers.metrics.memory import memory_in
 from firstfault_engine.readers.metrics.names import LOSSES, epoch_column, is_rounded_rate, role_of, step_column
 
 _SPREADSHEET_NAN = ("#num!", "#div/0!", "#name?")  # the last is what becomes of -inf
@@ -74,7 +75,8 @@ def _numbers(cells: dict[str, str]) -> Iterator[tuple[str, float | None]]:
         try:
             yield name, float(digits.replace(",", "."))  # a decimal comma
         except ValueError:
-            continue
+            if role_of(name) == "memory":  # with its unit
+                yield from (figure[:2] for figure in memory_in(f"{name} {cell}"))
 
 
 FORMAT = Format(_matches, _records, is_table=True)
