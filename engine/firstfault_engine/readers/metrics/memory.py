@@ -1,5 +1,7 @@
 """The memory in use, as a line of a log states it."""
 
+from functools import lru_cache
+
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.readers.metrics.names import role_of
 
@@ -16,6 +18,7 @@ _QUALIFIER = lazy_pattern(
     r"(?:\b(?:gpu|cuda|cpu|host|max|maximum|peak|free|total|available|avail|allocated|reserved|used|shared) ){0,3}"
     r"[\w/.-]*$"
 )
+_ONES = str.maketrans("023456789", "1" * 9)
 _UNIT = lazy_pattern(r"(?<![a-z])(?:([kmgt])i?b|(?:giga)?bytes)(?![a-z])")
 
 
@@ -24,7 +27,7 @@ def memory_in(lower: str) -> list[tuple[str, float, float | None]]:
     figures, end = [], 0
     for word in _WORD.finditer(lower, 0, 2000):
         before = lower[max(word.start() - 40, 0) : word.start()]
-        start = word.start() - len(qualifier[0] if (qualifier := _QUALIFIER.search(before)) else "")
+        start = word.start() - _qualifier_length(before.translate(_ONES))
         if word.start() < end or not (found := _FIGURE.match(lower, word.start())):
             continue
         end, name = found.end(), lower[start : found.end("name")]
@@ -40,6 +43,12 @@ def memory_in(lower: str) -> list[tuple[str, float, float | None]]:
             capacity = value * 100 / float(percent)
         figures.append((f"{name} (%)" if share else f"{name} (mib)" if unit or total_unit else name, value, capacity))
     return figures
+
+
+@lru_cache(maxsize=1024)
+def _qualifier_length(before: str) -> int:
+    found = _QUALIFIER.search(before)
+    return len(found[0]) if found else 0
 
 
 def mebibytes_of(name: str) -> float | None:
