@@ -85,9 +85,10 @@ def built_line(module: nn.Module) -> Site | None:
 def variable_of(model: nn.Module) -> str | None:
     """The name that it was first given."""
     for site in reversed(built_sites(model)):
-        for statement in source.enclosing(site)[-1:]:
-            for target in source.targets_of(statement):
-                return ast.unparse(target) if isinstance(target, (ast.Name, ast.Attribute)) else None
+        targets = [target for each in source.enclosing(site) for target in source.targets_of(each)]
+        if targets:
+            is_plain = len(targets) == 1 and isinstance(targets[0], (ast.Name, ast.Attribute))
+            return ast.unparse(targets[0]) if is_plain else None
     return None
 
 

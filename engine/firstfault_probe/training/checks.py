@@ -13,6 +13,7 @@ from firstfault_probe.training.parameters.frozen import Frozen
 from firstfault_probe.training.parameters.gradients import Gradients
 from firstfault_probe.training.parameters.membership import Membership
 from firstfault_probe.training.parameters.rounding import Rounding
+from firstfault_probe.training.parameters.zeros import Zeros
 from firstfault_probe.training.ranks import Ranks
 from firstfault_probe.training.schedule import Schedule
 
@@ -23,6 +24,7 @@ def watch_loop(loop: Loop) -> None:
     membership, gradients, rounding = Membership(loop, history), Gradients(loop, history), Rounding(loop, history)
     ranks = Ranks(loop, history)
     evidence.judges += [membership.judge, gradients.judge, Frozen(loop, history).judge, rounding.judge, ranks.judge]
+    evidence.judges.append(Zeros(loop).judge)
     # The history comes first, and `rounding` asks for a step to be inspected before `evidence` looks.
     observers = [history, rounding, evidence, membership, gradients, ranks]
     observers += [Order(loop, history), Clearing(loop, history), Schedule(loop, history), Modes(loop), Memory(loop)]

@@ -91,7 +91,7 @@ class Clearing(Observer):
         whose = "The gradients" if is_all else f"The gradients of {atlas.names(atlas.owners(kept)) or 'some weights'}"
         summary = f"{whose} are not cleared after a step, so each step applies the earlier ones again."
         # A `zero_grad` that this loop has is in the wrong place, or is called on the wrong thing.
-        is_alone = sum(bool(making.steps) for _, making in self._history.optimizers.items()) == 1
+        is_alone = len(self._history.optimizers) == 1
         misplaced = self._cleared_at if is_alone else None
         called = source.if_it_says(step, "step")
         origin = misplaced or (called and (source.uncalled(called, "zero_grad") or called))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from firstfault_probe.files import is_users
 from firstfault_probe.training import source
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
-from firstfault_probe.training.readings import held_by
+from firstfault_probe.training.readings import held_by, spread
 from firstfault_probe.training.taps import hook, tap
 
+SENTINELS = 16  # frozen parameters that are looked at in each step, to notice an unfreezing
 HALVES = (torch.float16, torch.bfloat16)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 LOADING_WORDS = {"pretrained", "load", "weights", "hub", "checkpoint", "ckpt"}
@@ -33,6 +35,7 @@ class Past:
     born: int = 0  # on the history's clock; 0 is before any optimizer
     born_at: Site | None = None
     frozen_at: Site | None = None
+    frozen_for: int = 0  # the time of the last optimizer that was made while it was frozen
     cast_at: Site | None = None
     is_loaded: bool = False
     is_trained: bool = False
@@ -62,6 +65,7 @@ class History(Observer):
         self.attachments: ById[Attachment] = ById()
         self._pasts: ById[Past] = ById()
         self.now = 0  # a clock that starts with the first optimizer
+        self._frozen: list[weakref.ref[Tensor]] = []
         self._setters: contextlib.ExitStack | None = None
         hooks = nn.modules.module
         loop.on_stop(hooks.register_module_parameter_registration_hook(hook(self._on_parameter)).remove)
@@ -86,9 +90,18 @@ class History(Observer):
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.now += 1
         self.optimizers[optimizer] = Making(source.line_making(optimizer, "optim"), self.now)
+        if self.loop.is_news(("frozen", self.making(optimizer).site)):
+            frozen = [each for each, past in self._pasts.items() if past.frozen_at and not each.requires_grad]
+            for parameter in frozen:
+                self.of(parameter).frozen_for = self.now
+            self._frozen = [weakref.ref(each) for each in spread(frozen, SENTINELS)]
 
     def after_step(self, optimizer: Optimizer) -> None:
         self.making(optimizer).steps += 1
+        thawed = [each for each in self._frozen if getattr(each(), "requires_grad", True)]
+        if thawed:
+            self._frozen = [each for each in self._frozen if not any(each is other for other in thawed)]
+            self.loop.inspect(4)
         for parameter in held_by(optimizer) if self.loop.is_inspecting else ():
             if parameter.grad is not None:
                 self.of(parameter).is_trained = True

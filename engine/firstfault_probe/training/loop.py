@@ -77,7 +77,6 @@ class Loop:
         self._passes_left = PASSES
         self._calls_left = CALLS
         self._backward_depth = 0
-        self._mode_depth = 0
         self._step_depth = 0  # A wrapper's step holds another.
         self._changes: Counter[Hashable] = Counter()
         self._thread = threading.local()
@@ -138,11 +137,11 @@ class Loop:
         self.on_stop(tap(torch.autograd, "backward", self._before_backward, self._after_backward))
         self.on_stop(tap(torch.autograd, "_make_grads", self._on_differentiation))
         self.on_stop(tap(Optimizer, "__init__", after=self._on_optimizer))
-        self.on_stop(tap(nn.Module, "train", self._before_mode, self._after_mode))
+        self.on_stop(tap(nn.Module, "train", self._on_mode, is_recursive=True))
         for owner in (Optimizer, nn.Module):
             self.on_stop(tap(owner, "zero_grad", after=self._on_clear))
-        # TorchScript compiles `no_grad`'s own methods from their source, so its base class is tapped.
-        self.on_stop(tap(torch.no_grad.__mro__[1], "__new__", self._on_no_grad), or_compile=True)
+        # `no_grad` goes through this, and cannot be tapped itself: TorchScript compiles it from its source.
+        self.on_stop(tap(torch.set_grad_enabled, "__init__", self._on_no_grad), or_compile=True)
         self.on_stop(tap(torch.inference_mode, "__enter__", self._on_no_grad), or_compile=True)
         self.on_stop(when_imported("torch._dynamo", functools.partial(taps.safely, self._watch_compiler)))
         atexit.register(self.end)
@@ -267,21 +266,18 @@ class Loop:
     def _on_clear(self, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> None:
         self._emit("gradients_cleared", owner)
 
-    def _before_mode(self, module: nn.Module, mode: bool = True) -> None:
-        self._mode_depth += 1
-        if self._mode_depth == 1 and not self._backward_depth:
-            self._emit("mode_set", module, mode)
-            if module.training != mode:
-                code, line = users_line() or (None, 0)
-                if self.is_news((id(code), line, mode)):  # Hashing code is slow.
-                    self.inspect()
+    def _on_mode(self, module: nn.Module, mode: bool = True) -> None:
+        if self._backward_depth:
+            return
+        self._emit("mode_set", module, mode)
+        if module.training != mode:
+            code, line = users_line() or (None, 0)
+            if self.is_news((id(code), line, mode)):  # Hashing code is slow.
+                self.inspect()
 
-    def _after_mode(self, module: nn.Module, mode: bool = True) -> None:
-        self._mode_depth -= 1
-
-    def _on_no_grad(self, *args: Any, **kwargs: Any) -> None:
+    def _on_no_grad(self, switch: object, mode: bool = False) -> None:
         """An evaluation that forgets `eval()` shows in nothing else."""
-        if self.passes and not (self.is_hooked or self._step_depth or self._backward_depth):
+        if self.passes and not (mode or self.is_hooked or self._step_depth or self._backward_depth):
             frame = sys._getframe(1)
             while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "firstfault_probe.")):
                 frame = frame.f_back

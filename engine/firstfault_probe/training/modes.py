@@ -22,6 +22,8 @@ from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.readings import held_by, leaves_of, nodes_under
 
 STRIKES = 2
+KEEPING_WORDS = {"keep", "keeps", "stay", "stays", "frozen", "freeze", "purpose", "deliberately", "throughout"}
+PATIENCE = 2  # steps in which a doubtful evaluation may show itself to be a part of each
 MAX_SUSPECTS = 256
 DROPOUT, BATCH_NORM = "dropout", "BatchNorm"
 _OWN_DROPOUT = (nn.RNNBase, nn.MultiheadAttention)
@@ -119,16 +121,21 @@ class Modes(Observer):
 
     def before_backward(self, roots: list[Tensor]) -> None:
         passes, self._passes = self._passes, []
-        if passes:
+        if passes or any(call.has_grad for call, _ in self._suspects):
             nodes = nodes_under(root.grad_fn for root in roots)
             leaves = set(map(id, leaves_of(nodes)))
             numbers = {node._sequence_nr() for node in nodes}
+            self._suspects = [each for each in self._suspects if each[0].newest_node not in numbers]
             trained = [each for each in passes if each.has_grad and _has_weight_among(each, leaves)]
             oldest = min(numbers, default=0)
             # A call that ended before this graph began has no part in it.
             trained = [each for each in trained if each.newest_node >= oldest] or trained[-1:]
             self._trained += trained
-            self._close([each for each in passes if not any(each is other for other in trained)], trained)
+            others = [each for each in passes if each.newest_node < oldest]
+            self._close([each for each in others if not any(each is other for other in trained)], trained)
+
+    def differentiated(self) -> None:
+        self._passes = [each for each in self._passes if not each.has_grad]
 
     def job_ended(self) -> None:
         if self.loop.passes:
@@ -163,15 +170,18 @@ class Modes(Observer):
                 life.was_evaluated = max(purpose, life.was_evaluated or Purpose.OTHER)
             elif purpose and each.active and self._is_forgotten(each, model, others, purpose):
                 del self._suspects[MAX_SUSPECTS:]
-                self._suspects.append((each, self.loop.steps if purpose is Purpose.MEASURES else -1))
-                if purpose is Purpose.MEASURES and self.loop.is_news(each.stack[-1]):
-                    self.loop.inspect()
+                is_doubtful = purpose is Purpose.MEASURES or each.has_grad
+                self._suspects.append((each, self.loop.steps if is_doubtful else -1))
+                if is_doubtful and self.loop.is_news(each.stack[-1]):
+                    self.loop.inspect(PATIENCE + 1)
 
     def _is_forgotten(self, call: _Pass, model: nn.Module, others: list[_Pass], purpose: Purpose) -> bool:
         """Whether nothing says that this evaluation is meant to run in training mode."""
         if purpose is Purpose.MEASURES and (call.has_grad or DROPOUT not in call.active):
             return False
-        if not self._life(model).trained_at or call.resting or call.stack[-1] in self._life(model).trained_at:
+        if not self._life(model).trained_at or call.resting:
+            return False
+        if call.has_grad and call.stack[-1] in self._life(model).trained_at:
             return False
         given = call.input and call.input()
         inputs = [each.input() for each in others if each.input and each.stack == call.stack]
@@ -182,7 +192,7 @@ class Modes(Observer):
         return not is_asked_for
 
     def _settle(self, is_over: bool) -> None:
-        """Tell of the suspects, but for those that only measure, and do so in every step."""
+        """Tell of the suspects, but for the doubtful ones that come in every step."""
         suspects, self._suspects = self._suspects, []
         steps: dict[Site, set[int]] = {}
         for call, step in suspects:
@@ -191,7 +201,7 @@ class Modes(Observer):
             site = call.stack[-1]
             if step >= 0 and (len(steps[site]) > 1 or site in self._measured_in):
                 self._measured_in[site] = step
-            elif step >= 0 and self.loop.steps <= step and not is_over:
+            elif step >= 0 and self.loop.steps < step + PATIENCE and not is_over:
                 self._suspects.append((call, step))
             else:
                 kinds = " and ".join(sorted(call.active, reverse=True))
@@ -219,6 +229,7 @@ class Modes(Observer):
             is_resumed = life.was_evaluated is not None and bool(life.trained_in_mode & set(call.stack[-1:]))
             is_mistake = is_resumed or (life.was_evaluated or Purpose.OTHER) > Purpose.OTHER
             is_mistake = is_mistake and (is_resumed or not _is_beside(switch.site, call.stack, life.was_evaluated))
+            is_mistake = is_mistake and not source.words_in(source.comments_at(switch.site)) & KEEPING_WORDS
             effects = {DROPOUT: "dropout is off", BATCH_NORM: "BatchNorm no longer follows the data"}
             effect = " and ".join(text for kind, text in effects.items() if kind in call.resting)
             summary = f"Training goes on in eval mode after an evaluation, so {effect}."

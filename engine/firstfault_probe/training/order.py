@@ -171,7 +171,9 @@ class Order(Observer):
     def _tell(self, check: str, summary: str, done: _Round, is_certain: bool = False) -> None:
         stack, clearing = done.dropped[-1]
         origin, at = source.if_it_says(clearing, "zero_grad"), users_line()
-        facts = {"backward": stack[-1] if stack else None, "optimizer_step": at}
+        if at and stack and at[0] is stack[-1][0] and source.loops_around([at]) < source.loops_around(stack[-1:]):
+            origin = at  # The step stands after the loop over batches.
+        facts = {"backward": stack[-1] if stack else None, "optimizer_step": at, "zero_grad": clearing}
         self.findings.tell(check, summary, origin=origin, at=at, step=self.loop.step, is_certain=is_certain, **facts)
 
     def _check_updates(self, ledger: _Ledger) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer, lr_scheduler
 
@@ -15,7 +16,9 @@ from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.readings import rate_of
 from firstfault_probe.training.taps import tap
 
+ZERO = "learning-rate-always-zero"
 FEWEST_STEPS = 10
+LONGEST_EPOCH = 5000  # steps at 0 that are taken for the first epoch of a warm-up
 # A schedule has ended early once the rate has been below this share of its peak for this share of the run.
 ENDINGS = ((1e-9, 1 / 4), (0.9e-4, 1 / 2), (0.9e-3, 3 / 4))
 COSINE_SPANS = 3  # times T_max, after which a cosine has climbed back and fallen again
@@ -29,6 +32,14 @@ BY_EPOCH = (
 )
 
 
+class _Zero(NamedTuple):
+    """Why a rate has been 0 from the start."""
+
+    origin: Site | None
+    patience: int = FEWEST_STEPS
+    reason: str = ""
+
+
 @dataclass
 class _Course:
     """Of an optimizer's learning rate, under its latest scheduler."""
@@ -40,6 +51,7 @@ class _Course:
     steps: int = 0
     peak: float = 0.0
     low: list[int] = field(default_factory=lambda: [0] * len(ENDINGS))  # steps in a row below each ending
+    zero: _Zero | None = None
     told: tuple[str, Site | None] | None = None
 
 
@@ -49,6 +61,7 @@ class Schedule(Observer):
         self._history = history
         self._courses: ById[_Course] = ById()
         self._schedulers: ById[bool] = ById()
+        self._at_zero: list[_Course] = []  # They outlive their optimizers.
         self._last_learning = -FEWEST_STEPS  # the last step of any optimizer with a rate
         # Unlike a tap on `step`, this leaves torch's warnings pointing at the user's line.
         loop.on_stop(tap(lr_scheduler._enable_get_lr_call, "__init__", self._on_scheduler))
@@ -86,7 +99,7 @@ class Schedule(Observer):
         if rate > ENDINGS[-1][0] * course.peak:
             if course.low[-1]:
                 course.low = [0] * len(ENDINGS)
-            if course.told and course.told[0] == "learning-rate-always-zero":
+            if course.told and course.told[0] == ZERO:
                 self.findings.withdraw(*course.told, "The learning rate has risen after all.")
                 course.told = None
         elif not course.told:
@@ -97,13 +110,15 @@ class Schedule(Observer):
 
     def _judge(self, optimizer: Optimizer, course: _Course, rate: float) -> None:
         # A rate of 0 is also a way to rest one of several optimizers.
-        is_resting = self.loop.steps - self._last_learning < FEWEST_STEPS and course.kind is None
+        is_resting = self.loop.steps - self._last_learning < FEWEST_STEPS
         if not course.peak:
-            # A warm-up that is stepped once an epoch starts with an epoch at 0.
-            is_waiting = course.kind is not None and not course.advances and _is_stepped_somewhere()
-            if course.steps >= FEWEST_STEPS and not (is_resting or is_waiting) and _has_no_own_rate(optimizer):
-                self._tell_zero(optimizer, course)
+            if course.steps == FEWEST_STEPS:
+                course.zero = _cause_of_zero(optimizer, course, self._history.making(optimizer).site)
+                self._at_zero = [*self._at_zero[-7:], course]
+            if course.zero and course.steps >= course.zero.patience and not is_resting:
+                self._tell_zero(course)
             return
+        is_resting = is_resting and course.kind is None
         # Without a scheduler of torch's, a low rate may be the answer to a plateau.
         for count, (_, share) in list(zip(course.low, ENDINGS))[: None if course.advances else 1]:
             if count >= max(FEWEST_STEPS, share * course.steps) and not is_resting:
@@ -119,14 +134,16 @@ class Schedule(Observer):
         is_each_step = course.advances >= course.steps - 1 > 0
         return is_each_step and "step" in source.text_at(course.stepped[-1]) and source.loops_around(course.stepped) > 1
 
-    def _tell_zero(self, optimizer: Optimizer, course: _Course) -> None:
-        is_planned = any(group.get("initial_lr") for group in optimizer.param_groups)
-        origin = course.made if is_planned else self._history.making(optimizer).site
-        origin = origin or (None if is_planned else source.running_line_with("learning_rate"))
+    def job_ended(self) -> None:
+        for course in self._at_zero:
+            if not (course.peak or course.told) and self.loop.steps - self._last_learning >= FEWEST_STEPS:
+                self._tell_zero(course)
+
+    def _tell_zero(self, course: _Course) -> None:
+        assert course.zero is not None
         summary = f"The learning rate has been 0 in all {course.steps:,} steps so far, so no weight changes."
-        if is_planned and not course.advances:
-            summary += " The scheduler is never stepped, so its warm-up never starts."
-        self._tell("learning-rate-always-zero", summary, course, origin, is_certain=True, scheduler=course.made)
+        summary += course.zero.reason
+        self._tell(ZERO, summary, course, course.zero.origin, is_certain=True, scheduler=course.made)
 
     def _tell_ended(self, course: _Course, summary: str) -> None:
         stepped = source.if_it_says(course.stepped[-1], "step") if course.stepped else None
@@ -142,8 +159,23 @@ class Schedule(Observer):
         self.findings.tell(check, summary, origin=origin, at=at, step=self.loop.step, **facts)
 
 
-def _has_no_own_rate(optimizer: Optimizer) -> bool:
-    return not optimizer.defaults.get("relative_step")
+def _cause_of_zero(optimizer: Optimizer, course: _Course, made: Site | None) -> _Zero | None:
+    if optimizer.defaults.get("relative_step"):  # Adafactor chooses a rate of its own.
+        return None
+    if not any(group.get("initial_lr") for group in optimizer.param_groups):
+        if by_hand := source.running_line_with("['lr'] =", "['lr'] *="):
+            return _Zero(by_hand, LONGEST_EPOCH)
+        if optimizer.defaults.get("lr") or _says_rate_is_set():
+            return _Zero(None, LONGEST_EPOCH)
+        return _Zero(made or source.running_line_with("learning_rate"))
+    if not (course.advances or _is_stepped_somewhere()):
+        return _Zero(course.made, reason=" The scheduler is never stepped, so its warm-up never starts.")
+    return _Zero(course.made, FEWEST_STEPS if course.advances > 1 else LONGEST_EPOCH)
+
+
+def _says_rate_is_set() -> bool:
+    """Whether the user's code sets rates by hand, as a warm-up of its own does."""
+    return any("['lr'] =" in ast.unparse(source.tree_of(path)) for path in source.users_files())
 
 
 def _is_stepped_somewhere() -> bool:

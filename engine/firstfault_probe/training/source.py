@@ -67,7 +67,7 @@ def head_of(statement: ast.AST) -> str:
 
 def text_at(site: Site | None) -> str:
     around = enclosing(site) if site else []
-    return head_of(around[-1]) if around else ""
+    return "; ".join(head_of(each) for each in around if each is around[-1] or not hasattr(each, "body"))
 
 
 def if_it_says(site: Site | None, word: str) -> Site | None:
@@ -76,7 +76,7 @@ def if_it_says(site: Site | None, word: str) -> Site | None:
 
 
 def line_making(made: object, word: str) -> Site | None:
-    """The user's running line that makes this object, unless a trainer makes it: it names the class, or has the word."""
+    """The running line that makes this object, and is no trainer's call: it names the class, or has the word."""
     own = set(methods_of(type(made)))
     site = next((each for each in reversed(running_sites()) if each[0] not in own), None)
     text = text_at(site).lower()

@@ -29,15 +29,23 @@ def _call(listener: Listener, /, *args: Any, **kwargs: Any) -> None:
 safely = _call
 
 
-def tap(owner: Any, name: str, before: Listener | None = None, after: Listener | None = None) -> Undo:
-    """Call the listeners with the arguments of each call of `owner.name`. `after` also runs if the call raises."""
+def tap(
+    owner: Any, name: str, before: Listener | None = None, after: Listener | None = None, *, is_recursive: bool = False
+) -> Undo:
+    """Call the listeners with the arguments of each call of `owner.name`. `after` also runs if the call raises.
+
+    Of a function that `is_recursive`, only the outermost call is told, and the others cost next to nothing.
+    """
     original = getattr(owner, name)
     own = vars(owner).get(name)
+    is_inside = False
 
     @functools.wraps(original)
     def tapped(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        nonlocal is_inside
+        if is_inside or is_compiling():
             return original(*args, **kwargs)
+        is_inside = is_recursive
         if before is not None:
             safely(before, *args, **kwargs)
         try:
@@ -46,16 +54,15 @@ def tap(owner: Any, name: str, before: Listener | None = None, after: Listener |
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # drops this frame
             raise
         finally:
+            is_inside = False
             if after is not None:
                 safely(after, *args, **kwargs)
 
-    installed = staticmethod(tapped) if isinstance(own, staticmethod) else tapped
-
     def undo() -> None:
-        if vars(owner).get(name) is installed:
+        if vars(owner).get(name) is tapped:
             delattr(owner, name) if own is None else setattr(owner, name, own)
 
-    setattr(owner, name, installed)
+    setattr(owner, name, tapped)
     return undo
 
 

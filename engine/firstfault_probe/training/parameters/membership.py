@@ -25,6 +25,8 @@ FIXED_WORDS = {
     *("backbone", "base", "body", "trunk", "features", "extractor", "pretrained", "frozen", "freeze", "fixed"),
     *("teacher", "target", "ema", "momentum", "reference", "ref", "prior", "random", "reservoir", "perceptual", "vgg"),
 }
+# And what they call a part that is trained on top of such a one.
+PARTIAL_WORDS = {"probe", "readout", "prompt", "prefix", "adapter", "adapters", "lora"}
 MAX_NESTING = 2
 _REGISTRIES = ("_parameters", "_modules")
 
@@ -128,8 +130,9 @@ class Membership(Observer):
                     continue
                 weights = [left.pop(id(each)) for each in value.parameters() if id(each) in left]
                 # A model that was made elsewhere is put in a list to hide it.
-                is_hidden = not any(code in own for code, _ in built_sites(value))
-                if weights and not is_hidden:
+                is_own = any(code in own for code, _ in built_sites(value))
+                is_meant_to_learn = value.training and not source.words_in(name) & FIXED_WORDS
+                if weights and (is_own or (is_meant_to_learn and self._history.is_fresh(weights[0], value))):
                     origin = _assignment(holder, name) or built_line(value)
                     self._tell_unregistered(step, holder, name, container, origin, weights, "Module")
         return list(left.values())
@@ -150,7 +153,7 @@ class Membership(Observer):
         models = {id(atlas.root(each)) for each in atlas.owners(step.held) if id(each) in step.calls}
         is_idle = not step.has_gradient
         groups: dict[tuple[Site | None, str], list[Tensor]] = {}
-        left = []
+        left, thawed = [], []
         for stray in strays:
             lineage, past = atlas.lineage(atlas.owners([stray])[0]), self._history.of(stray)
             attached = (self._history.attachments.get(each) for each in lineage)
@@ -160,8 +163,16 @@ class Membership(Observer):
                 groups.setdefault((late[-1].site, "replaced" if late[-1].has_replaced else "added"), []).append(stray)
             elif is_of_model and past.born > step.making.time and not past.is_loaded:
                 groups.setdefault((past.born_at, "made"), []).append(stray)
+            elif is_of_model and past.frozen_for >= step.making.time > 0:
+                thawed.append(stray)
             else:
                 left.append(stray)
+        if thawed:
+            names = atlas.names(atlas.owners(thawed))
+            summary = f"{names} has been unfrozen but is not in the optimizer, which was built while it was frozen."
+            self._tell(
+                "unfrozen-but-not-in-optimizer", summary, step.making.site, thawed, layers=names, is_certain=False
+            )
         for (origin, how), weights in groups.items():
             names = atlas.names(atlas.owners(weights))
             summary = (
@@ -190,6 +201,15 @@ class Membership(Observer):
         if not trained:  # An input is optimized, or the calls were not seen.
             return
         models = {id(atlas.root(each)) for each in atlas.owners(each for each, _ in trained)}
+        said = [atlas.words(each) for each in atlas.owners(each for each, _ in trained)]
+        comments = source.words_in(source.comments_at(step.making.site)) if step.making.site else set()
+        if any(words & PARTIAL_WORDS for words in said) or comments & (FIXED_WORDS | PARTIAL_WORDS):
+            return
+        # Whoever lists several parts, and most of the weights, means to list them all.
+        groups = step.optimizer.param_groups
+        is_list = len(groups) > 1 or source.text_at(step.making.site).count(".parameters()") > 1
+        is_most = sum(map(Tensor.numel, step.held)) > sum(map(Tensor.numel, strays))
+        is_for_all = (is_list and is_most) or not all(group["params"] for group in groups)
         last = max(call.order for _, call in trained)
         originals = [(built_sites(atlas.owner(each)), each.shape) for each, _ in trained]
         forgotten = []
@@ -204,10 +224,11 @@ class Membership(Observer):
                 is_apart = id(atlas.root(owner)) not in models
                 if is_apart and (built_sites(owner), stray.shape) in originals:  # a copy, such as a target network
                     continue
-                forgotten += [stray] if is_apart or call.order > last else []
+                forgotten += [stray] if is_apart or is_for_all or call.order > last else []
         # Of a model that is tuned in part, such as by its biases or its adapters, much more is left out.
         within = [each for each in strays if id(atlas.root(atlas.owners([each])[0])) in models]
-        if forgotten and set(map(id, within)) <= set(map(id, forgotten)):
+        is_split = bool(set(map(id, atlas.owners(within))) & set(map(id, atlas.owners(step.held))))
+        if forgotten and not is_split and set(map(id, within)) <= set(map(id, forgotten)):
             names = atlas.names(atlas.owners(forgotten))
             summary = f"{names} gets gradients but is not in the optimizer, so it keeps its random first weights."
             facts = {"layers": names, "built": built_line(atlas.owners(forgotten)[0]), "is_certain": False}
