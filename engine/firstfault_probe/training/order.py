@@ -182,7 +182,9 @@ class Order(Observer):
 
     def job_ended(self) -> None:
         for ledger in self._ledgers:
-            if ledger.passes >= ALONE:
+            if ledger.passes >= ALONE and not ledger.steps:
+                if ledger.parameters():
+                    self._check_updates(ledger)
                 self._tell_no_step(ledger, is_over=True)
 
     def _tell_no_step(self, ledger: _Ledger, is_over: bool = False) -> None:
@@ -196,8 +198,10 @@ class Order(Observer):
             return
         if any(self._history.of(each).is_trained for each in ledger.parameters()):
             return
-        # A step may be waiting for the end of an epoch, or for a loss scale that fits.
-        if not is_over and ledger.passes < LONGEST_ACCUMULATION and any(map(_may_step, ledger.last_pass)):
+        # A step may be waiting for the end of an epoch. A loss scaler may skip it, and the compiler may hide it.
+        is_due = is_over or ledger.passes >= LONGEST_ACCUMULATION
+        is_hidden = self.loop.is_compiled or "scale" in source.text_at(ledger.last_pass[-1])
+        if (is_hidden or not is_due) and any(map(_may_step, ledger.last_pass)):
             return
         at = ledger.last_pass[-1]
         backward = source.if_it_says(at, "backward")

@@ -50,7 +50,10 @@ def _values_of(tensor: Tensor | None) -> Tensor | None:
     if tensor is None:
         return None
     tensor = vars(tensor).get("_local_tensor", tensor)
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOATS and is_dense(tensor)
+    # On XLA each new reading would compile a program.
+    is_plain = (
+        type(tensor) in (Tensor, nn.Parameter) and not tensor.is_xla and tensor.dtype in FLOATS and is_dense(tensor)
+    )
     if is_plain and tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + tensor.numel()) * tensor.itemsize:
         return tensor.detach()
     return None

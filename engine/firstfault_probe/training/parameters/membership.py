@@ -40,6 +40,7 @@ class Membership(Observer):
         self._told: ById[tuple[str, Site | None]] = ById()
         self._is_managed: ById[bool] = ById()  # something other than an optimizer changes it
         self._model_began = 0
+        self._known: ById[bool] = ById()
         self._newborn: ById[tuple[Site, str]] = ById()
         self._rebuilt: Counter[tuple[Site, str]] = Counter()
 
@@ -47,8 +48,10 @@ class Membership(Observer):
         """Note the parameters that have been made within the model's call."""
         for parameter in module._parameters.values():
             is_new = parameter is not None and self._history.of(parameter).born > self._model_began > 0
-            if is_new and (site := built_line(module)):
+            # An old module may be given new parameters, as sharding does.
+            if is_new and module not in self._known and (site := _line_in_forward(module)):
                 self._newborn[parameter] = site, type(module).__name__
+        self._known[module] = True
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model_began = self._history.now
@@ -61,7 +64,7 @@ class Membership(Observer):
         for key in {found for leaf in leaves if (found := self._newborn.get(leaf))}:
             self._rebuilt[key] += 1
             if self._rebuilt[key] == STRIKES and self.loop.steps:
-                summary = f"A new {key[1]} with random weights is built in each forward pass, so it never learns."
+                summary = f"A new {key[1]} is built in each forward pass, so its weights never learn."
                 self._tell("layer-built-in-forward", summary, key[0], [], layer=key[1])
         self._newborn = ById()
 
@@ -233,6 +236,12 @@ class Membership(Observer):
             summary = f"{names} gets gradients but is not in the optimizer, so it keeps its random first weights."
             facts = {"layers": names, "built": built_line(atlas.owners(forgotten)[0]), "is_certain": False}
             self._tell("parameters-not-in-optimizer", summary, step.making.site, forgotten, **facts)
+
+
+def _line_in_forward(module: nn.Module) -> Site | None:
+    """The line outside any constructor that built the module, unless that also sets weights, as of a filter."""
+    site = next((each for each in reversed(built_sites(module)) if each[0].co_name != "__init__"), None)
+    return site if site and "weight" not in site[0].co_names else None
 
 
 def _loose_members(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
