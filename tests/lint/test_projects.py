@@ -117,6 +117,10 @@ KIT = {
 ZOO = {f"kit/zoo/net{number}.py": OTHER for number in range(100)}
 HELPER = "def attend(q, k, v):\n    return (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v\n"
 USES_HELPER = "from helpers import attend\n" + MODEL[: MODEL.rindex("return")] + "return attend(q, k, v)\n"
+IN_REGISTRY = MODEL.replace("class ", "@MODELS.register()\nclass ")
+DETECTRON = "from detectron2.engine import DefaultTrainer\nclass Own(DefaultTrainer): ...\nOwn(None).train()"
+AMP = "SOLVER:\n  AMP:\n    ENABLED: {}\n"
+MMENGINE = "from mmengine.runner import Runner\nRunner.from_cfg(None).train()"
 KEEPS_FP32 = """
     class Outer(nn.Module):
         def __init__(self):
@@ -141,6 +145,10 @@ OUT_OF_VIEW = {
         {"model.py": REGISTERED},
         "warning",
     ),
+    "detectron2 with AMP": (DETECTRON, {"model.py": IN_REGISTRY, "a.yaml": AMP.format(True)}, "warning"),
+    "detectron2 without": (DETECTRON, {"model.py": IN_REGISTRY, "a.yaml": AMP.format(False)}, "hint"),
+    "mmengine with AMP": (MMENGINE, {"model.py": IN_REGISTRY, "a.py": "o = dict(type='AmpOptimWrapper')"}, "warning"),
+    "mmengine without": (MMENGINE, {"model.py": IN_REGISTRY}, "hint"),
     "a helper in another file": (PICKLED + RUN, {"model.py": USES_HELPER, "helpers.py": HELPER}, "warning"),
     "a helper that no model calls": (PICKLED + RUN, {"model.py": OTHER, "helpers.py": HELPER}, "hint"),
     "an installed model": ("import clip, model\nnet, _ = clip.load('RN50')" + RUN, {}, "hint"),

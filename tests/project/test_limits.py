@@ -57,6 +57,8 @@ ROWS = [
     ["analysis.flow.index:MAX_FILES"],
     ["analysis.flow.core.state:MAX_STEPS", "analysis.flow.core.state:MAX_SECONDS"],
     ["analysis.flow.budget:MAX_CALL_DEPTH"],
+    ["analysis.flow.candidates:MAX_MODEL_FILES"],
+    ["analysis.flow.stubs.reflection:MAX_TARGETS"],
     ["fixes.fixing:MAX_ROUNDS"],
 ]
 

@@ -12,7 +12,7 @@ MAX_CONFIGURATION_BYTES = 256_000  # larger files of these kinds hold data
 DATA_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 
-_MENTIONS_PRECISION = re.compile(r"fp16|bf16|float16|half|precision|deepspeed")
+_MENTIONS_PRECISION = re.compile(r"fp16|bf16|float16|half|precision|deepspeed|\bamp:")
 
 
 class Setting(NamedTuple):

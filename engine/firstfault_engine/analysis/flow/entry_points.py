@@ -24,7 +24,7 @@ _MAX_CALLER_DEPTH = 3
 _MARKS = (
     "float16", ".half", "HalfTensor", "autocast", '"fp16"', "'fp16'", '"bf16', "fp16=", "bf16=", "_fp16(", "DTYPE",
     "precision=", ".backward(", "deepspeed.init", "Accelerator(", "Trainer(", "Fabric(", "LightningCLI(",
-    "_argparse_args(", "amp.initialize", "wrap_fp16_model(", "DataParallel(", "DDP(", "FSDP(",
+    "_argparse_args(", "amp.initialize", "wrap_fp16_model(", "DataParallel(", "DDP(", "FSDP(", "Runner.from_cfg(",
 )  # fmt: skip
 # Comments, examples, imports, comparisons, and an autocast that is switched off.
 _INERT_LINE = re.compile(

@@ -131,8 +131,8 @@ def _as_table(state: State, value: Value) -> DictValue:
     tables = [table for table in given if type(table) is DictValue]
     if len(tables) == 1:
         return tables[0]
-    keys = dict.fromkeys(key for table in tables for key in table.entries)
-    entries = {key: join_all(table.entries[key] for table in tables if key in table.entries) for key in keys}
+    every = dict.fromkeys(key for table in tables for key in table.entries)
+    entries = {key: join_all(table.entries[key] for table in tables if key in table.entries) for key in every}
     return DictValue(entries, len(tables) == len(options(value)) and all(table.exact for table in tables))
 
 

@@ -47,6 +47,7 @@ from firstfault_engine.analysis.flow.stubs import (
     optimizers,
     python,
     reflection,
+    runners,
     unseen,
 )
 from firstfault_engine.analysis.flow.stubs.autocast import is_autocast, make_autocast, set_default, set_enabled
@@ -122,6 +123,7 @@ def call_function(state: State, name: str, call: Call) -> Value:
         framework = state.new_instance(call.node, name, False)
         frameworks.set_up(state, framework, call)
         return framework
+    runners.note_runner(state, name, call)
     if _WRAPPER.search(last) and call.args:
         return call.args[0]
     may_be_own = unseen.may_build_own_class(state, name)
@@ -239,6 +241,7 @@ def _call_on_instance(state: State, instance: Instance, name: str, call: Call) -
             frameworks.set_up(state, instance, call)
         return frameworks.call_method(state, instance, name, call)
     if name == "__init__":
+        runners.note_runner(state, instance.library, call)
         if instance.library.startswith("torch.nn."):
             set_up_layer(state, instance, call)
         elif deepspeed.is_pipeline(instance.library):

@@ -24,7 +24,8 @@ OUT_OF_VIEW = "<out of view>"  # set on a library's model that may be one which 
 
 _MODEL = re.compile(
     r"(?i)(?:^|_)(?:model|module|u?net|network|backbone|neck|head|encoder|decoder|transformer|generator|discriminator"
-    r"|student|teacher|policy|detector|diffusion|block|attention|criterion)s?(?:_?\d|_ema|_[a-z]|_without_ddp)?$"
+    r"|student|teacher|policy|actor|critic|detector|classifier|predictor|diffusion|denoiser|vae|dit|l?lm|block"
+    r"|attention|criterion)s?(?:_?\d|_ema|_[a-z]|_without_ddp)?$|(?-i:^(?:net)?[GD](?:_\w+)?$)"
 )
 _RUNS = re.compile(r"^_?(?:forward|generate|predict|infer|encode|decode|sample|extract|detect|__call__)|_step$|loss")
 _COMPUTES = re.compile(r"backward\(|no_grad|inference_mode|set_grad_enabled")
