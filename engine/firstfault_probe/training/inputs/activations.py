@@ -9,7 +9,7 @@ from firstfault_probe.training.inputs.graph import Graph, Node, kind_of, maker, 
 from firstfault_probe.training.inputs.timeline import Timeline, built_site
 
 _NO_REDUCTION = 0
-_LINEAR = ("Addmm", "Mm", "Convolution")
+_LINEAR = ("Addmm", "Mm", "Convolution", "Relu")
 _CALLS = {
     "Softmax": source.calls("softmax", "Softmax"),
     "Sigmoid": source.calls("sigmoid", "Sigmoid", "expit"),
@@ -54,7 +54,7 @@ class Activations:
 
     def _expect_log_probabilities(self, node: Node, given: Node, loss: str, test: source.Test) -> None:
         is_softmax = kind_of(given) == "Softmax"
-        if is_softmax or kind_of(given) in _LINEAR:
+        if is_softmax or (kind_of(given) in _LINEAR and not _takes_logarithms(given)):
             what = "probabilities" if is_softmax else "logits"
             self.findings.tell(
                 "loss-needs-log-probabilities",
@@ -110,3 +110,8 @@ class Activations:
         if layer is not None:  # One that is made and called in one expression was never registered.
             return built_site(layer) or self.timeline.line_of(self.graph, node, _CALLS[kind_of(node)])
         return self.timeline.line_of(self.graph, node, test or _CALLS[kind_of(node)])
+
+
+def _takes_logarithms(node: Node) -> bool:
+    """Whether it may be an average of log-probabilities."""
+    return any(kind_of(each) in ("LogSoftmax", "Log") for each in (*operands(node), maker(node)))

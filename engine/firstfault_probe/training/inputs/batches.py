@@ -13,11 +13,12 @@ from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import is_of
 from firstfault_probe.training.inputs import seeds, source
 from firstfault_probe.training.inputs.loaders import Loaders
-from firstfault_probe.training.inputs.reads import Reads, fingerprint, plain_tensors, samples_of
+from firstfault_probe.training.inputs.reads import Reads, fingerprint, joined, plain_tensors, samples_of
 from firstfault_probe.training.loop import Loop, Observer
 
 TOPIC = "batches"
 FIRST_BATCHES = 3
+MAX_CALLS = 4  # of models in one pass. A GAN's noise may be the same on all ranks, and its images not.
 MAX_BATCHES = 128  # that are followed where the source resets a seed in the loop
 
 
@@ -34,8 +35,9 @@ class Batches(Observer):
         self._loader_site: Site | None = None
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._left and not self._samples and torch.is_grad_enabled():
-            self._samples = samples_of([each for each in plain_tensors([args, kwargs]) if each.grad_fn is None])
+        if self._left and len(self._samples) < MAX_CALLS and torch.is_grad_enabled():
+            if given := [each for each in plain_tensors([args, kwargs]) if each.grad_fn is None]:
+                self._samples.append(joined(samples_of(given)))
             self._group = self._group or _data_parallel_ranks(model)
 
     def optimizer_made(self, optimizer: Any) -> None:

@@ -30,9 +30,9 @@ def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, gra
     if any(len(operands(node)) == 2 and all(_spread(node, each) for each in operands(node)) for node in differences):
         return
     for node in graph.of_kind(*_LOSSES) + differences:
-        if len(operands(node)) != 1:
-            continue
         is_library = kind_of(node) != "Sub"
+        if len(operands(node)) != 1 and not is_library:
+            continue
         error = node if is_library else _magnitude(graph, node)
         if error is None or not _is_averaged(graph, error):
             continue

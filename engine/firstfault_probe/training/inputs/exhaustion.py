@@ -17,7 +17,16 @@ from firstfault_probe.training.inputs import seeds, source
 from firstfault_probe.training.inputs.source import Statement
 from firstfault_probe.training.loop import Observer
 
-_ONE_SHOT = (GeneratorType, zip, map, filter, enumerate, type(iter([])), type(iter(())), _BaseDataLoaderIter)
+_ONE_SHOT: tuple[type, ...] = (
+    GeneratorType,
+    zip,
+    map,
+    filter,
+    enumerate,
+    type(iter([])),
+    type(iter(())),
+    _BaseDataLoaderIter,
+)
 
 
 class Exhaustion(Observer):

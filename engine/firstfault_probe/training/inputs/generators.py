@@ -27,6 +27,7 @@ TOPIC = "generators"
 MAX_DEPTH = 5  # from the data set, through wrappers and transforms
 MAX_MEMBERS = 32  # of one object or container
 MAX_OBJECTS = 500
+MAX_CHANNEL_BYTES = 512 * 1024  # Workers start anew in each epoch, and must leave room for the record of a crash.
 
 _RESEEDS = frozenset({"seed", "manual_seed", "set_state", "setstate", "advance", "jumped"})
 
@@ -49,7 +50,7 @@ class WorkerGenerators:
     """In a worker, the first batch shows which generators move. Their first states go to the board as digests."""
 
     def __init__(self, loop: Loop) -> None:
-        self._board = loop.board
+        self._board, self._channel = loop.board, loop.findings.channel
         self._first: list[tuple[Held, int | None]] | None = None
         self._done_in: int | None = None  # a process id, since a fork copies this
         loop.on_stop(tap(_MapDatasetFetcher, "fetch", self._before, self._after))
@@ -57,6 +58,8 @@ class WorkerGenerators:
     def _before(self, fetcher: Any, *args: Any) -> None:
         if get_worker_info() is not None and self._done_in != os.getpid():
             self._done_in = os.getpid()
+            if (self._channel.size or 0) > MAX_CHANNEL_BYTES:
+                return
             held = [*held_by(fetcher.dataset), *held_by(fetcher.collate_fn), *_global_generators()]
             self._first = [(each, state_of(each.generator)) for each in held]
 

@@ -56,8 +56,17 @@ def path_to_maker(node: Node) -> list[Node]:
     """From the first operand back to the operation that computed its values, which is last. None for a constant."""
     path = [node.next_functions[0][0]]
     while _MOVES.fullmatch(kind_of(path[-1])):
-        path.append(operands(path[-1])[0])
+        parts = operands(path[-1])
+        if len(parts) > 1 and len({kind_of(_before_moves(each)) for each in parts}) > 1:
+            break  # Things of several kinds were joined, and any of them may have been taken out again.
+        path.append(parts[0])
     return path
+
+
+def _before_moves(node: Node) -> Node:
+    while _MOVES.fullmatch(kind_of(node)):
+        node = operands(node)[0]
+    return node
 
 
 def maker(node: Node) -> Node:

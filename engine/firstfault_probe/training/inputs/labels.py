@@ -23,7 +23,10 @@ MAX_LOOKUPS = 8
 MAX_LOSSES = 4
 MASKED = -1e3  # added to an attention score
 SHIFTS = (0, 1, 2)
+MAX_STEPS_TO_SHIFT = 4
 
+_ALIGNED = ("Add", "Mul", "NativeDropout", "ToCopy", "Transpose", "Permute", "View", "Relu")
+_SHIFTING = ("Cat", "Roll", "ConstantPadNd", "CopySlices", "Slice")
 _LOSS_CALLS = source.calls("cross_entropy", "nll_loss")
 
 
@@ -51,17 +54,19 @@ class Labels:
         self._sequence_layers: list[bool] = []  # whether each is causal
 
     def module_called(self, module: nn.Module, args: tuple[object, ...]) -> None:
-        if isinstance(module, nn.Embedding) and len(self._lookups) < MAX_LOOKUPS:
-            for ids in plain_tensors(args[:1]):
+        takes_series = self.findings.is_deep and isinstance(module, (nn.Linear, nn.RNNBase))
+        for ids in plain_tensors(args[:1]) if len(self._lookups) < MAX_LOOKUPS else ():
+            if isinstance(module, nn.Embedding) or (takes_series and ids.dim() == 3 and not ids.requires_grad):
                 call = sum(each.layer() is module for each in self._lookups)
                 self._lookups.append(Lookup(weakref.ref(module), call, ids))
-        elif isinstance(module, nn.RNNBase):
+        if isinstance(module, nn.RNNBase):
             self._sequence_layers.append(not module.bidirectional)
 
     def clear(self) -> None:
         self._lookups, self._sequence_layers = [], []
 
     def check(self, graph: Graph, step: int) -> None:
+        self._check_series(graph)
         nodes = graph.of_kind("NllLoss")[:MAX_LOSSES]
         targets = [target for node in nodes if (target := graph.saved(node, "target")) is not None]
         if not nodes or len(targets) < len(nodes):
@@ -81,6 +86,19 @@ class Labels:
         if pairings:
             judge = functools.partial(self._judge_shift, pairings, at, step)
             self.reads.ask([self._is_causal(graph), *numbers], judge)
+
+    def _check_series(self, graph: Graph) -> None:
+        """A forecaster whose target is its input one step later predicts the next token too."""
+        for node in graph.of_kind("MseLoss", "SmoothL1Loss", "HuberLoss")[:1] if self._lookups else ():
+            target = graph.saved(node, "target")
+            for layer, call, series in self._lookups[:1]:
+                if target is not None and target.numel() == series.numel() and series.dim() == 3:
+                    target = target.reshape(series.shape)
+                    is_next = target[:, :-1].eq(series[:, 1:]).all() & target.ne(series).any()
+                    self.reads.ask([is_next], functools.partial(self._judge_series, NextToken(layer, call, 1)))
+
+    def _judge_series(self, next_token: NextToken, is_next: list[float]) -> None:
+        self.next_token = next_token if is_next[0] else self.next_token
 
     def _judge_ignored(self, index: int, at: Site | None, step: int, counts: list[float]) -> None:
         if self.ignored_passes is None:
@@ -117,8 +135,12 @@ class Labels:
 
     def _is_causal(self, graph: Graph) -> Tensor:
         """Whether each position hears only those before it. An autoencoder may well be asked for its own input."""
+        if _moves_embeddings(graph):
+            return torch.zeros(())
         is_one_recurrence = self._sequence_layers == [True] and not graph.of_kind("Expand", "Repeat")
-        if is_one_recurrence or any(getattr(node, "_saved_is_causal", False) for node in graph.users):
+        if (is_one_recurrence and graph.of_kind("Embedding")) or any(
+            getattr(node, "_saved_is_causal", False) for node in graph.users
+        ):
             return torch.ones(())
         for node in graph.of_kind("Softmax", "SafeSoftmax")[:1]:
             weights = graph.saved(node, "result")
@@ -130,6 +152,16 @@ class Labels:
             if mask is not None and mask.shape[-1] == mask.shape[-2] > 2:
                 return mask[..., 0, 1:].lt(MASKED).all() & mask[..., -1, 1:].gt(MASKED).any()
         return torch.zeros(())
+
+
+def _moves_embeddings(graph: Graph) -> bool:
+    """Whether the model shifts its input itself, as by putting an image or a start vector first."""
+    nodes = set(graph.of_kind("Embedding"))
+    for _ in range(MAX_STEPS_TO_SHIFT):
+        nodes = {user for node in nodes for user in graph.users[node] if kind_of(user) in _ALIGNED + _SHIFTING}
+        if any(kind_of(node) in _SHIFTING for node in nodes):
+            return True
+    return False
 
 
 def _starts_at_first_token(loss: Node) -> bool:

@@ -6,6 +6,8 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import nn
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -42,6 +44,7 @@ class Epoch:
     pids: list[int] = field(default_factory=list)  # of its workers
     batches: int = 0
     trains: bool = False
+    is_learnt: bool | None = None  # whether the first call of a model after its first batch was for training
     is_judged: bool = False
     has_ended: bool = False
 
@@ -65,6 +68,10 @@ class Loaders(Observer):
     def optimizer_made(self, optimizer: Any) -> None:
         """Another run, as in a sweep, may well be given the same batches."""
         self._histories = {}
+
+    def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.latest and self.latest.is_learnt is None:
+            self.latest.is_learnt = model.training and torch.is_grad_enabled()
 
     def _on_loader(self, loader: Any, *args: Any, **kwargs: Any) -> None:
         self._built[loader] = users_line()
@@ -118,6 +125,10 @@ class Loaders(Observer):
     def _judge(self, epoch: Epoch, iterator: Any) -> None:
         """The iterator is asked, as its loader may be gone by now."""
         epoch.is_judged = True
+        if epoch.trains and (site := seeds.constant_in(source.body_of(epoch.dataset_type, "__getitem__"))):
+            summary = "The data set sets the same seed for every sample, so all get the same random numbers."
+            self.findings.tell("seed-reset-in-loop", summary, origin=site, at=epoch.built_at, step=self.loop.step)
+            return
         if epoch.trains and not self._check_order(epoch, iterator._index_sampler) and epoch.pids:
             self._check_workers(epoch, iterator._dataset)
             self._check_generators(epoch, iterator._worker_init_fn)
@@ -189,7 +200,8 @@ class Loaders(Observer):
                     continue
                 origin = seedings[0] if seedings else epoch.built_at
             else:
-                origin = seedings[0] if seedings and not in_workers else None
+                is_set_there = any(note["name"] in ast.unparse(each.node) for each in source.body_of(init))
+                origin = seedings[0] if seedings and is_set_there else None
                 origin = origin or (note["made_at"] and source.site_in(*note["made_at"].values()))
             self.findings.tell(
                 "workers-share-generator",
@@ -207,7 +219,9 @@ class Loaders(Observer):
         passes = [each.passes for each in recent] + [self.loop.passes]
         if len(recent) < RESTARTS or any(later - each != 1 for each, later in zip(passes, passes[1:])):
             return
-        prints = {each.prints[0] if each.batches == 1 and not each.has_ended else None for each in recent}
+        prints = {
+            each.prints[0] if each.is_learnt and each.batches == 1 and not each.has_ended else None for each in recent
+        }
         size = stored(loader).get("batch_size") or 1
         if len(prints) == 1 and None not in prints and recent[0].sites and _has_more(loader, size):
             summary = f"Each of {RESTARTS} steps began the DataLoader anew, and got the same first batch."

@@ -98,14 +98,15 @@ class Scale(Observer):
 
     def _origin(self) -> Site | None:
         """The line that made the raw values: in the data set, or where the largest such array was assigned."""
-        dataset = self.loaders.latest.dataset_type if self.loaders.latest else object
+        epoch = self.loaders.latest
+        dataset, built_at = (epoch.dataset_type, epoch.built_at) if epoch else (object, None)
         for method in ("__getitem__", "__iter__"):
             if body := source.body_of(dataset, method):
                 made = source.body_of(dataset, "__init__")
                 converted = source.matching(body, _CONVERSIONS) or source.matching(made, _CONVERSIONS)
                 return converted[0] if converted else _result_site(body)
         holders = sorted(self._holders(), key=lambda each: -each[0])
-        return next((_made_at(statement) for _, statement in holders), None) or _wrapped_tensor_site()
+        return next((_made_at(statement) for _, statement in holders), None) or _wrapped_tensor_site(built_at)
 
     def _holders(self) -> list[tuple[float, source.Statement]]:
         """The user's variables whose arrays are shaped like a batch, each with its size and its last assignment."""
@@ -127,9 +128,10 @@ class Scale(Observer):
         return found
 
 
-def _wrapped_tensor_site() -> Site | None:
-    """Where the first tensor of the first `TensorDataset` was made, in a function that has since returned."""
-    for statement in source.nearby_statements():
+def _wrapped_tensor_site(loader: Site | None) -> Site | None:
+    """Where the first tensor of a loader's `TensorDataset` was made, in a function that has since returned."""
+    built = loader and source.statement_at(loader)
+    for statement in source.beside(built) if built else ():
         for call in (each for each in statement.parts if isinstance(each, ast.Call) and each.args):
             if source.called_name(call) == "TensorDataset":
                 names = {each.id for each in ast.walk(call.args[0]) if isinstance(each, ast.Name)}

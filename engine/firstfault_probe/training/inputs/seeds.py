@@ -71,6 +71,14 @@ def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
     return None
 
 
+def constant_in(body: list[Statement]) -> Site | None:
+    """The only seeding of a function, if every call makes it with the same seed."""
+    found = [each for each in body if seedings([each])]
+    if len(found) != 1 or found[0].around[-1:] != (found[0].scope,) or source.matching(body, _RESTORES):
+        return None
+    return _constant_seeding(found[0], _locals_of(found[0]))
+
+
 def seedings(statements: list[Statement]) -> list[Site]:
     return source.matching(statements, _is_seeding)
 

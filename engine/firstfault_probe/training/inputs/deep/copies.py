@@ -44,7 +44,7 @@ class Copy:
             raise Unrepeatable
         if not all(map(_is_local, model.parameters())) or any(map(_reaches_out, modules)):
             raise Unrepeatable
-        # The user's hooks, and a `forward` that was replaced, belong to the original. Others compute weights or outputs.
+        # The user's hooks, and a `forward` that was replaced, belong to the original.
         memo: dict[int, Any] = {}
         for module in modules:
             for hooks in (vars(module)[name] for name in _HOOKS):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import math
 from typing import Any
@@ -50,22 +51,25 @@ class Leaks(Observer):
         with self.loop.paused():
             try:
                 trial = Trial(Copy(model), args, kwargs)
-                if is_new:
-                    self._check_samples(trial)
+                # The labels may have shown since which axis is time.
+                self._check_samples(trial, bool(predicts and next_token and next_token.time_axis == 1))
                 if next_token and predicts:
                     self._check_future(trial, next_token)
             except Unrepeatable:
                 return
 
-    def _check_samples(self, trial: Trial) -> None:
+    def _check_samples(self, trial: Trial, is_batch_first: bool) -> None:
         inputs = next((each for each in plain_tensors([trial.args, trial.kwargs]) if each.dim() > 1), None)
         if inputs is None or len(inputs) < 2:
             return
         size = len(inputs)
         run = trial.varying(inputs, functools.partial(_replaced, axis=0))
-        if all(each % size for each in trial.output.shape):  # It pools the rows, which are then not samples.
+        shape = trial.output.shape
+        if shape[0] % size and (len(shape) != 3 or shape[1] != size):  # It pools the rows, which are then not samples.
             return
-        if is_confined(changes(trial.output, run(None)), size) or self._may_be_time_major(trial, inputs):
+        if is_confined(changes(trial.output, run(None)), size):
+            return
+        if not is_batch_first and self._may_be_time_major(trial, inputs):
             return
 
         def keeps_samples_apart(operation: Operation, changed: Tensor) -> bool:
@@ -122,13 +126,15 @@ class Leaks(Observer):
         calls: list[torch.Size] = []
 
         def change_last_token(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            calls.append(args[0].shape)
+            calls.append(args[0].shape[:2])
             if len(calls) != next_token.call + 1:
                 return None
             # Outside the trace, which must see the same operations in both runs.
             with torch._C.DisableTorchFunction():
                 ids = args[0].clone()
-                ids.select(next_token.time_axis, -1).add_(1).remainder_(table.num_embeddings)
+                last = ids.select(next_token.time_axis, -1).add_(1)
+                if isinstance(table, nn.Embedding):
+                    last.remainder_(table.num_embeddings)
             return ids, *args[1:]
 
         def run(mode: Trace | None) -> Tensor:
@@ -139,17 +145,18 @@ class Leaks(Observer):
         changed = changes(trial.output, run(None))
         shape = calls[next_token.call]
         length = shape[next_token.time_axis]
+        if changed.dim() == 3 and changed.shape[:2] != shape:  # the classes first, as the loss takes them
+            changed = changed.transpose(1, 2)
         if changed.shape[:2] != shape and len(changed) != shape.numel():
             return
-        # The last but one position is asked for the very token that changed.
-        if not changed.reshape(*shape, -1).select(next_token.time_axis, -2).any():
+        if not spread_along(changed.reshape(*shape, -1), next_token.time_axis)[:-1].any():
             return
 
         for culprit in trial.spreading(run, lambda _, changed: is_confined(changed, length))[:1]:
             if found := _blame_for_future(culprit, length):
                 self.findings.tell(
                     "model-sees-future",
-                    "Changing the last token changed the prediction of that same token.",
+                    "Changing the last token changed the predictions at earlier positions.",
                     origin=found[0],
                     at=culprit.site or users_line(),
                     step=self.loop.step,
@@ -168,6 +175,8 @@ def _blame_for_future(culprit: Operation, length: int) -> tuple[Site | None, str
     """The line to change, and what kind of layer looked ahead. A router with a capacity does so on purpose."""
     if isinstance(culprit.layer, (nn.RNNBase, nn.Conv1d)):
         return built_site(culprit.layer), "convolution" if isinstance(culprit.layer, nn.Conv1d) else "recurrence"
+    if culprit.name in _RESHAPES:
+        return culprit.site, "reshape"
     if culprit.name not in (*_ATTENTIONS, *_PRODUCTS, *_SOFTMAXES):
         return None
     statement = culprit.site and source.statement_at(culprit.site)
@@ -177,6 +186,18 @@ def _blame_for_future(culprit: Operation, length: int) -> tuple[Site | None, str
     if culprit.name in _ATTENTIONS:
         masks = [each for each in culprit.shapes[3:] if each[-2:] == (length, length)]
         return (source.only(source.matching(nearby, _TRIANGLES)) if masks else None) or culprit.site, "attention"
-    later = [each for each in source.beside(statement) if each.node.lineno >= statement.node.lineno]
-    fill, softmax = (source.only(source.matching(later, test)) for test in (_FILLS, source.calls(*_SOFTMAXES)))
-    return fill or softmax or culprit.site, "attention"
+    if culprit.name == "softmax" and not culprit.result.nan_to_num(0.0).sum(-1).le(1.05).all():
+        return culprit.site, "attention"  # It runs over the queries.
+    own = source.beside(statement)
+    fill, softmax = (source.only(source.matching(own, test)) for test in (_FILLS, source.calls(*_SOFTMAXES)))
+    unusual = source.only(source.matching(nearby, _is_unusual_triangle)) if fill else None
+    return unusual or fill or softmax or culprit.site, "attention"
+
+
+def _is_unusual_triangle(node: ast.AST) -> bool:
+    """A causal mask is `tril()` of what is seen, or `triu(1)` of what is hidden."""
+    if not isinstance(node, ast.Call) or source.called_name(node) not in ("tril", "triu"):
+        return False
+    offsets = [ast.unparse(each) for each in (*node.args, *(one.value for one in node.keywords))]
+    offset = next((each for each in offsets if each.lstrip("-").isdecimal()), "0")
+    return offset != {"tril": "0", "triu": "1"}[source.called_name(node)]
