@@ -64,6 +64,11 @@ class Context:
         """Whether code outside the class may change this attribute of it. Ask only for a fix: it reads every file."""
         return self._workspace.attribute_writes.is_written(owner.name, attribute)
 
+    @cached_property
+    def meets_16_bits(self) -> bool:
+        """Whether any run may bring 16 bits to this file. If not, it can get only hints. Asking follows no code."""
+        return self._flow.meets_16_bits
+
     def precision(self, node: ast.expr) -> Precision:
         """Returns the precision of an expression's value. The target of `x += y` stands for the result."""
         return self._flow.precision(node)

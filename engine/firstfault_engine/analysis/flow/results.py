@@ -59,6 +59,10 @@ class FlowResults:
         read = {path for recording in (*self.recordings, *self.local_recordings) for path in recording.read}
         return read | self._candidates.files_read
 
+    @property
+    def meets_16_bits(self) -> bool:
+        return self._assume_fp16 or self._is_draft or any(each.sources or each.has_bf16 for each in self.basis)
+
     def precision(self, node: ast.expr) -> Precision:
         seen = self._observations(node)
         if not seen:

@@ -23,7 +23,7 @@ from firstfault_engine.analysis.flow.core.values import (
     seen_as_tensor,
 )
 from firstfault_engine.analysis.flow.stubs import shapes
-from firstfault_engine.analysis.flow.stubs.meanings import meaning_after
+from firstfault_engine.analysis.flow.stubs.meanings import is_side_of_box, meaning_after
 from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.module import span_of
 from firstfault_engine.analysis.precision import (
@@ -131,6 +131,8 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
         bounds = ranges.UNIT
     are_numbers = [_is_number(value, name) for value in values]
     meaning, is_scaled = meaning_after(name, operands, are_numbers)
+    if name == "sub" and not meaning and is_side_of_box(call.node, first):
+        meaning = "pixels"
     place = state.place(call.node)
     facts = Facts(
         bounds,

@@ -16,11 +16,12 @@ from firstfault_engine.analysis.precision import Facts, Meaning
 _NAMES: dict[Meaning, re.Pattern[str]] = {
     "positions": re.compile(r"(?:^|_)(?:position_ids|pos_ids|cache_position)$"),
     "timesteps": re.compile(r"^(?!(?:num|n|max|min|total)_)(?:\w+_)?time_?steps?$"),
-    "pixels": re.compile(r"^(?!(?:num|n|max|loss|norm\w*)_)(?:\w+_)?(?:b?boxes|bbox|xyxy|xywh)(?:_?[\dab]|_preds?)?$"),
+    "pixels": re.compile(r"^(?!(?:num|n|max|loss|norm\w*)_)(?:\w+_)?(?:b?box(?:es)?|xyxy|xywh)(?:_?[\dab]|_preds?)?$"),
     "log-probabilities": re.compile(r"(?:^|_)(?:log_?probs?|logps)$"),
 }
 _MASK_NAME = re.compile(r"(?:^|_)masks?$")
 _SAME_UNIT = CLAMPS | JOINS | {"add", "sub", "neg", "abs", "where", "masked_fill", "amax", "amin", "relu", "round"}
+_CORNERS = {("2", "0"), ("3", "1"), ("2:", ":2"), ("2:4", ":2"), ("2:4", "0:2")}
 _NORMALISED = 16  # a value within this has been scaled down, whatever its name
 _SMALL_DIVISOR = 8  # a larger or an unknown one is taken to normalise
 
@@ -51,6 +52,15 @@ def seeded(name: str, value: Value) -> Value:
     if facts == value.facts:
         return value
     return value._replace(facts=facts) if isinstance(value, Tensor) else replace(value, facts=facts)
+
+
+def is_side_of_box(node: ast.expr | None, corner: Facts) -> bool:
+    """Whether a difference is one of opposite corners, such as `a[:, 2:] - a[:, :2]`, that are not normalised."""
+    match node:
+        case ast.BinOp(left=ast.Subscript() as far, right=ast.Subscript() as near) if corner.range.size > _NORMALISED:
+            last = (each.elts[-1] if isinstance(each, ast.Tuple) else each for each in (far.slice, near.slice))
+            return tuple(map(ast.unparse, last)) in _CORNERS
+    return False
 
 
 def lengths_in(function: Function) -> frozenset[str]:

@@ -1,12 +1,15 @@
 """Reads what a call does to the axes of its operand."""
 
+import ast
 from collections.abc import Sequence
 
 from firstfault_engine.analysis import axes
 from firstfault_engine.analysis.axes import ANY_AXES, Axes, Terms
 from firstfault_engine.analysis.flow.core.state import Call
 from firstfault_engine.analysis.flow.core.values import NONE, Const, ListValue, Value, facts_of
+from firstfault_engine.analysis.module import last_name
 
+_SIDES = ({"h", "w"}, {"height", "width"})
 _SAME_AXES = frozenset({"contiguous", "clone", "detach", "cpu", "cuda", "flip", "roll", "requires_grad", "pin_memory"})
 
 
@@ -38,7 +41,12 @@ def after_view(name: str, call: Call, given: Axes) -> Axes:
         return given if is_of_features else ANY_AXES
     numbers = None if call.is_open else sizes(call.args[1:] or list(call.keywords.values()))
     if numbers and name in ("view", "reshape"):
-        return axes.reshaped(given, numbers)
+        result = axes.reshaped(given, numbers)
+        written = call.node.args if isinstance(call.node, ast.Call) else []
+        written = written[-1].elts if written and isinstance(written[-1], ast.Tuple | ast.List) else written
+        if len(written) != len(result):
+            return result
+        return tuple("pixels" if _counts_pixels(size) else axis for axis, size in zip(result, written, strict=True))
     dims = [dim for dim in numbers or () if dim is not None]
     if not numbers or len(dims) != len(numbers):
         return ANY_AXES
@@ -49,6 +57,12 @@ def after_view(name: str, call: Call, given: Axes) -> Axes:
     if name == "unsqueeze" and (at := axes.index_of((*given, 1), dims[0])) is not None:
         return (*given[:at], 1, *given[at:])
     return ANY_AXES
+
+
+def _counts_pixels(size: ast.expr) -> bool:
+    """Whether it is written as a height times a width."""
+    is_product = isinstance(size, ast.BinOp) and isinstance(size.op, ast.Mult)
+    return is_product and {last_name(part).lower() for part in ast.iter_child_nodes(size)} - {""} in _SIDES
 
 
 def after_reduction(name: str, call: Call, given: Axes) -> tuple[Axes, Terms]:
