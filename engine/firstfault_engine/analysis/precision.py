@@ -111,7 +111,7 @@ class Facts(NamedTuple):
     guard: Guard | None = None  # passed on by what keeps a zero: roots, powers, products, sums and numerators
     step: NormStep = ""
     exceeds: str = ""  # the variable that it is the magnitude, peak or norm of
-    limit: Limit | None = None
+    limit: Limit | None = None  # it is this number, or a tensor that is filled with it
 
 
 NO_FACTS = Facts()
@@ -210,6 +210,7 @@ class Evaluation(NamedTuple):
     operands: tuple[Precision, ...]
     result: Precision
     is_in_place: bool
+    records_gradients: bool  # it is outside `no_grad` and `inference_mode`
 
     @property
     def terms(self) -> Terms:

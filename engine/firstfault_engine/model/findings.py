@@ -22,7 +22,7 @@ class TextEdit(Model):
 
 InputRole = Literal[
     "query", "key", "activation", "value", "bias", "weight", "mask", "scale", "size", "eps", "rate", "flag",
-    "softmax", "dropout", "dtype", "unknown",
+    "softmax", "dropout", "dtype", "logit", "unknown",
 ]  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from firstfault_probe.tensors import tensors_in
 
-SCALED_ROLES = ("query", "key", "activation")
+SCALED_ROLES = ("query", "key", "activation", "logit")
 ORDINARY_ROLES = ("value", "bias", "weight")
 CONSTANTS = {"scale": 0.5, "eps": 1e-5, "rate": 0.0, "flag": False}
 BUILTINS = ("abs", "bool", "float", "int", "isinstance", "len", "list", "max", "min", "pow", "range", "tuple", "zip")
@@ -29,6 +29,7 @@ class Setting(NamedTuple):
 class Snippet:
     def __init__(self, proof: dict[str, Any], which: str) -> None:
         self._roles: dict[str, str] = proof["inputs"]
+        self.takes_logits = "logit" in self._roles.values()
         # A plain name may be assigned to as well, so it keeps its name.
         self._names = {text: text if text.isidentifier() else f"input_{i}" for i, text in enumerate(self._roles)}
         tree = ast.parse(f"{proof[which]}\n__result__ = {proof['result']}")

@@ -16,6 +16,7 @@ from firstfault_probe.verify.snippets import Setting, Snippet
 LENGTH = 8
 AXES = (4, 3, 2, 5, 1)
 GAINS = (1000.0, 10_000.0, 300.0, 0.0)  # An epsilon matters at zero.
+LOGIT_GAINS = (3.0, 8.0)  # With larger ones an exponential breaks the reference in fp32 as well.
 SAME_IN_FP32 = 1e-5
 RIGHT_IN_FP16 = 1e-2
 BROKEN = 0.1
@@ -116,7 +117,7 @@ def _fitting_setting(before: Snippet, after: Snippet) -> Setting:
 
 def _breaking_setting(before: Snippet, after: Snippet, ordinary: Setting, modes: tuple[bool, ...]) -> Setting | None:
     limit = _limit_of_result(after, ordinary, modes)
-    for gain in GAINS:
+    for gain in LOGIT_GAINS if before.takes_logits else GAINS:
         setting = ordinary._replace(gain=gain)
         with contextlib.suppress(RuntimeError):
             reference = _without_masks(before.run(setting, torch.float32))

@@ -58,6 +58,7 @@ class Evaluated(NamedTuple):
     result: Tensor
     call_context: CallContext
     is_in_place: bool
+    records_gradients: bool
 
 
 @dataclass(eq=False)

@@ -33,6 +33,7 @@ from firstfault_engine.analysis.precision import (
     ROUNDS_TO_ZERO,
     Facts,
     Guard,
+    Limit,
     NormStep,
     Rounding,
 )
@@ -146,6 +147,7 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
         _guard(state, name, call, operands),
         _norm_step(name, values),
         _exceeds(name, call, operands),
+        _limit(name, operands),
     )
     return _rounded(state, facts, call.node, result) if meaning and result.dtype in NARROW else facts
 
@@ -220,6 +222,14 @@ def _guard(state: State, name: str, call: Call, operands: Sequence[Facts]) -> Gu
                 return Guard(floor.range.high, state.place(call.node), zero)
     if name in _KEEP_A_GUARD:
         return next((each.guard for each in (operands[:1] if name == "div" else operands) if each.guard), None)
+    return None
+
+
+def _limit(name: str, operands: Sequence[Facts]) -> Limit | None:
+    """Returns the number of `finfo` that a fill, a choice or a product with a mask puts into the result."""
+    is_masking = name == "mul" and all(each.limit or each.range.low != each.range.high for each in operands)
+    if is_masking or name in table.FILLS or name in ("where", "triu", "tril"):
+        return next((each.limit for each in operands if each.limit), None)
     return None
 
 
@@ -312,7 +322,10 @@ def _made(state: State, name: str, call: Call) -> Facts:
         shape = (None,) * len(shape)  # a test's sizes say nothing of real ones
     bounds = table.FACTORY_RANGES.get(kind, ANY)
     if kind == "full":
-        bounds = facts_of(call.get(2 if is_new else 1, "fill_value")).range
+        fill = facts_of(call.get(2 if is_new else 1, "fill_value"))
+        if fill.limit:
+            return Facts(ANY, shape, name, state.place(call.node), limit=fill.limit)
+        bounds = fill.range
     elif kind == "linspace" and len(args) > 2:
         bounds, shape = ranges.hull(*(facts_of(end).range for end in args[:2])), (shapes.integer(args[2]),)
         bounds = ranges.between(bounds.low, bounds.high)
@@ -365,6 +378,7 @@ def _record(state: State, name: str, node: ast.expr, values: list[Value], result
     frame = state.frame
     earlier = state.recording.operations[frame.scope.module.path].setdefault(span_of(node), [])
     if len(earlier) < _MAX_EVALUATIONS or all(old.result.dtype != result.dtype for old in earlier):
-        new = Evaluated(name, tuple(map(seen_as_tensor, values)), result, frame.call_context, is_in_place)
+        operands = tuple(map(seen_as_tensor, values))
+        new = Evaluated(name, operands, result, frame.call_context, is_in_place, state.records_gradients)
         if new not in earlier:
             earlier.append(new)
