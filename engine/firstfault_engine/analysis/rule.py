@@ -10,6 +10,7 @@ from firstfault_engine.analysis.features import Feature
 from firstfault_engine.analysis.flow.auditing import Auditor
 from firstfault_engine.analysis.flow.entry_points import definitions_at
 from firstfault_engine.analysis.flow.results import FlowResults
+from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.module import FunctionNode, Located, Module, statements
 from firstfault_engine.analysis.precision import CastExtent, Evaluation, LayerUse, Origin, Place, Precision
 from firstfault_engine.analysis.suppression import is_silenced
@@ -51,6 +52,11 @@ class Context:
     def torch_version(self) -> Release | None:
         """The oldest torch that this file has to run on: the lower of the installed and the pinned one, if known."""
         return self._workspace.torch_version(self.module.path)
+
+    @property
+    def is_test(self) -> bool:
+        """Whether this is a file of tests."""
+        return is_test(self.module.path, self._workspace.project)
 
     def project_uses(self, *features: Feature) -> str | None:
         """Returns the name of a file of the project that uses one of these features.
