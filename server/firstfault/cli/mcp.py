@@ -15,7 +15,7 @@ def mcp(
         Path | None, typer.Argument(metavar="DIR", help="The project; the current folder by default.")
     ] = None,
 ) -> None:
-    """Serve diagnose, lint, explain and patches to a coding assistant, over MCP on standard input and output."""
+    """Run the MCP server for coding assistants. It offers diagnose, lint, explain and patches, over stdio."""
     if folder and not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
     sys.dont_write_bytecode = True  # the server writes no file

@@ -14,7 +14,7 @@ from firstfault.render.article import Article, article_markdown
 from firstfault.render.brief.report import CUT, report_brief
 from firstfault.render.findings import path_from, position, why_not
 from firstfault_engine.model.base import Model
-from firstfault_engine.model.findings import Finding, FixResult, LintResult, Skipped
+from firstfault_engine.model.findings import Finding, FixResult, LintResult, Related, Skipped
 from firstfault_engine.model.report import Cause, Comparison, Confidence, Location, Report, State, Verdict
 
 MAX_LISTED = 16_000  # characters of JSON in the list that a result holds
@@ -220,10 +220,8 @@ def _place(location: Location | None) -> str | None:
 
 
 def _hazard(finding: Finding, folder: Path) -> Hazard:
-    here, *related = (
-        position(each.model_copy(update={"path": str(path_from(folder, each.path))}))
-        for each in (finding, *finding.related[:3])
-    )
+    places: list[Finding | Related] = [finding, *finding.related[:3]]
+    here, *related = (position(each.model_copy(update={"path": str(path_from(folder, each.path))})) for each in places)
     return Hazard(
         rule=finding.rule,
         severity=finding.severity,

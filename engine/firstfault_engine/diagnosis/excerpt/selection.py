@@ -24,6 +24,7 @@ _CONTEXT = 200  # lines looked through, on either side of the deciding one
 _MESSAGE_LINES = 8
 _LAST_WORDS = 4  # lines of each rank that differs
 _STEPS = 6
+_SERIES = 16
 _Item = TypeVar("_Item")
 
 
@@ -62,6 +63,8 @@ def excerpt_of(ranking: Ranking, context: Context) -> Excerpt:
     picker.take(_in_turn([chain(_messages(each), _frames(each)) for each in others]), 2_000, only_new=True)
     if len(log.lines) < _WHOLE_LOG and sum(len(line.raw) for line in log.lines) <= _WHOLE_LOG:
         picker.take(log.lines, MAX_EXCERPT, MAX_QUOTE)
+        if sum(len(line.raw) for line in set(_metric_lines(run))) <= _WHOLE_LOG // 4:
+            picker.take(_metric_lines(run), MAX_EXCERPT)
     picker.take(kinds, 4_000, only_new=True)
     command = context.facts.get("command")
     return Excerpt(command=command and context.facts.get("command.set_up", "") + command, files=picker.files())
@@ -120,8 +123,15 @@ def _launch(context: Context) -> list[Line]:
 def _last_steps(run: Run, anchors: Sequence[Line]) -> list[Line]:
     """The last steps before the failure, and the very last, which shows whether the job went on."""
     timelines = run.timelines
-    earlier = [each for line in anchors for each in islice(timelines.before(line, "progress"), _STEPS)]
+    kept = {each for line in anchors for each in islice(timelines.before(line, "progress"), _STEPS)}
+    measured = {each for each in _metric_lines(run) if any(line.follows(each) for line in anchors)}
+    earlier = sorted(kept | measured, key=lambda line: (line.position, line.raw), reverse=True)[:_STEPS]
     return [*earlier[:2], *list(timelines.last_progress.values())[:1], *earlier[2:]]
+
+
+def _metric_lines(run: Run) -> list[Line]:
+    """Most of these are not among the log's kept lines."""
+    return [point.line for series in run.inputs.series[:_SERIES] for point in series.all_points()]
 
 
 def _first_steps(run: Run) -> list[Line]:
