@@ -25,7 +25,7 @@ class Mentions:
     def __init__(self, workspace: ProjectFiles) -> None:
         self._workspace = workspace
         self._texts: dict[Path, str] = {}
-        self._holders: dict[str, list[Path]] = {}
+        self._holders: dict[str | re.Pattern[str], list[Path]] = {}
 
     def changed(self, path: Path) -> None:
         self._texts.pop(path, None)
@@ -47,6 +47,12 @@ class Mentions:
         if part not in self._holders:
             self._holders[part] = sorted(path for path in self._workspace.files if part in self.text(path))
         return self._holders[part]
+
+    def files_matching(self, pattern: re.Pattern[str], part: str) -> list[Path]:
+        """Returns the files in which a pattern is found, of those that hold this text."""
+        if pattern not in self._holders:
+            self._holders[pattern] = [path for path in self.files_with(part) if pattern.search(self.text(path))]
+        return self._holders[pattern]
 
     def of(self, name: str, home: Path) -> list[Mention]:
         """Returns the mentions of what `home` defines under this name, those in `home` first.

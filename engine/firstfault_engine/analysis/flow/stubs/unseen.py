@@ -46,8 +46,7 @@ def may_build_own_class(state: State, function: str) -> bool:
 
 
 def registering_files(state: State) -> list[Path]:
-    mentions = state.workspace.mentions
-    return [path for path in mentions.files_with("register") if _REGISTRATION.search(mentions.text(path))]
+    return state.workspace.mentions.files_matching(_REGISTRATION, "register")
 
 
 def narrow_dtype(precision: Value | None) -> DTypeName | None:
