@@ -136,8 +136,8 @@ TERMS = {
 MEANINGS = {
     "torch.arange(n)[None] + 2": "positions",
     "(x != 0).long().cumsum(-1) - 1": "positions",
-    "10000 ** (torch.arange(n) / n)": None,
-    "torch.arange(0, n, 2)": None,
+    "10000 ** (torch.arange(n) / n)": "frequencies",
+    "torch.arange(0, n, 2)": "positions",
     "boxes[:, 2:] - boxes[:, :2]": "pixels",
     "(boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])": "areas",
     "boxes / n": None,

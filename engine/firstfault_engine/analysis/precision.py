@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from firstfault_engine.analysis.axes import ANY_AXES, Axes, Terms
 from firstfault_engine.analysis.module import Span
-from firstfault_engine.analysis.ranges import ANY, Range, Zero, hull
+from firstfault_engine.analysis.ranges import ANY, INF, Range, Zero, hull
 
 # "other" is whatever is no floating-point tensor of torch (an index, a mask, a number, a numpy or JAX array), and code
 # that the project's own constants keep from running. Only autocast tells "fp64" from "fp32": rules see both as "fp32".
@@ -56,8 +56,9 @@ def either_origin(dtype: DTypeName | None, origin: Origin | None, bf16: Origin |
     return bf16 if dtype != "fp16" else origin and origin._replace(or_bf16=bf16)
 
 
-# What a value counts. "pixels" are coordinates or sides of boxes, and "areas" their products.
-Meaning = Literal["positions", "timesteps", "pixels", "areas", "log-probabilities"]
+# What a value counts. "pixels" are coordinates or sides of boxes, and "areas" their products. "frequencies" are
+# powers of a count, and "angles" their products with positions.
+Meaning = Literal["positions", "frequencies", "angles", "timesteps", "pixels", "areas", "log-probabilities"]
 # The steps of an L2 normalisation: x / sqrt(sum(...)) or x * rsqrt(sum(...)) is a unit vector.
 NormStep = Literal["", "sum", "length", "inverse length", "unit"]
 
@@ -68,6 +69,7 @@ class Rounding(NamedTuple):
     place: Place
     dtype: DTypeName  # "fp16", "bf16" or "unknown"
     origin: Origin | None
+    size: float = INF  # the largest magnitude then; of angles, that of their positions
 
     @property
     def precision(self) -> "Precision":

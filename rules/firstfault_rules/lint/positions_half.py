@@ -1,102 +1,134 @@
-"""positions-half: rotary or sinusoidal angles computed in fp16."""
+"""positions-half: positions, or the angles that are made from them, are rounded to 16 bits."""
 
 import ast
+import re
 from collections.abc import Iterator
 
-from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.operations import Operation, spread_out
-from firstfault_engine.analysis.def_use.products import product_at
-from firstfault_engine.analysis.operator_table import CASTS, VIEWS
+from firstfault_engine.analysis.def_use.operations import Operation
+from firstfault_engine.analysis.flow.stubs.meanings import meaning_of
+from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.precision import Evaluation, Place, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.autocast_off import autocast_off_fix
 from firstfault_engine.fixes.rewriting.upcasting import is_wide_already
 from firstfault_engine.model.findings import Offer
+from firstfault_rules.lint._rounding.angles import rounded_angles, sides_of
+from firstfault_rules.lint._rounding.formats import LAST_EXACT, coarsest, format_of, held_in
+from firstfault_rules.lint._rounding.spelling import SAME_VALUES, names_given, near, scope_name, steps_to
 
-SHORT_SEQUENCE = 128  # up to here an fp16 angle is within 0.03 radians, as in the grids of vision models
-_JOINS = ("cat", "stack")
+_COUNTING = re.compile(r"arange|linspace|cumsum|pos|alibi|grid")
+_SEQUENCE = re.compile(r"(?i)seq|position|ctx|context|tokens|numel|^(?:max|[kq]|kv|key|query|src|tgt)_len|^block_size$")
+_IMAGE_SIDE = re.compile(r"(?i)^(?:[hw]|ht|wd|height|width)$")
+_SAMPLES_PIXELS = re.compile(r"(?i)warp|coords_grid")
 
 
 def check(context: Context) -> None:
     def_use = DefUse(context)
-    waves = filter(None, map(def_use.operation, context.module.calls("sin", "cos")))
-    found = (
-        angles
-        for wave in waves
-        if wave.name in ("sin", "cos") and wave.subject
-        for angles in _products(def_use, wave.subject)
-    )
-    for angles in dict.fromkeys(found):
-        product = product_at(def_use, angles.node)
-        sides = [product.left, product.right] if product else angles.args[:2]
-        if not isinstance(angles.node, ast.expr) or not any(_counts_positions(def_use, side) for side in sides):
-            continue
-        if any(_is_input(def_use, side) for side in sides):
-            continue  # the harmonics of an angle, as in Fourier features
-        precision = context.precision(angles.node)
-        if precision.autocast and all(is_wide_already(def_use, side) for side in sides):
+    for angles in rounded_angles(def_use, "positions"):
+        sides = sides_of(def_use, angles.node)
+        if sides and context.precision(angles.node).autocast and all(is_wide_already(def_use, side) for side in sides):
             continue  # upcast-under-autocast's
+        if _is_flagged_elsewhere(context, angles.rounded_at):
+            continue
+        precision = angles.precision
+        last = LAST_EXACT[format_of(precision)]
         message = (
-            "These angles are computed in fp16, which cannot tell positions past 2,048 apart and is off by up to "
-            "half a radian from position 1,024 on."
+            f"The frequencies of these angles {held_in(precision)} before they are upcast, so an angle can be off by "
+            f"half a radian from position {last:,} on."
+            if angles.are_frequencies
+            else f"These positions or their angles {held_in(precision)}, which cannot tell positions past {last:,} "
+            f"apart and can be off by half a radian from position {last // 2:,} on."
         )
         context.report(angles.node, message, precision, _fixes(def_use, angles.node, sides))
+    for node, narrow in _long_counts(def_use):
+        last = LAST_EXACT[format_of(narrow)]
+        message = f"These positions {held_in(narrow)}, which cannot tell more than {last:,} of them apart."
+        context.report(node, message, narrow)
 
 
-def _products(def_use: DefUse, angles: ast.expr) -> list[Operation]:
-    """The products of positions and frequencies that these angles are joined from."""
-    found = []
-    pending: list[Node] = [angles]
-    for node in pending:
-        for source in def_use.sources(node, VIEWS | CASTS):
-            if source.name in _JOINS:
-                pending += (part for part in spread_out(source.args[:1]) if part not in pending)
-            elif source.name in ("mul", "div", "outer", "ger") or product_at(def_use, source.node):
-                found.append(source)
-    return found
+def _long_counts(def_use: DefUse) -> Iterator[tuple[ast.expr, Precision]]:
+    """Yields what puts more positions into 16 bits than those hold, whatever is made of them."""
+    context = def_use.context
+    for each in context.operations("arange", "linspace", "cumsum", "cast", where=near(context.module, _COUNTING)):
+        if (narrow := _first_rounding(context, each)) and _counts_far(def_use, each, narrow):
+            yield each.node, narrow
 
 
-def _counts_positions(def_use: DefUse, operand: ast.expr) -> bool:
-    """Whether it is `arange(n)` for a length that may be long.
+def _is_flagged_elsewhere(context: Context, place: Place | None) -> bool:
+    other = context.at(place.path) if place and place.path != context.module.path else None
+    return bool(place and other and other.node_at(place) in dict(_long_counts(DefUse(other))))
 
-    Frequencies come from `arange` too, but through a power.
-    """
-    for source in def_use.sources(operand, VIEWS | CASTS | {"add", "div"}):
-        if source.name == "arange" and 0 < len(source.args) < 3:
-            ends = def_use.numbers(source.args[-1])
-            return not ends or max(ends) > SHORT_SEQUENCE
+
+def _first_rounding(context: Context, operation: Evaluation) -> Precision | None:
+    facts = operation.result.facts
+    is_counted = facts.meaning == "positions" or operation.name == "linspace"
+    is_first = facts.rounded is not None and context.node_at(facts.rounded.place) is operation.node
+    return coarsest(operation.result) if is_counted and is_first else None
+
+
+def _counts_far(def_use: DefUse, rounding: Evaluation, precision: Precision) -> bool:
+    """Whether the positions are seen to go on past those that the format holds."""
+    if any(meaning_of(name) == "timesteps" for name in names_given(def_use, rounding.node)):
+        return False  # timesteps-half's
+    for step in steps_to(def_use, rounding.node, SAME_VALUES | {"add", "sub", "mul"}):
+        source = def_use.operation(step)
+        if source and source.name == "sub" and not def_use.numbers(source.args[-1]):
+            return False  # distances, of which the near ones stay exact
+        if source and source.name in ("arange", "linspace"):
+            return _is_long(def_use, source, LAST_EXACT[format_of(precision)])
+        if (source and source.name == "cumsum") or (not source and meaning_of(last_name(step)) == "positions"):
+            return "pos" in def_use.module.source(def_use.module.statement_of(step)) or "alibi" in _scope(def_use, step)
     return False
 
 
-def _is_input(def_use: DefUse, operand: ast.expr) -> bool:
-    """Whether it is what a module is run on, and so no table of frequencies."""
-    function = def_use.module.function_of(operand)
-    parameter = def_use.parameter(def_use.root(operand, VIEWS | CASTS))
-    if function is None or parameter is None or function.name != "forward":
+def _is_long(def_use: DefUse, count: Operation, last: int) -> bool:
+    end = count.argument(2, "steps") if count.name == "linspace" else count.argument(len(count.args[:2]) // 2, "end")
+    if end is None or (count.name == "arange" and count.argument(2, "step")):
         return False
-    return parameter.site in function.args.args[1:2] and "freq" not in parameter.name
+    function = def_use.module.function_of(end)
+    is_sampled = _SAMPLES_PIXELS.search(_scope(def_use, end)) or (
+        function is not None and "grid_sample(" in def_use.module.source(function)
+    )
+    if count.name == "linspace" and not is_sampled:
+        return False
+    if sizes := def_use.numbers(end):
+        return max(sizes) > last + 1
+    names = [last_name(part) for part in ast.walk(end) if isinstance(part, ast.Name | ast.Attribute)]
+    sides = len(set(filter(_IMAGE_SIDE.match, names)))
+    is_sequence = any(map(_SEQUENCE.search, names)) or "alibi" in _scope(def_use, end)
+    return is_sequence or sides > 1 or (bool(is_sampled) and last < LAST_EXACT["fp16"])
+
+
+def _scope(def_use: DefUse, node: ast.AST) -> str:
+    return scope_name(def_use.module, node).lower()
 
 
 def _fixes(def_use: DefUse, angles: ast.expr, sides: list[ast.expr]) -> Iterator[Offer]:
     """Yields the fixes.
 
-    Only autocast can be undone here: frequencies that were stored in fp16 have lost their digits for good.
+    Only autocast can be undone here: frequencies that were stored in 16 bits have lost their digits for good.
     """
-    if len(sides) == 2 and all(def_use.context.precision(side).dtype == "fp32" for side in sides):
+    context = def_use.context
+    is_lowered = len(sides) == 2 and context.precision(angles).dtype != "fp32" and context.precision(angles).product
+    if is_lowered and all(context.precision(side).dtype == "fp32" for side in sides):
         yield autocast_off_fix(def_use, angles, *sides)
 
 
 RULE = Rule(
     name="positions-half",
-    summary="Rotary or sinusoidal position angles are computed in fp16.",
+    summary="Positions, or rotary or sinusoidal angles, are rounded to fp16 or bf16.",
     explanation="""\
-Flags `arange` positions times frequencies, in fp16, that go into `sin` or `cos`. It happens when the positions take \
-the dtype of a halved buffer, and under autocast when the product is an `einsum` or a `matmul`.
+Flags the place where positions first come into 16 bits, if they are then multiplied by frequencies or go into `sin` or \
+`cos`, in any module. That is a cast, an `arange` in a buffer's dtype or in a 16-bit default dtype, or an `einsum` or \
+`matmul` under autocast. It also flags frequencies that a cast of the model has rounded, and 16-bit counts along a \
+sequence, over all pixels of an image or for `grid_sample`, as in ALiBi and in warping.
 
-fp16 has 11 bits. From position 1,024 on an angle is off by up to half a radian, and past 2,048 neighbouring \
-positions get the same one. Nothing turns NaN; long contexts just get worse.
+bf16 holds every whole number only up to 256, and fp16 up to 2,048. Past that, neighbouring positions get the same \
+angle. Nothing turns NaN; long contexts just get worse.
 
-Not flagged: lengths that are known to be 128 or less, and multiples of a module's own input, as in Fourier features.
+Not flagged: a cast of the finished `sin` and `cos`, angles of at most 128 positions in fp16 or 32 in bf16, distances \
+that are taken before the cast, and multiples of a module's own input, as in Fourier features.
 
 Keep the positions and the frequencies in fp32, and cast after `sin` and `cos`. A buffer of frequencies is rounded by \
 `model.half()`, so compute them where they are used. A fix is offered only where autocast alone is the cause.""",
@@ -123,5 +155,6 @@ def rotary_cos(length, frequencies):
 result = rotary_cos(4096, torch.tensor([1.0, 0.25]).half())
 """,
     check=check,
-    needles=("sin(", "cos("),
+    needles=("sin(", "cos(", "arange(", "linspace(", "inv_freq", "position_ids", "alibi"),
+    bf16_harms=True,
 )

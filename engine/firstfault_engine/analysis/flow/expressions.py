@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from firstfault_engine.analysis.flow.core.conditions import Condition, branch, comparison, condition, truth_of
+from firstfault_engine.analysis.flow.core.halves import only_fp16
 from firstfault_engine.analysis.flow.core.recording import Observation
 from firstfault_engine.analysis.flow.core.state import Call, Exit, State
 from firstfault_engine.analysis.flow.core.values import (
@@ -208,7 +209,11 @@ def _choice(state: State, node: ast.IfExp) -> Value:
         results.append(evaluate(state, arm))
         return None
 
-    branch(state, condition(state, node.test), lambda: take(node.body), lambda: take(node.orelse))
+    test = condition(state, node.test)
+    if test.parts_bf16:
+        with only_fp16(state, ()):
+            return evaluate(state, node.body if test.truth else node.orelse)
+    branch(state, test, lambda: take(node.body), lambda: take(node.orelse))
     return join_all(results)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from firstfault_engine.analysis.flow import mutation
 from firstfault_engine.analysis.flow.core.conditions import Condition, branch, condition, equality
+from firstfault_engine.analysis.flow.core.halves import only_fp16
 from firstfault_engine.analysis.flow.core.state import NO_GRADIENTS, Call, Exit, State
 from firstfault_engine.analysis.flow.core.values import (
     LAYERS,
@@ -163,6 +164,9 @@ def _if(state: State, node: ast.If) -> Exit:
     arms = ((True, node.body), (False, node.orelse)) if state.audit else ()
     stops_if = [truth for truth, arm in arms if arm and _stops(arm[-1])]
     test = checked_condition(state, node.test, stops_if) if stops_if else condition(state, node.test)
+    if test.parts_bf16:
+        with only_fp16(state, node.orelse if test.truth else node.body):
+            return execute(state, node.body if test.truth else node.orelse)
     return branch(state, test, lambda: execute(state, node.body), lambda: execute(state, node.orelse))
 
 

@@ -17,10 +17,12 @@ from firstfault_engine.analysis.flow.core.values import (
     Tensor,
     Unknown,
     Value,
+    elements,
     join_all,
     options,
     or_bf16_of,
 )
+from firstfault_engine.analysis.precision import NARROW, bf16_origin
 
 _ORDERINGS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt,
@@ -36,9 +38,11 @@ class Condition(NamedTuple):
     if_true: tuple[Write, ...] = ()  # what each outcome teaches
     if_false: tuple[Write, ...] = ()
     value: Value | None = None  # the operand that made it elementwise, or that it only tests
+    parts_bf16: bool = False  # `truth` is that of fp16, and bf16, which the dtype can be as well, goes the other way
 
     def negated(self) -> "Condition":
-        return Condition(None if self.truth is None else not self.truth, self.if_false, self.if_true)
+        truth = None if self.truth is None else not self.truth
+        return Condition(truth, self.if_false, self.if_true, parts_bf16=self.parts_bf16)
 
 
 def branch(state: State, test: Condition, then: Callable[[], Exit], otherwise: Callable[[], Exit]) -> Exit:
@@ -133,6 +137,12 @@ def comparison(state: State, node: ast.Compare) -> Condition:
             rest = join_all(option for option in left.options if option != NONE)
             names, name = state.frame.scope.names, node.left.id
             test = Condition(None, (*test.if_true, (names, name, NONE)), (*test.if_false, (names, name, rest)))
+    is_decided = test.truth is not None and not state.audit
+    for dtype, other in ((left, right), (right, left)):
+        if type(dtype) is DType and dtype.dtype == "fp16" and bf16_origin(dtype.dtype, dtype.origin):
+            named = [each for each in elements(other).items if type(each) is DType] or [other]
+            halves = {each.dtype for each in named if type(each) is DType and each.literal} & set(NARROW)
+            test = test._replace(parts_bf16=test.parts_bf16 or (len(halves) == 1 and is_decided))
     return test.negated() if isinstance(kind, _NEGATIONS) else test
 
 
@@ -159,7 +169,7 @@ def _all(parts: Iterable[Condition]) -> Condition:
     undecided = []
     for part in parts:
         if part.truth is False:
-            return Condition(False)
+            return Condition(False, parts_bf16=part.parts_bf16)
         if part.truth is None:
             undecided.append(part)
     if len(undecided) < 2:

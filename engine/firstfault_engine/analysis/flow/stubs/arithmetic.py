@@ -34,6 +34,7 @@ from firstfault_engine.analysis.precision import (
     Facts,
     Guard,
     Limit,
+    Meaning,
     NormStep,
     Rounding,
 )
@@ -143,13 +144,23 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
         terms,
         meaning,
         is_scaled,
-        next((each.rounded for each in operands if each.meaning and each.rounded), None) if meaning else None,
+        _rounded_before(meaning, operands),
         _guard(state, name, call, operands),
         _norm_step(name, values),
         _exceeds(name, call, operands),
         _limit(name, operands),
     )
-    return _rounded(state, facts, call.node, result) if meaning and result.dtype in NARROW else facts
+    if not meaning or result.dtype not in NARROW:
+        return facts
+    size = next((each.range.size for each in operands if each.meaning == "positions" and is_scaled), None)
+    return _rounded(state, facts, call.node, result, size)
+
+
+def _rounded_before(meaning: Meaning | None, operands: Sequence[Facts]) -> Rounding | None:
+    """Returns where what a result counts was rounded. Positions come before the frequencies that scale them."""
+    own = [each.rounded for each in operands if each.meaning and each.meaning != "frequencies"]
+    of_frequencies = [each.rounded for each in operands if each.meaning == "frequencies"]
+    return next(filter(None, of_frequencies if meaning == "frequencies" else own), None) if meaning else None
 
 
 def _is_number(value: Value, operation: str) -> bool:
@@ -293,13 +304,13 @@ def _after_cast(state: State, name: str, call: Call, value: Value, result: Tenso
     )
 
 
-def _rounded(state: State, facts: Facts, node: ast.expr | None, result: Tensor) -> Facts:
+def _rounded(state: State, facts: Facts, node: ast.expr | None, result: Tensor, size: float | None = None) -> Facts:
     """Notes that the value is put in the result's dtype here, if that is the first time that it may lose digits."""
     if result.dtype not in ("fp16", "bf16", "unknown"):
         return facts
     if facts.rounded and (facts.rounded.dtype != "unknown" or result.dtype == "unknown"):
         return facts
-    return facts._replace(rounded=Rounding(state.place(node), result.dtype, result.origin))
+    return facts._replace(rounded=Rounding(state.place(node), result.dtype, result.origin, size or facts.range.size))
 
 
 def _made(state: State, name: str, call: Call) -> Facts:
@@ -336,9 +347,10 @@ def _counted(state: State, call: Call) -> Facts:
     ends = [*call.args[:2], *(call.keywords[key] for key in ("start", "end") if key in call.keywords)]
     start, end = (facts_of(each).range for each in [Const(0), Const(0), *ends][-2:])
     step = call.get(2, "step") or Const(1)
-    if step != Const(1):  # frequencies, or steps of a grid
+    if step != Const(1):  # the exponents of frequencies, or the steps of a grid
         whole = ranges.hull(start, end)
-        return Facts(ranges.between(whole.low, whole.high)._replace(is_sample=True), (None,), "arange")
+        spanned = ranges.between(whole.low, whole.high)._replace(is_sample=True)
+        return Facts(spanned, (None,), "arange", meaning="positions" if facts_of(step).range.size >= 1 else None)
     count = end.high - start.low
     length: axes.Axis = int(count) if start.low == start.high and end.low == end.high and count % 1 == 0 else "rows"
     bounds = ranges.between(start.low, end.high, "exact")._replace(is_sample=True)

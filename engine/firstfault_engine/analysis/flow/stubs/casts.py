@@ -124,7 +124,7 @@ def cast_module(
             if tensor and tensor.stored and tensor.dtype != "other":
                 converted = tensor._replace(dtype=weights.dtype, origin=weights.origin, varies=weights.varies)
                 if origin and weights.dtype in NARROW and tensor.dtype not in NARROW:
-                    rounded = Rounding(origin.place, weights.dtype, origin)
+                    rounded = Rounding(origin.place, weights.dtype, origin, tensor.facts.range.size)
                     converted = converted._replace(facts=tensor.facts._replace(rounded=rounded))
                 state.write(part.attributes, name, ListValue([converted], exact=False) if name == LAYERS else converted)
 

@@ -292,6 +292,8 @@ def _call_on_unknown(state: State, receiver: Value, name: str, call: Call) -> Va
         return receiver
     if name in ("parameters", "named_parameters") and type(weights := receiver.attributes.get(WEIGHTS)) is DType:
         return call_method(state, Tensor(weights.dtype, weights.origin, learned=True), name, call)
+    if name == "state_dict" and not state.audit and type(weights := receiver.attributes.get(WEIGHTS)) is DType:
+        return DictValue({Unknown(): Tensor(weights.dtype, weights.origin, learned=True, guessed=True)}, exact=False)
     if name == "get" and type(key := call.get(0)) is Const:
         return join_all([state.attribute(receiver, str(key.value)), *call.args[1:]])
     if state.audit and (name in SAVERS or name == "state_dict"):

@@ -15,6 +15,7 @@ from firstfault_engine.analysis.precision import Facts, Meaning
 
 _NAMES: dict[Meaning, re.Pattern[str]] = {
     "positions": re.compile(r"(?:^|_)(?:position_ids|pos_ids|cache_position)$"),
+    "frequencies": re.compile(r"(?:^|_)(?:inv_?freqs?(?:_expanded)?|frequencies|div_term|inv_timescales)$"),
     "timesteps": re.compile(r"^(?!(?:num|n|max|min|total)_)(?:\w+_)?time_?steps?$"),
     "pixels": re.compile(r"^(?!(?:num|n|max|loss|norm\w*)_)(?:\w+_)?(?:b?box(?:es)?|xyxy|xywh)(?:_?[\dab]|_preds?)?$"),
     "log-probabilities": re.compile(r"(?:^|_)(?:log_?probs?|logps)$"),
@@ -22,6 +23,7 @@ _NAMES: dict[Meaning, re.Pattern[str]] = {
 _MASK_NAME = re.compile(r"(?:^|_)masks?$")
 _SAME_UNIT = CLAMPS | JOINS | {"add", "sub", "neg", "abs", "where", "masked_fill", "amax", "amin", "relu", "round"}
 _CORNERS = {("2", "0"), ("3", "1"), ("2:", ":2"), ("2:4", ":2"), ("2:4", "0:2")}
+_SCALINGS = CONTRACTIONS | {"mul", "div", "outer"}
 _NORMALISED = 16  # a value within this has been scaled down, whatever its name
 _SMALL_DIVISOR = 8  # a larger or an unknown one is taken to normalise
 
@@ -29,7 +31,8 @@ _lengths: WeakKeyDictionary[ast.AST, frozenset[str]] = WeakKeyDictionary()
 
 
 @lru_cache(maxsize=4096)
-def _named(name: str) -> Meaning | Literal["mask"] | None:
+def meaning_of(name: str) -> Meaning | Literal["mask"] | None:
+    """Returns what a variable of this name holds in the field."""
     if _MASK_NAME.search(name):
         return "mask"
     return next((meaning for meaning, pattern in _NAMES.items() if pattern.search(name)), None)
@@ -37,7 +40,7 @@ def _named(name: str) -> Meaning | Literal["mask"] | None:
 
 def seeded(name: str, value: Value) -> Value:
     """Returns the value with the meaning that its name has in the field, unless its arithmetic says otherwise."""
-    meaning = _named(name)
+    meaning = meaning_of(name)
     if meaning is None:
         return value
     if type(value) is OneOf:
@@ -45,6 +48,8 @@ def seeded(name: str, value: Value) -> Value:
     if not isinstance(value, Tensor | Unknown) or value.facts.range.size <= _NORMALISED:
         return value
     facts = value.facts
+    if meaning == "timesteps" and facts.made_by in MULTIPLIES:
+        return value  # their embedding, under the same name
     if meaning == "mask":  # it may be additive, so its bounds stay open
         facts = facts._replace(range=facts.range._replace(zero="exact"), made_by="mask") if not facts.made_by else facts
     elif not facts.meaning or (facts.meaning, meaning) == ("positions", "timesteps"):
@@ -76,6 +81,17 @@ def lengths_in(function: Function) -> frozenset[str]:
     return _lengths[node]
 
 
+def _of_waves(name: str, operands: Sequence[Facts], are_numbers: Sequence[bool]) -> Meaning | None:
+    """Returns whether an operation makes or rescales frequencies or angles."""
+    meanings = [each.meaning for each in operands]
+    if name in ("pow", "exp", "exp2") and meanings[-1] == "positions":
+        return "frequencies"
+    if name in _SCALINGS and {"positions", "frequencies"} <= set(meanings):
+        return "angles"
+    counted = [meaning for meaning, is_number in zip(meanings, are_numbers, strict=True) if meaning or not is_number]
+    return counted[0] if name in ("mul", "div", "reciprocal") and counted in (["frequencies"], ["angles"]) else None
+
+
 def meaning_after(name: str, operands: Sequence[Facts], are_numbers: Sequence[bool]) -> tuple[Meaning | None, bool]:
     """Returns what an operation's result counts, and whether another tensor has scaled it."""
     first = operands[0]
@@ -89,7 +105,12 @@ def meaning_after(name: str, operands: Sequence[Facts], are_numbers: Sequence[bo
     if not counting:
         return None, False
     meaning, is_scaled = counting[0].meaning, any(each.is_scaled for each in counting)
-    if name in _SAME_UNIT:
+    if meaning in ("positions", "frequencies", "angles") and (wave := _of_waves(name, operands, are_numbers)):
+        return wave, wave == "angles"
+    if any(each.meaning == "frequencies" for each in counting) and name not in _SAME_UNIT:
+        is_embedded = name in _SCALINGS and any(each.meaning == "timesteps" for each in counting)
+        return ("timesteps", True) if is_embedded else (None, False)
+    if name in _SAME_UNIT or (meaning == "positions" and name == "floor_divide"):
         # An activation that positions are added to counts nothing.
         is_diluted = name in ("add", "sub") and any(each.made_by in MULTIPLIES for each in operands if not each.meaning)
         return None if is_diluted and meaning != "pixels" else meaning, is_scaled

@@ -16,9 +16,11 @@ from firstfault_engine.analysis.flow.core.values import (
     MAX_ITEMS,
     NONE,
     NUMBER,
+    WEIGHTS,
     Class,
     Const,
     DictValue,
+    DType,
     Function,
     Instance,
     Library,
@@ -87,6 +89,10 @@ def _on_tensors(state: State, name: str, left: Value, right: Value, node: ast.ex
     if name == "matmul":
         note_operator(state, name, [Argument(left), Argument(right)], node)
     result = compute(state, name, (left, right), node)
+    default = state.process[WEIGHTS]
+    is_of_integers = all(tensor.dtype == "other" for tensor in filter(None, map(as_tensor, (left, right))))
+    if is_of_integers and (name == "div" or result.dtype == "fp32") and type(default) is DType and default.origin:
+        return Tensor(default.dtype, default.origin)  # integers become floats of the default dtype
     if name == "div" and result.dtype == "other":
         return Tensor("fp32")
     if name == "mul" and result.unscaled and any(map(_may_be_loss_scale, (left, right))):

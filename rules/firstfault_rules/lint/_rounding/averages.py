@@ -1,0 +1,160 @@
+"""Finds the updates of moving averages, however they are spelled."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.module import last_name
+from firstfault_rules.lint._rounding.spelling import SAME_VALUES
+
+_BLENDS = ("add_", "addcmul_", "sub_", "lerp_", "copy_", "_foreach_add_", "_foreach_addcmul_", "_foreach_lerp_")
+_RATE = re.compile(r"(?i)decay|momentum|ema|tau|beta|rate|polyak|smooth|^(?:m|mm|d|mu)$")
+
+
+class Update(NamedTuple):
+    node: ast.expr | ast.stmt
+    average: ast.expr  # what has the dtype in which the new average is held
+    kept: ast.expr  # the old average
+    weight: ast.expr  # of the new value, or of the old average: the two add up to 1
+
+
+def updates(def_use: DefUse) -> Iterator[Update]:
+    module = def_use.module
+    for call in module.calls(*_BLENDS):
+        if (operation := def_use.operation(call)) and len(operation.args) > 1:
+            yield from _in_place(def_use, operation, call)
+    for change in module.nodes(ast.AugAssign):
+        if isinstance(change.op, ast.Add | ast.Sub) and isinstance(change.value, ast.BinOp):
+            operation = def_use.operation(change)
+            yield from _in_place(def_use, operation, change) if operation else ()
+    for assignment in module.nodes(ast.Assign):
+        if isinstance(assignment.value, ast.BinOp | ast.IfExp) or last_name(assignment.value) == "lerp":
+            target = assignment.targets[0]
+            for blend, kept, weight in _blends(def_use, assignment.value):
+                if _is_same(def_use, kept, target):
+                    yield Update(assignment, blend, kept, weight)
+    for returned in module.nodes(ast.Return):
+        function = module.function_of(returned) if isinstance(returned.value, ast.BinOp) else None
+        if function and returned.value and re.search(r"(?:^|_)(?:ema|avg|average)(?:_|$)", function.name):
+            yield from (Update(returned, *blend) for blend in _blends(def_use, returned.value))
+
+
+def rate_of(def_use: DefUse, weight: ast.expr) -> float | None:
+    """Returns the smallest share that a new value is known to get; 0 if only its name tells. None if it is no rate."""
+    for node in (weight, _complement(def_use, weight)):
+        numbers = [number for number in def_use.numbers(node) if 0 < number < 1]
+        if numbers:
+            return min(min(number, 1 - number) for number in numbers)
+    names = (last_name(part) for part in ast.walk(weight) if isinstance(part, ast.Name | ast.Attribute))
+    keys = (str(part.value) for part in ast.walk(weight) if isinstance(part, ast.Constant))
+    return 0 if any(map(_RATE.search, (*names, *keys))) else None
+
+
+def holder(def_use: DefUse, node: ast.expr) -> ast.expr:
+    """Returns the variable or attribute whose tensor an expression is, or changes in place."""
+    while True:
+        operation = def_use.operation(node)
+        if isinstance(node, ast.Attribute) and node.attr == "data":
+            node = node.value
+        elif operation and operation.subject and (operation.in_place or operation.name in SAME_VALUES):
+            node = operation.subject
+        else:
+            return node
+
+
+def _in_place(def_use: DefUse, change: Operation, node: ast.expr | ast.stmt) -> Iterator[Update]:
+    name, (target, given) = change.name.removeprefix("_foreach_"), change.args[:2]
+    kept = holder(def_use, target)
+    if name == "copy":
+        for value in def_use.values(given):
+            for _, old, weight in _blends(def_use, value) if isinstance(value, ast.expr) else ():
+                yield from [Update(node, target, kept, weight)] if _is_same(def_use, old, target) else ()
+    elif name == "lerp":
+        yield from (Update(node, target, kept, weight) for weight in filter(None, [change.argument(2, "weight")]))
+    elif step := _step_towards(def_use, given, target, change.argument(None, "alpha")):
+        yield Update(node, target, kept, step)
+    elif name != "sub" and (decay := _decay_before(def_use, target, node)):
+        shares = [*filter(None, [change.argument(None, "alpha", "value")]), *_factors(def_use, given), given]
+        if any(_add_up_to_one(def_use, decay, share) for share in shares):
+            yield Update(node, target, kept, decay)
+
+
+def _decay_before(def_use: DefUse, target: ast.expr, node: ast.AST) -> ast.expr | None:
+    """Returns what the target is multiplied by in place, in the same chain of calls or in the statement before."""
+    statement = def_use.module.statement_of(node)
+    block = def_use.module.block_of(statement)
+    before = block[: block.index(statement)][-1:]
+    for earlier in (target, *(each.value if isinstance(each, ast.Expr) else each for each in before)):
+        scaling = def_use.operation(earlier)
+        is_scaling = scaling and scaling.in_place and scaling.name.removeprefix("_foreach_") == "mul"
+        if scaling and is_scaling and len(scaling.args) == 2 and _is_same(def_use, scaling.args[0], target):
+            return scaling.args[1]
+    return None
+
+
+def _blends(def_use: DefUse, node: ast.expr) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:
+    """Yields a weighted mean of two values, with each of them that may be the old average, and a weight."""
+    if isinstance(node, ast.IfExp):
+        yield from (blend for arm in (node.body, node.orelse) for blend in _blends(def_use, arm))
+    operation = def_use.operation(node)
+    if operation is None or len(operation.args) < 2:
+        return
+    if operation.name == "lerp" and (weight := operation.argument(2, "weight")):
+        yield from ((node, side, weight) for side in operation.args[:2])
+    elif operation.name in ("add", "sub"):
+        for one, other in (operation.args[:2], operation.args[1::-1]):
+            if step := _step_towards(def_use, other, one, None):
+                yield node, one, step
+            factors = _factors(def_use, one) if operation.name == "add" else []
+            for old, weight in zip(factors, reversed(factors), strict=True):
+                if any(_add_up_to_one(def_use, weight, share) for share in _factors(def_use, other)):
+                    yield node, old, weight
+
+
+def _step_towards(def_use: DefUse, step: ast.expr, old: ast.expr, alpha: ast.expr | None) -> ast.expr | None:
+    """Returns the `rate` of `rate * (new - old)`."""
+    factors = [step, alpha] if alpha else _factors(def_use, step)
+    for difference, rate in zip(factors, reversed(factors), strict=True):
+        gap = def_use.operation(difference)
+        if gap and gap.name == "sub" and any(_is_same(def_use, side, old) for side in gap.args):
+            return rate
+    return None
+
+
+def _factors(def_use: DefUse, node: ast.expr) -> list[ast.expr]:
+    product = def_use.operation(node)
+    return product.args if product and product.name == "mul" and len(product.args) == 2 else []
+
+
+def _complement(def_use: DefUse, node: ast.expr) -> ast.expr | None:
+    """Returns the `x` of `1 - x`."""
+    for value in def_use.values(node):
+        difference = def_use.operation(value)
+        if difference and difference.name == "sub" and literal(difference.args[0]) == 1:
+            return difference.args[-1]
+    return None
+
+
+def _add_up_to_one(def_use: DefUse, one: ast.expr, other: ast.expr) -> bool:
+    first, second = literal(one), literal(other)
+    if isinstance(first, float) and isinstance(second, float):
+        return abs(first + second - 1) < 1e-9
+    pairs = ((_complement(def_use, one), other), (_complement(def_use, other), one))
+    return any(rest and ast.unparse(rest) == ast.unparse(share) for rest, share in pairs)
+
+
+def _is_same(def_use: DefUse, old: ast.expr, target: ast.expr) -> bool:
+    """Whether a value is read from what the target writes to: directly, by another name, or as an item in a loop."""
+    wanted, old = ast.unparse(holder(def_use, target)), holder(def_use, old)
+    if ast.unparse(old) == wanted:
+        return True
+    for binding in def_use.bindings(old) if isinstance(old, ast.Name) else ():
+        source = binding.site.iter if isinstance(binding.site, ast.For) else binding.value
+        if isinstance(source, ast.expr) and isinstance(binding.site, ast.For):
+            return any(isinstance(part, ast.expr) and ast.unparse(part) == wanted for part in ast.walk(source))
+        if isinstance(source, ast.expr) and ast.unparse(holder(def_use, source)) == wanted:
+            return True
+    return False

@@ -1,0 +1,87 @@
+"""moving-average-half: a moving average is kept in 16 bits, where its small updates round away."""
+
+import ast
+import re
+
+from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.precision import Precision
+from firstfault_engine.analysis.rule import Context, Rule
+from firstfault_rules.lint._rounding.averages import Update, rate_of, updates
+from firstfault_rules.lint._rounding.formats import coarsest, format_of
+from firstfault_rules.lint._rounding.spelling import scope_name
+
+_ROUNDING = {"fp16": 2**-11, "bf16": 2**-8}  # a change below this share of a value can be lost
+_HARMFUL_GAP = 0.1  # between the average and the value that it follows, as a share of that
+_AVERAGE = re.compile(r"(?i:(?<![a-z])ema|shadow|teacher|momentum_(?:update|enc)|moving_av|polyak)|E(?:MA|ma)")
+
+
+def check(context: Context) -> None:
+    def_use = DefUse(context)
+    for update in updates(def_use):
+        rate = rate_of(def_use, update.weight)
+        precision = None if rate is None else coarsest(context.precision(update.average))
+        if rate is None or precision is None:
+            continue
+        name = format_of(precision)
+        is_named = _AVERAGE.search(f"{scope_name(context.module, update.node)} {ast.unparse(update.kept)}")
+        is_local = isinstance(update.node, ast.Assign) and isinstance(update.node.targets[0], ast.Name)
+        is_evident = rate and precision.dtype != "unknown" and not is_local
+        if rate * _HARMFUL_GAP > _ROUNDING[name] or not (is_named or is_evident):
+            continue
+        shown = rate or 0.001
+        gap = _ROUNDING[name] / shown
+        message = (
+            f"This moving average {'may be' if precision.dtype == 'unknown' else 'is'} kept in {name}, where small "
+            f"updates round away: at a decay of {1 - shown:g} it can stop "
+            + (f"{gap:.0%} short of what it follows." if gap < 1 else "moving altogether.")
+        )
+        if cast := _own_cast(context, update, precision):
+            place = context.module.position(context.module.start(update.node))
+            context.report(cast, f"{message} It is updated on line {place.line}.", precision)
+        else:
+            context.report(update.node, message, precision)
+
+
+def _own_cast(context: Context, update: Update, precision: Precision) -> ast.expr | None:
+    """Returns the cast of a model that the class of the update makes itself, which is then the line to change."""
+    origin, module = precision.origin, context.module
+    cast = context.node_at(origin.place) if origin and origin.kind in ("module", "tensor") else None
+    owner = module.class_of(update.node)
+    is_elsewhere = cast is not None and module.function_of(cast) is not module.function_of(update.node)
+    return cast if cast and owner and is_elsewhere and module.class_of(cast) is owner else None
+
+
+RULE = Rule(
+    name="moving-average-half",
+    summary="A moving average is kept in fp16 or bf16, where its small updates round away.",
+    explanation="""\
+Flags an average of weights or statistics that is held in 16 bits and moves by a small share at a time: \
+`a = d * a + (1 - d) * x`, `a.mul_(d).add_(x, alpha=1 - d)`, `a -= r * (a - x)`, `lerp_` and their `_foreach` forms.
+
+An update is lost when it is below 1/256 of the average in bf16, or 1/2,048 in fp16. With a decay of 0.999 a bf16 \
+average hardly moves, so the averaged model stays the one that training began with.
+
+Not flagged: a decay below 0.96 in bf16 or 0.995 in fp16. A decay that is not known counts only where the code names \
+the average as one, such as `ema` or `teacher`.
+
+Keep the average in fp32, and cast a copy where it is run. There is no fix, since that changes what is saved and run.""",
+    bad="""\
+import torch
+
+weights = torch.full((4,), 2.0)
+result = torch.ones(4, dtype=torch.bfloat16)
+for _ in range(1000):
+    result.lerp_(weights.to(result.dtype), 0.001)  # stays 1
+""",
+    good="""\
+import torch
+
+weights = torch.full((4,), 2.0)
+result = torch.ones(4)
+for _ in range(1000):
+    result.lerp_(weights.to(result.dtype), 0.001)
+""",
+    check=check,
+    needles=("lerp", "mul_(", "ema", "EMA", "decay", "momentum", "average", "avg", "tau", "0.99", "running_"),
+    bf16_harms=True,
+)
