@@ -35,7 +35,7 @@ def run(
     fix: Annotated[bool, typer.Option("--fix", help="If the job fails, apply the report's patch.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Show what does not fit one screen too.")] = False,
 ) -> None:
-    """Run a training command, check that it learns, and diagnose it if it fails. Exits with its own status."""
+    """Run a job, and say why it fails or does not learn. Exits with the command's own status."""
     from firstfault.api.running.checks import chosen_checks
     from firstfault.api.running.job import end_like, run_job
 
@@ -143,7 +143,12 @@ def _saved_brief(report: Report) -> str:
 
 
 def _finished_report(job: EndedJob, fix: bool) -> Report:
+    from firstfault.api.running.handover import hand_over
+    from firstfault.api.running.job import command_line
+
     report = job.diagnose()
+    if not (job.was_interrupted or job.has_lost_reader):
+        hand_over(job.source, command_line(job.command), report)
     if fix and job.is_worth_showing(report):
         from firstfault.cli.repairing import repair_and_say
 
