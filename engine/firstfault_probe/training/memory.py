@@ -39,7 +39,7 @@ _ADDERS = ("append", "extend", "add", "insert", "update", "appendleft")
 class _Look(NamedTuple):
     step: int
     time: float
-    count: int  # of tensors, or of a single tensor's nodes
+    length: int  # of tensors, or of a single tensor's nodes
     oldest: int  # the same for as long as nothing is let go
     size: float | None  # in bytes
 
@@ -164,7 +164,7 @@ def _measure(value: Any, step: int, before: _Look | None) -> _Look | None:
         oldest = first.grad_fn._sequence_nr() if first is not None and first.grad_fn is not None else id(first)
         count = length(value) or 0
         measured = min(count, MAX_MEASURED)
-    has_grown = before is not None and before.oldest == oldest and before.count < count
+    has_grown = before is not None and before.oldest == oldest and before.length < count
     return _Look(step, time.monotonic(), count, oldest, _size_of(tensors) * count / measured if has_grown else None)
 
 

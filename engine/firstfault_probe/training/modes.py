@@ -20,6 +20,7 @@ from firstfault_probe.training.evaluations import ON_PURPOSE, Purpose, purpose_o
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.readings import held_by, leaves_of, nodes_under
+from firstfault_probe.training.taps import uses_cuda
 
 STRIKES = 2
 KEEPING_WORDS = {"keep", "keeps", "stay", "stays", "frozen", "freeze", "purpose", "deliberately", "throughout"}
@@ -258,6 +259,7 @@ class Modes(Observer):
 
 def _kind_of(module: nn.Module) -> str | None:
     """The kind of behaviour that the module's mode switches, if any."""
+    kind: type = type(module)
     own = vars(module)
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
         return BATCH_NORM if own.get("track_running_stats") else None
@@ -265,7 +267,7 @@ def _kind_of(module: nn.Module) -> str | None:
         return DROPOUT if own.get("p") else None
     if isinstance(module, _OWN_DROPOUT):
         return DROPOUT if own.get("dropout") and own.get("num_layers") != 1 else None
-    return DROPOUT if any("self.training" in text for _, text in _dropout_calls(type(module))) else None
+    return DROPOUT if any("self.training" in text for _, text in _dropout_calls(kind)) else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -294,7 +296,7 @@ def _bare_dropout(kind: type) -> Site | None:
 
 def _generator_state() -> Tensor:
     """Reading it draws no number, and waits for no device."""
-    on_device = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    on_device = [torch.cuda.get_rng_state()] if uses_cuda() else []
     return torch.cat([torch.get_rng_state(), *on_device])
 
 

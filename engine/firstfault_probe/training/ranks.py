@@ -50,8 +50,8 @@ class Ranks(Observer):
         if step.optimizer not in self._numbers:
             self._count += 1
             self._numbers[step.optimizer] = self._count
-        weights = [each for each in step.held if type(each) is nn.Parameter and ("before", id(each)) in step.values]
-        weights = spread(weights, MAX_TENSORS)
+        plain = [each for each in step.held if type(each) is nn.Parameter and ("before", id(each)) in step.values]
+        weights: list[Tensor] = spread(plain, MAX_TENSORS)
         if not weights:
             return
         # Launches of one script share the board.

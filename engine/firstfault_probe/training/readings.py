@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -49,10 +49,13 @@ def _values_of(tensor: Tensor | None) -> Tensor | None:
     """This rank's values, or None where they are sparse, quantised, freed or not floats."""
     if tensor is None:
         return None
-    tensor = vars(tensor).get("_local_tensor", tensor)
+    tensor = cast(Tensor, vars(tensor).get("_local_tensor", tensor))
     # On XLA each new reading would compile a program.
     is_plain = (
-        type(tensor) in (Tensor, nn.Parameter) and not tensor.is_xla and tensor.dtype in FLOATS and is_dense(tensor)
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.device.type != "xla"
+        and tensor.dtype in FLOATS
+        and is_dense(tensor)
     )
     if is_plain and tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + tensor.numel()) * tensor.itemsize:
         return tensor.detach()
@@ -72,7 +75,7 @@ def held_by(optimizer: Optimizer) -> list[Tensor]:
 
 def rate_of(optimizer: Optimizer) -> float | None:
     """The highest learning rate of its groups, or None where one is no plain number."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
+    rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
     return max(rates) if rates and all(isinstance(rate, (int, float)) for rate in rates) else None
 
 

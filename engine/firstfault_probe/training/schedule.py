@@ -20,7 +20,8 @@ ZERO = "learning-rate-always-zero"
 FEWEST_STEPS = 10
 LONGEST_EPOCH = 5000  # steps at 0 that are taken for the first epoch of a warm-up
 # A schedule has ended early once the rate has been below this share of its peak for this share of the run.
-ENDINGS = ((1e-9, 1 / 4), (0.9e-4, 1 / 2), (0.9e-3, 3 / 4))
+# The last two are for one that counts epochs and is stepped after each batch.
+ENDINGS = ((1e-9, 1 / 4), (0.9e-4, 1 / 2), (0.9e-3, 3 / 4), (1.1e-3, 1 / 2), (1.1e-2, 7 / 8))
 COSINE_SPANS = 3  # times T_max, after which a cosine has climbed back and fallen again
 # Their arguments are usually counted in epochs.
 BY_EPOCH = (
@@ -29,6 +30,7 @@ BY_EPOCH = (
     lr_scheduler.ExponentialLR,
     lr_scheduler.CosineAnnealingLR,
     lr_scheduler.MultiplicativeLR,
+    lr_scheduler.ReduceLROnPlateau,
 )
 
 
@@ -47,12 +49,19 @@ class _Course:
     made: Site | None = None
     kind: type | None = None
     stepped: list[Site] = field(default_factory=list)
+    is_in_batch_loop: bool = False
     advances: int = 0
     steps: int = 0
     peak: float = 0.0
     low: list[int] = field(default_factory=lambda: [0] * len(ENDINGS))  # steps in a row below each ending
     zero: _Zero | None = None
     told: tuple[str, Site | None] | None = None
+
+    @property
+    def is_per_batch(self) -> bool:
+        """Whether the user steps a scheduler that usually counts epochs after each batch of each epoch."""
+        is_each_step = self.is_in_batch_loop and self.advances >= self.steps - 1
+        return is_each_step and self.kind is not None and issubclass(self.kind, BY_EPOCH)
 
 
 class Schedule(Observer):
@@ -64,9 +73,11 @@ class Schedule(Observer):
         self._at_zero: list[_Course] = []  # They outlive their optimizers.
         self._last_learning = -FEWEST_STEPS  # the last step of any optimizer with a rate
         # Unlike a tap on `step`, this leaves torch's warnings pointing at the user's line.
-        loop.on_stop(tap(lr_scheduler._enable_get_lr_call, "__init__", self._on_scheduler))
+        loop.on_stop(tap(lr_scheduler._enable_get_lr_call, "__init__", lambda _, each: self._on_scheduler(each)))
+        for name in ("_reset", "step"):
+            loop.on_stop(tap(lr_scheduler.ReduceLROnPlateau, name, self._on_scheduler))
 
-    def _on_scheduler(self, _: object, scheduler: Any) -> None:
+    def _on_scheduler(self, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         optimizer = scheduler.optimizer
         while "optimizer" in vars(optimizer):  # accelerate's wrapper
             optimizer = optimizer.optimizer
@@ -74,13 +85,16 @@ class Schedule(Observer):
         if course is None or scheduler not in self._schedulers:
             self._schedulers[scheduler] = True
             made = source.line_making(scheduler, "sched")
-            self._courses[optimizer] = _Course(made, type(scheduler), told=course and course.told)
+            self._courses[optimizer] = _Course(made, type(scheduler), told=course.told if course else None)
             return
         course.advances += 1
         if course.advances <= 2:
-            course.stepped = running_sites()
+            course.stepped = sites = running_sites()
+            course.is_in_batch_loop = (
+                bool(sites) and "step" in source.text_at(sites[-1]) and source.loops_around(sites) > 1
+            )
         is_cosine = type(scheduler) is lr_scheduler.CosineAnnealingLR
-        if is_cosine and scheduler.last_epoch == COSINE_SPANS * scheduler.T_max and self._is_per_batch(course):
+        if is_cosine and scheduler.last_epoch == COSINE_SPANS * scheduler.T_max and course.is_per_batch:
             summary = (
                 f"The cosine schedule ended after {scheduler.T_max:,} steps, and the learning rate has been swinging "
                 "up and down since."
@@ -119,8 +133,10 @@ class Schedule(Observer):
                 self._tell_zero(course)
             return
         is_resting = is_resting and course.kind is None
-        # Without a scheduler of torch's, a low rate may be the answer to a plateau.
-        for count, (_, share) in list(zip(course.low, ENDINGS))[: None if course.advances else 1]:
+        endings = len(ENDINGS) if course.is_per_batch else 3
+        if not course.is_per_batch and (not course.advances or course.kind is lr_scheduler.ReduceLROnPlateau):
+            endings = 1  # A low rate may be the answer to a plateau.
+        for count, (_, share) in zip(course.low[:endings], ENDINGS):
             if count >= max(FEWEST_STEPS, share * course.steps) and not is_resting:
                 summary = (
                     f"The learning rate fell from {course.peak:.3g} to next to nothing within "
@@ -128,11 +144,6 @@ class Schedule(Observer):
                 )
                 self._tell_ended(course, summary)
                 return
-
-    def _is_per_batch(self, course: _Course) -> bool:
-        """Whether the user steps the scheduler after each batch of each epoch."""
-        is_each_step = course.advances >= course.steps - 1 > 0
-        return is_each_step and "step" in source.text_at(course.stepped[-1]) and source.loops_around(course.stepped) > 1
 
     def job_ended(self) -> None:
         for course in self._at_zero:
@@ -148,7 +159,7 @@ class Schedule(Observer):
     def _tell_ended(self, course: _Course, summary: str) -> None:
         stepped = source.if_it_says(course.stepped[-1], "step") if course.stepped else None
         facts = {"scheduler": course.made, "scheduler_step": stepped}
-        if stepped and course.kind and issubclass(course.kind, BY_EPOCH) and self._is_per_batch(course):
+        if stepped and course.is_per_batch:
             self._tell("scheduler-stepped-per-batch", summary, course, stepped, **facts)
         else:
             self._tell("schedule-ends-early", summary, course, course.made, **facts)

@@ -15,6 +15,7 @@ from firstfault_probe.patching import Undo
 Listener = Callable[..., Any]
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 errors: list[Exception] | None = None  # Tests collect here what is otherwise dropped.
 
 
@@ -94,5 +95,5 @@ def is_real() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._functorch.peek_interpreter_stack() is not None
         or nn.Module.__call__.__code__.co_name == "module_call_wrapper"  # torch.fx
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or (uses_cuda() and torch.cuda.is_current_stream_capturing())
     )

@@ -156,6 +156,9 @@ class Evidence(Observer):
                     has_moved.add(id(parameter))
                 self._samples[parameter] = after
         is_zero = {key for (kind, key), value in values.items() if kind == "peak" and value == [0]}
+        calls = {id(module): (module, call) for module, call in self._calls.items() if call.step >= since}
+        # A pass before another optimizer's step is not that of a forward pass after it.
+        latest = max([since, *(call.step for _, call in calls.values() if call.has_grad)])
         return Step(
             optimizer=optimizer,
             making=self._history.making(optimizer),
@@ -163,12 +166,12 @@ class Evidence(Observer):
             held=held,
             reached=reached,
             strays=strays,
-            calls={id(module): (module, call) for module, call in self._calls.items() if call.step >= since},
+            calls=calls,
             has_gradient=pending.has_gradient - is_zero,
             is_zero=is_zero,
             has_moved=has_moved,
             values=values,
-            backward_site=self._backward[1] if self._backward[0] >= since else None,
+            backward_site=self._backward[1] if self._backward[0] >= latest else None,
             is_differentiated=self._differentiated >= since,
         )
 

@@ -70,7 +70,7 @@ class Gradients(Observer):
 
     def _no_backward(self, step: Step, trainable: list[Tensor]) -> None:
         is_idle = not (step.has_gradient or step.has_moved or step.is_differentiated) and is_torchs(step.optimizer)
-        is_idle = is_idle and not self.loop.passes and any(map(step.call_of, trainable))
+        is_idle = is_idle and any(map(step.call_of, trainable))
         if self._idle.count(step.optimizer, is_idle) == STRIKES:
             site = source.if_it_says(step.site, "step")
             origin = site and (source.uncalled(site, "backward") or site)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -66,7 +67,7 @@ class Rounding(Observer):
                 f"{share:.0%} of the weights that have a gradient do not change in a step: they are stored in "
                 f"{PRECISIONS[dtype]}, where updates at a learning rate of {trial.rate:.3g} round away."
             )
-            facts = {"dtype": str(dtype), "optimizer": step.making.site}
+            facts: dict[str, Any] = {"dtype": str(dtype), "optimizer": step.making.site}
             origin = self._cast(step)
             self.findings.tell("updates-round-away", summary, origin=origin, at=step.site, step=self.loop.step, **facts)
 
