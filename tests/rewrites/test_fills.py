@@ -43,7 +43,6 @@ QUIET = {
     "small enough": "return s.masked_fill(~keep, -1e4).softmax(-1)",
     "own limit": "return s.masked_fill(~keep, torch.finfo(s.dtype).min).softmax(-1)",
     "upcast": "return s.float().masked_fill(~keep, -1e9).softmax(-1)",
-    "on attention scores": "return (q @ k.mT + (1 - keep.to(q.dtype)) * -1e9).softmax(-1)",
     "fp32 mask": "return torch.zeros(2, 1, 5, 7).masked_fill(~keep, -1e9)",
     "indexes": "return s.argmax(-1, keepdim=True).masked_fill(~keep[..., :1], 10**9)",
     "chosen by dtype": "return s.masked_fill(~keep, -1e4 if s.dtype == torch.float16 else -1e9).softmax(-1)",

@@ -481,6 +481,8 @@ OTHER_BLOCKS = {
     "guard": [
         "x = x / (x.norm(dim=-1, keepdim=True) + $tiny)",
         "x = F.normalize(x, dim=-1, eps=$tiny)",
+        "x = x + {{torch.log(x.softmax(-1))|x.sigmoid().log()|torch.log(1 + torch.exp(x))}}",
+        "weights = x.exp()\nx = x + {{weights / weights.sum(-1, keepdim=True)|weights.sum(-1, keepdim=True).log()}}",
         "x = x / x.norm(p=2, dim=-1, keepdim=True).{{clamp(min=$tiny)|clamp_min($tiny)}}",
         "x = (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + $tiny)",
         "probs = x.softmax(-1)\nx = x - probs * torch.log(probs + $tiny)",

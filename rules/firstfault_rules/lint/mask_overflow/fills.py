@@ -14,6 +14,7 @@ from firstfault_engine.analysis.def_use.kinds import (
 from firstfault_engine.analysis.def_use.operations import Operation, literal
 from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, PRODUCTS, VIEWS
 from firstfault_engine.analysis.precision import FP16_MAX
+from firstfault_engine.analysis.ranges import MASK
 
 # Where each operation takes its value. These raise; the others below turn it into an infinity.
 FILLS = {
@@ -31,6 +32,7 @@ class Fill(NamedTuple):
     tensor: ast.expr | None  # it has the dtype that must hold the value, unless the operation names one
     is_wrapped: bool = False  # the value first becomes a tensor of its own, whose dtype may hold less
     stored: ast.expr | None = None  # the value is a tensor that was made elsewhere, of this number
+    is_on_scores: bool = False  # it is a mask that is added to attention scores
 
 
 def find_fills(def_use: DefUse) -> Iterator[Fill]:
@@ -70,16 +72,21 @@ def _candidates(def_use: DefUse) -> Iterator[Fill]:
             yield Fill(operation, floor, operation.subject)  # it stands in for log(0)
     large = _names_of_large_numbers(def_use)
     for statement in module.nodes(ast.Assign):
-        if isinstance(target := statement.targets[0], ast.Subscript) and _is_written_out(statement.value, large):
+        target = statement.targets[0]
+        if isinstance(target, ast.Subscript) and (_is_written_out(statement.value, large) or _is_huge(statement.value)):
             store = def_use.operation(target)
             if store and literal(target.slice) is None and not _may_be_array(def_use, target.value):
                 yield Fill(store, statement.value, target.value)
     for node in module.nodes(ast.BinOp):
         if isinstance(node.op, ast.Mult):
             for value, mask in ((node.right, node.left), (node.left, node.right)):
-                is_low = _is_written_out(value, large) or _is_subtracted_penalty(def_use, node, value)
-                if is_low and (term := def_use.operation(node)) and _is_added_mask(def_use, node, mask):
-                    yield Fill(term, value, mask)
+                is_mask = _is_written_out(value, large) or _is_penalty(def_use, node, value, mask)
+                if is_mask and (term := def_use.operation(node)) and _is_added_mask(def_use, node, mask):
+                    yield Fill(term, value, mask, is_on_scores=_is_added_to_scores(def_use, node))
+    for update in module.nodes(ast.AugAssign):
+        is_shifted = isinstance(update.op, ast.Add | ast.Sub) and isinstance(update.target, ast.Subscript)
+        if is_shifted and _is_huge(update.value) and (shift := def_use.operation(update)):
+            yield Fill(shift, update.value, def_use.root(update.target))
 
 
 def _unwrapped(def_use: DefUse, value: ast.expr) -> ast.expr:
@@ -143,29 +150,33 @@ def _is_written_out(node: ast.expr, large: set[str]) -> bool:
     return is_telling or (name.isupper() and len(name) > 2) or (bool(name) and name in large)
 
 
-def _is_subtracted_penalty(def_use: DefUse, term: ast.expr, value: ast.expr) -> bool:
-    """Whether it is subtracted, as in `logits - 1e30 * mask`."""
+def _is_huge(node: ast.AST | None) -> bool:
+    return isinstance(number := literal(node), float) and abs(number) > FP16_MAX
+
+
+def _is_penalty(def_use: DefUse, term: ast.expr, value: ast.expr, mask: ast.expr) -> bool:
+    """Whether a large positive number hides something, as in `logits - 1e30 * mask` and `distances + eye * 1e9`."""
     match def_use.module.parent(term):
         case ast.BinOp(op=ast.Sub(), right=penalty) | ast.AugAssign(op=ast.Sub(), value=penalty) if penalty is term:
-            numbers = map(literal, def_use.origins(value))
-            return any(isinstance(number, float) and number > FP16_MAX for number in numbers)
-    return False
+            return any(map(_is_huge, def_use.origins(value)))
+        case ast.BinOp(op=ast.Add()) | ast.AugAssign(op=ast.Add()) if any(map(_is_huge, def_use.origins(value))):
+            return def_use.context.precision(mask).range[:3] == MASK[:3]
+    return _is_huge(value) and def_use.name_of(mask) in ("ones", "ones_like", "new_ones")
 
 
 def _is_added_mask(def_use: DefUse, term: Node, mask: ast.expr) -> bool:
-    """Whether the term is a mask that is added.
+    scalings = ("mul", "div", "exp", "scaled_dot_product_attention")
+    return not kind_of(def_use, mask) and not any(use.name in scalings for use in _uses_after_moving(def_use, term))
 
-    Not on attention scores: those can outgrow fp16's lowest value, so -inf hides a key where that would not.
-    """
-    if kind_of(def_use, mask):
-        return False
-    for _, operation in def_use.consumers(term):
-        if operation and operation.name == "to":
-            return _is_added_mask(def_use, operation.node, mask)
-        if operation and operation.name in ("mul", "div", "exp", "scaled_dot_product_attention"):
-            return False
-        addends = operation.args if operation and operation.name in ("add", "sub") else []
-        sources = (source for arg in addends for source in def_use.sources(arg, VIEWS | CASTS | ARITHMETIC))
-        if any(source.name in PRODUCTS for source in sources):
-            return False
-    return True
+
+def _is_added_to_scores(def_use: DefUse, term: Node) -> bool:
+    addends = (arg for use in _uses_after_moving(def_use, term) if use.name in ("add", "sub") for arg in use.args)
+    return any(
+        source.name in PRODUCTS for arg in addends for source in def_use.sources(arg, VIEWS | CASTS | ARITHMETIC)
+    )
+
+
+def _uses_after_moving(def_use: DefUse, term: Node) -> list[Operation]:
+    """Returns the operations that take a term, also after a `.to()`."""
+    uses = [use for _, use in def_use.consumers(term) if use]
+    return [*uses, *(later for use in uses if use.name == "to" for _, later in def_use.consumers(use.node) if later)]

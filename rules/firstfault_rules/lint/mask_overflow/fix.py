@@ -33,6 +33,7 @@ def finfo_fix(def_use: DefUse, fill: Fill, number: float) -> Fix:
         len({found > 0 for found in def_use.numbers(fill.stored or value)}) == 1,
         "the value may be positive or negative",
     )
+    require(not fill.is_on_scores, "attention scores can outgrow fp16's lowest value, which then hides no key")
     require(not may_be_integer_mask(def_use, fill), "the mask may hold integers, for which `torch.finfo` raises")
     require(
         not _is_looked_for(def_use, value),
@@ -49,7 +50,7 @@ def finfo_fix(def_use: DefUse, fill: Fill, number: float) -> Fix:
         require(file is None, f"TorchScript, which {file} uses, cannot read the default dtype")
         dtype = f"{rewrite.names.library('torch.get_default_dtype')}()"
     may_hold_integers = isinstance(number, int) and not _is_only_softmaxed(def_use, operation)
-    if (operation.name in ("mul", "where") or may_hold_integers) and fill.tensor:
+    if (operation.name in ("mul", "where", "add", "sub") or may_hold_integers) and fill.tensor:
         require(
             is_always_floating(def_use, fill.tensor), "the tensor may hold integers, for which `torch.finfo` raises"
         )

@@ -4,12 +4,17 @@ import ast
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.operator_table import CASTS
+from firstfault_engine.analysis.precision import Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer, Severity
 from firstfault_rules.lint.mask_overflow.dtypes import may_be_integer_mask
 from firstfault_rules.lint.mask_overflow.fills import FILLS, Fill, find_fills
 from firstfault_rules.lint.mask_overflow.fix import finfo_fix
+from firstfault_rules.lint.mask_overflow.limits import check_foreign_limits, check_summed_limits
 from firstfault_rules.lint.mask_overflow.values import is_too_large, numbers_of
+
+_BEYOND_BF16 = 3.39e38  # only the limits of fp32 and float64 are
 
 
 def check(context: Context) -> None:
@@ -21,14 +26,35 @@ def check(context: Context) -> None:
         if number is None:
             continue
         node = fill.operation.node
-        assert isinstance(node, ast.expr)
-        precision = context.precision(fill.tensor if fill.tensor and fill.operation.in_place else node)
+        node = node.target if isinstance(node, ast.AugAssign) else node
+        precision = _precision_of(def_use, fill, node)
+        if fill.is_on_scores and precision.dtype != "fp16":
+            continue
         raises = fill.operation.name in FILLS and not fill.stored
         outcome = "this raises" if raises else "it becomes infinite: a row of it softmaxes to NaN"
-        message = f"fp16 cannot hold {number:.3g}, so {outcome}."
+        bf16_harms = abs(number) > _BEYOND_BF16
+        dtypes = "fp16 and bf16" if bf16_harms else "fp16"
+        message = f"{dtypes} cannot hold {number:.3g}, so {outcome}."
         place = fill.value if fill.value.lineno == node.lineno else node
         severity: Severity | None = "hint" if may_be_integer_mask(def_use, fill) else None
-        context.report(place, message, precision, _fixes(def_use, fill, number), severity=severity)
+        fixes = _fixes(def_use, fill, number)
+        context.report(place, message, precision, fixes, severity=severity, bf16_harms=bf16_harms and raises)
+    check_foreign_limits(def_use)
+    check_summed_limits(def_use)
+
+
+def _precision_of(def_use: DefUse, fill: Fill, node: ast.expr) -> Precision:
+    """Returns the precision that has to hold the value: the fill's own, or the fp16 that it is cast or added into."""
+    context = def_use.context
+    own = context.precision(fill.tensor if fill.tensor and fill.operation.in_place else node)
+    if own.dtype == "fp16" or fill.operation.name != "mul":
+        return own
+    for value, use in def_use.consumers(node):
+        if use and use.subject and (use.in_place or (use.name in CASTS and value is use.subject)):
+            later = context.precision(use.node if isinstance(use.node, ast.Call) else use.subject)
+            if later.dtype == "fp16":
+                return later
+    return own
 
 
 def _fixes(def_use: DefUse, fill: Fill, number: float) -> Iterator[Offer]:
@@ -46,8 +72,10 @@ a buffer or is `finfo(torch.float32).min`.
 indexed assignment and `mask * -1e9` make it `-inf`, so a row with every position masked softmaxes to NaN where fp32 \
 gave equal weights.
 
-Not flagged: `-inf` itself, which fp16 has; a tensor that was upcast first; `mask * -1e9` added to attention scores, \
-which is `attention-overflow`'s to fix.
+Also flags `finfo(x.dtype).min` where x is wider than the tensor that is filled, as when autocast has lowered a \
+product since; bf16 cannot hold fp32's limit either. And the sum of two masks of `finfo.min`, which is `-inf`.
+
+Not flagged: `-inf` itself, which fp16 has; a tensor that was upcast first.
 
 The fix is `torch.finfo(x.dtype).min`. Where the value could be seen, and not only softmaxed, it is \
 `max(-1e9, torch.finfo(x.dtype).min)`, which leaves fp32 as it was.""",

@@ -1,0 +1,87 @@
+"""Tells whether a formula is a part of training, and whether its gradient comes from a loss."""
+
+import ast
+import re
+
+from firstfault_engine.analysis.def_use.bindings import Node
+from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.def_use.helpers import all_callers, received, stored_as
+from firstfault_engine.analysis.module import FunctionNode, last_name
+from firstfault_engine.analysis.operator_table import INTEGER_CASTS, OPERATORS, SHAPE_READS, SYNONYMS
+from firstfault_rules.lint._stability.steps import Step
+
+_LOSS = re.compile(r"(?i)loss|criterion|penalty|objective|regulari[sz]|training_step")
+_REPORTING = re.compile(r"(?i)metric|accuracy|(?:^|_)(?:eval|evaluate|evaluation|validate|validation|test|plot)(?:_|$)")
+_WITHOUT_AUTOGRAD = ("Optimizer", "Function", "Metric")
+_STOPS = SHAPE_READS | INTEGER_CASTS | {"detach", "dtype", "backward"}
+_MAX_CALLERS = 3
+
+
+def is_differentiated(step: Step) -> bool:
+    """Whether it runs on tensors with gradients on, and in no metric, test or optimizer."""
+    return not is_beside_training(step) and any(way.records_gradients for way in step.evaluations())
+
+
+def is_beside_training(step: Step) -> bool:
+    scopes = _scopes(step.def_use, step.node)
+    bases = (last_name(base) for scope in scopes if isinstance(scope, ast.ClassDef) for base in scope.bases)
+    is_reporting = any(_REPORTING.search(scope.name) for scope in scopes) and not is_in_loss(step.def_use, step.node)
+    return is_reporting or any(base in _WITHOUT_AUTOGRAD for base in bases) or step.def_use.context.is_test
+
+
+def is_in_loss(def_use: DefUse, node: ast.AST) -> bool:
+    """Whether a function or class around it is named a loss."""
+    return any(_LOSS.search(scope.name) for scope in _scopes(def_use, node) if scope.name != "__init__")
+
+
+def feeds_loss(def_use: DefUse, value: Node, depth: int = 0) -> bool:
+    """Whether a gradient can come back to this value from `backward`, or from something that is named a loss."""
+    pending = [value]
+    for node in pending:
+        if isinstance(node, ast.expr) and _is_stored_as_loss(def_use, node):
+            return True
+        for use, operation in def_use.consumers(node):
+            consumer = def_use.consumer(use)
+            following: ast.AST | None = consumer
+            if isinstance(consumer, ast.Call) and (
+                last_name(consumer) == "backward" or _LOSS.search(last_name(consumer))
+            ):
+                return True
+            if isinstance(consumer, ast.Return) and _is_returned_to_loss(def_use, use, depth):
+                return True
+            if isinstance(consumer, ast.AugAssign) and _LOSS.search(last_name(consumer.target)):
+                return True
+            if operation and _stops_gradient(operation.name):
+                following = None
+            if isinstance(following, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript | ast.AugAssign):
+                pending += [following] if following not in pending else []
+    return False
+
+
+def _is_stored_as_loss(def_use: DefUse, node: ast.expr) -> bool:
+    is_whole = getattr(def_use.module.statement_of(node), "value", None) is node
+    if not is_whole or not any(map(_LOSS.search, stored_as(def_use, node))):
+        return False
+    uses = [operation for _, operation in def_use.consumers(node)]
+    return not uses or not all(use and use.name != "backward" and _stops_gradient(use.name) for use in uses)
+
+
+def _is_returned_to_loss(def_use: DefUse, result: ast.expr, depth: int) -> bool:
+    if is_in_loss(def_use, result):
+        return True
+    callers = all_callers(def_use, result) if depth < _MAX_CALLERS else []
+    return any(
+        feeds_loss(caller, value, depth + 1)
+        for caller, call in callers
+        for value in received(def_use, result, caller, call)
+    )
+
+
+def _stops_gradient(name: str) -> bool:
+    known = OPERATORS.get(SYNONYMS.get(name, name))
+    is_counted = known is not None and known.result in ("integers", "plain")
+    return name in _STOPS or is_counted or name.startswith(("numpy.", "math.", "builtins.float", "builtins.print"))
+
+
+def _scopes(def_use: DefUse, node: ast.AST) -> list[FunctionNode | ast.ClassDef]:
+    return [outer for outer in def_use.module.ancestors(node) if isinstance(outer, FunctionNode | ast.ClassDef)]

@@ -1,0 +1,1 @@
+"""eps-underflow and its fixes."""
