@@ -80,9 +80,18 @@ def _follow(state: State, imported: Import) -> Value:
         return Unknown()
     path, rest = found
     value: Value = Package(path)
-    for name in rest:
-        value = state.attribute(value, name)
+    for index, name in enumerate(rest, 1):
+        value = (_submodule(state, value, name) if index < len(rest) else None) or state.attribute(value, name)
     return value
+
+
+def _submodule(state: State, package: Value, name: str) -> Package | None:
+    """Returns the module that an import passes through, whatever its package binds to that name."""
+    if type(package) is not Package or package.path.suffix == ".py":
+        return None
+    _globals_of(state, package.path / "__init__.py")
+    path = state.workspace.module_in(package.path, name)
+    return Package(path) if path else None
 
 
 def _globals_of(state: State, path: Path) -> Scope | None:
