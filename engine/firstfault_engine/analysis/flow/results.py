@@ -1,6 +1,7 @@
 """Answers questions about one file from the recordings that pass through it, and follows the rest on demand."""
 
 import ast
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import reduce
 from pathlib import Path
@@ -27,6 +28,8 @@ from firstfault_engine.analysis.precision import (
 )
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.model.findings import TextEdit
+
+_NAMES_16_BITS = re.compile(r"float16|\.half\b")  # a cast of a tensor may leave no other trace in a run
 
 
 class FlowResults:
@@ -61,7 +64,8 @@ class FlowResults:
 
     @property
     def meets_16_bits(self) -> bool:
-        return self._assume_fp16 or self._is_draft or any(each.sources or each.has_bf16 for each in self.basis)
+        is_open = self._assume_fp16 or self._is_draft or _NAMES_16_BITS.search(self._module.text) is not None
+        return is_open or any(each.sources or each.has_bf16 for each in self.basis)
 
     def precision(self, node: ast.expr) -> Precision:
         seen = self._observations(node)

@@ -14,12 +14,14 @@ from firstfault_engine.analysis.def_use.operations import Operation
 from firstfault_engine.analysis.def_use.products import Product, product_at
 from firstfault_engine.analysis.module import last_name
 from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, CLAMPS, POOLS, PRODUCTS, SHAPE_READS, VIEWS
+from firstfault_engine.analysis.precision import FP16_MAX
 
 # These give fp32 when the scores are fp32, whatever the dtype of their other operands.
 _PROMOTING = VIEWS | ARITHMETIC | CLAMPS | POOLS | {
     "masked_fill", "where", "cat", "stack", "tanh", "amax", "sum", "mean", "dropout", "identity", "split", "chunk",
     "unbind", "topk", "nan_to_num", "abs", "relu", "leaky_relu", "setitem", "fill_diagonal", "logsumexp",
 }  # fmt: skip
+_CEILINGS = ("tanh", "clamp", "clamp_max", "minimum")
 _ONLY_SHAPE_OF_SECOND = frozenset({"view_as", "reshape_as", "expand_as"})
 _NO_FLOAT_RESULT = SHAPE_READS | {
     "argmax", "argsort", "isnan", "isinf", "isfinite", "item", "tolist", "eq", "ne", "ge", "gt", "le", "lt",
@@ -204,12 +206,16 @@ class _Walk:
     def _after(self, operation: Operation, state: _State) -> _State:
         if operation.name == "sub" and len(operation.args) > 1 and is_peak(self.def_use, operation.args[1]):
             return state._replace(is_shifted=not state.is_capped)
-        has_ceiling = operation.name == "clamp" and operation.argument(2, "max") is not None
-        if operation.name == "nan_to_num" or (
-            (has_ceiling or operation.name in ("tanh", "clamp_max")) and not state.is_shifted
-        ):
+        if operation.name == "nan_to_num" or (not state.is_shifted and self._caps(operation)):
             return state._replace(is_capped=True)
         return state
+
+    def _caps(self, operation: Operation) -> bool:
+        """Whether it sets a ceiling that fp16 can hold."""
+        has_ceiling = operation.name in _CEILINGS and (operation.name != "clamp" or operation.argument(2, "max"))
+        if not has_ceiling or not isinstance(operation.node, ast.expr):
+            return False
+        return self.def_use.context.precision(operation.node).range.high <= FP16_MAX
 
     def _call(self, use: ast.expr, call: ast.Call, state: _State) -> None:
         helper = helper_of(self.def_use, call) if self.depth < MAX_HELPER_DEPTH else None

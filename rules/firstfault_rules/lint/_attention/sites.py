@@ -43,9 +43,11 @@ def find_sites(def_use: DefUse) -> Iterator[AttentionSite]:
     context = def_use.context
     has_product, has_site = set(), set()
     for product in [*find_products(def_use), *_bilinear_forms(def_use), *_other_contractions(def_use)]:
-        if _cannot_overflow(def_use, product):
+        if _applies_weights(def_use, product):
             continue
         score_flow = follow_scores(def_use, [product.node])
+        if not (score_flow.exposed or score_flow.returned) or _cannot_overflow(def_use, product):
+            continue
         function = def_use.module.function_of(product.node)
         if _is_attention(def_use, product, score_flow):
             has_product.add(function)
@@ -249,12 +251,18 @@ def _is_projected(def_use: DefUse, operand: ast.expr) -> bool:
     return all(source and source.layers and {*map(def_use.name_of, source.layers)} == {"Linear"} for source in sources)
 
 
-def _cannot_overflow(def_use: DefUse, product: Product) -> bool:
+def _applies_weights(def_use: DefUse, product: Product) -> bool:
+    """Whether its own function shows an operand to be weights, which spares asking the analysis."""
     through = VIEWS | CASTS | {"dropout"}
     sources = (source for side in (product.left, product.right) for source in def_use.sources(side, through))
-    is_weighting = any(source.name in _WEIGHTS for source in sources)
-    are_small = (def_use.context.precision(side).range.is_within(SMALL) for side in (product.left, product.right))
-    return is_weighting or is_double(def_use, product.left) or all(are_small)
+    return any(source.name in _WEIGHTS for source in sources)
+
+
+def _cannot_overflow(def_use: DefUse, product: Product) -> bool:
+    if _applies_weights(def_use, product) or is_double(def_use, product.left):
+        return True
+    sides = [def_use.context.precision(side) for side in (product.left, product.right)]
+    return any(side.facts.made_by in _WEIGHTS for side in sides) or all(side.range.is_within(SMALL) for side in sides)
 
 
 def _multiplies_activations(def_use: DefUse, product: Product) -> bool:

@@ -1,10 +1,11 @@
 """attention-overflow: a product of two activations reaches a softmax in fp16."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.def_use.helpers import Helper, stored_as
+from firstfault_engine.analysis.def_use.helpers import Helper, modules_on_the_way, stored_as
 from firstfault_engine.analysis.def_use.kinds import is_upcast
 from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.module import FunctionNode, Module
@@ -19,6 +20,8 @@ from firstfault_rules.lint.attention_overflow.fp32 import fp32_fix
 from firstfault_rules.lint.attention_overflow.sdpa.fix import SDPA, sdpa_fix
 
 _CHOICES = (ast.If, ast.ExceptHandler)
+_SDPA_BY_DEFAULT = (2, 1)  # the torch from which transformers takes it
+_CHOOSES_EAGER = re.compile(r"""attn_implementation\s*=\s*["']eager""")
 
 
 def check(context: Context) -> None:
@@ -77,7 +80,9 @@ def _imports_sdpa(node: ast.AST) -> bool:
 
 
 def _severity(def_use: DefUse, site: AttentionSite) -> Severity | None:
-    """A hint where something usually keeps the operands in range: a learned norm, or an upcast under a setting."""
+    """A hint where SDPA usually runs instead, or a learned norm or an upcast under a setting keeps it in range."""
+    if not site.precision.is_assumed and _is_eager_choice(site):
+        return "hint"
     if site.helper:
         return None
     sides = (site.product.left, site.product.right)
@@ -85,6 +90,19 @@ def _severity(def_use: DefUse, site: AttentionSite) -> Severity | None:
     may_be_upcast = all(any(is_upcast(def_use, found) for found in def_use.sources(side, VIEWS)) for side in sides)
     is_normed = is_normed or _is_normed_by_callers(def_use, site.product.left)
     return "hint" if is_normed or (may_be_upcast and site.precision.is_assumed) else None
+
+
+def _is_eager_choice(site: AttentionSite) -> bool:
+    """Whether transformers' setting chooses between it and SDPA, which is the default, and nothing chooses it."""
+    context, module = site.def_use.context, site.def_use.module
+    if "_attn_implementation" not in module.text or (context.torch_version or _SDPA_BY_DEFAULT) < _SDPA_BY_DEFAULT:
+        return False
+    function, owner = module.function_of(site.node), module.class_of(site.node)
+    heirs = (each for each in module.nodes(ast.ClassDef) if owner in site.def_use.family(each)[1:])
+    is_eager = function is not None and function.name == "eager_attention_forward"
+    if not is_eager and not any(SDPA in module.source(heir) for heir in heirs):
+        return False
+    return not any(_CHOOSES_EAGER.search(each.text) for each in modules_on_the_way(context, site.precision))
 
 
 def _is_normed_by_callers(def_use: DefUse, query: ast.expr) -> bool:
@@ -119,7 +137,8 @@ row. Scaling afterwards, `softmax(dtype=torch.float32)` and subtracting the maxi
 Scaling q first only postpones it. Under autocast, `q.float() @ k.float()` still runs in fp16.
 
 Not flagged: a product with a weight, as in a router, or with a mask; normalised or float64 operands; \
-scores that tanh or a clamp makes finite. Queries and keys that come from a learned norm get a hint.
+scores that tanh or a clamp makes finite. Queries and keys that come from a learned norm get a hint, \
+and so does the eager attention of a transformers model, unless the code selects it.
 
 The fixes are `scaled_dot_product_attention`, where it computes the same thing, and fp32 scores with autocast off.""",
     bad="""\
