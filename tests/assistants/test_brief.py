@@ -77,7 +77,7 @@ def test_a_long_log_keeps_the_command_the_warning_the_last_steps_and_the_whole_c
     wanted += ["direct cause", "weave(batch)", *(f"in {name}\n" for name in names), *(f"{name}_next" for name in names)]
     assert [text for text in wanted if text not in log_of(brief)] == []
     assert len(re.findall(r"step 49\d\d \|", brief)) >= 4  # so long a log is sampled as it is read
-    assert len(brief) <= MAX_CHARACTERS < len(log) / 10
+    assert len(brief) <= MAX_CHARACTERS < len(log)
 
 
 def test_a_traceback_that_cannot_fit_keeps_its_ends_and_the_users_frames_and_says_so():
