@@ -10,6 +10,7 @@ from firstfault_engine.analysis.project_files import ProjectFiles
 from firstfault_engine.errors import InputError
 
 _TOP_LEVEL = re.compile(r"^(?:(?:class|def|async def) +(\w+)|[^\s#)\]}@])", re.MULTILINE)
+_REGISTRATION = re.compile(r"\n@[\w.]*register")
 _IMPORT = re.compile(r"\s*(?:from|import) ")
 
 
@@ -53,6 +54,13 @@ class Mentions:
         if pattern not in self._holders:
             self._holders[pattern] = [path for path in self.files_with(part) if pattern.search(self.text(path))]
         return self._holders[pattern]
+
+    def registering_files(self) -> list[Path]:
+        """Returns the files in which a decorator registers a class or function."""
+        if _REGISTRATION.pattern not in self._holders:
+            found = [path for path in self.files_with("register") if _REGISTRATION.search(self.text(path))]
+            self._holders[_REGISTRATION.pattern] = found
+        return self._holders[_REGISTRATION.pattern]
 
     def of(self, name: str, home: Path) -> list[Mention]:
         """Returns the mentions of what `home` defines under this name, those in `home` first.

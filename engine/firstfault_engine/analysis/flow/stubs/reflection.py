@@ -22,7 +22,6 @@ from firstfault_engine.analysis.flow.core.values import (
     options,
 )
 from firstfault_engine.analysis.flow.stubs.configuration import project_configuration, section_item
-from firstfault_engine.analysis.flow.stubs.unseen import registering_files
 
 MAX_TARGETS = 3  # followed of the files that may fill one part of a hydra configuration
 
@@ -39,13 +38,14 @@ def named_in(state: State, module: Package, name: Value) -> Value:
 
 def registered(state: State, name: Value | None) -> Value | None:
     """Returns the project's definitions that a library's registry has under this name. None if it has none."""
-    text = state.workspace.mentions.text
+    mentions = state.workspace.mentions
     found = [
         state.attribute(Package(path), word)
         for word in constants(name)
         if type(word) is str and word.isidentifier()
-        for path in registering_files(state)
-        if re.search(rf"(?m)^@[\w.]*register.*\n(?:@.*\n)*(?:def|class) {word}\b", text(path))
+        for path in mentions.registering_files()
+        if f" {word}" in mentions.text(path)
+        if re.search(rf"(?m)^@[\w.]*register.*\n(?:@.*\n)*(?:def|class) {word}\b", mentions.text(path))
     ]
     return join_all(found) if found else None
 

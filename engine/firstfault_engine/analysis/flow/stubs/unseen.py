@@ -2,7 +2,6 @@
 
 import ast
 import re
-from pathlib import Path
 
 from firstfault_engine.analysis.flow.core.recording import UnseenModel
 from firstfault_engine.analysis.flow.core.state import Call, State
@@ -31,7 +30,6 @@ _RUNS = re.compile(r"^_?(?:forward|generate|predict|infer|encode|decode|sample|e
 _COMPUTES = re.compile(r"backward\(|no_grad|inference_mode|set_grad_enabled")
 _SAVES = re.compile(r"save|export|dump")
 _FINDS_ANY_CLASS = re.compile(r"^(?:hydra|importlib|pydoc|pkgutil|builtins|pickle|dill|joblib)\.|^torch\.load$")
-_REGISTRATION = re.compile(r"^@[\w.]*register", re.MULTILINE | re.IGNORECASE)
 _BUILDS = re.compile(r"(?i)build|create|registry|setup|^init_|^get_model|^load_model")
 
 
@@ -42,11 +40,8 @@ def may_build_own_class(state: State, function: str) -> bool:
         return True
     if state.is_local or package == "torch" or not _BUILDS.search(function.rpartition(".")[2]):
         return False
-    return any(package in state.workspace.mentions.text(path) for path in registering_files(state))
-
-
-def registering_files(state: State) -> list[Path]:
-    return state.workspace.mentions.files_matching(_REGISTRATION, "register")
+    mentions = state.workspace.mentions
+    return any(package in mentions.text(path) for path in mentions.registering_files())
 
 
 def narrow_dtype(precision: Value | None) -> DTypeName | None:
