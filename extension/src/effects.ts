@@ -94,14 +94,18 @@ export class Effects {
 }
 
 export async function openPlace({ path, line, cell }: Place, viewColumn?: vscode.ViewColumn): Promise<void> {
+  const selection = new vscode.Range(line - 1, 0, line - 1, 0);
   if (cell) {
     const notebook = await vscode.workspace.openNotebookDocument(vscode.Uri.file(path));
     const range = new vscode.NotebookRange(cell - 1, cell);
     const editor = await vscode.window.showNotebookDocument(notebook, { viewColumn, selections: [range] });
     editor.revealRange(range, vscode.NotebookEditorRevealType.InCenterIfOutsideViewport);
+    await vscode.commands.executeCommand("vscode.open", notebook.cellAt(cell - 1).document.uri, {
+      viewColumn,
+      selection,
+    });
     return;
   }
-  const selection = new vscode.Range(line - 1, 0, line - 1, 0);
   // Unlike showTextDocument, this opens notebooks, and logs too large to be handed to extensions.
   await vscode.commands.executeCommand("vscode.open", vscode.Uri.file(path), { viewColumn, selection });
 }

@@ -6,6 +6,7 @@ import { openPlace } from "./effects";
 import type { Pages } from "./pages";
 import type { Input } from "./protocol";
 import type { Server } from "./server";
+import { isTerminalSelectionFocused } from "./terminals";
 
 const ERROR_OUTPUT = "application/vnd.code.notebook.error";
 const STREAM_OUTPUTS = ["application/vnd.code.notebook.stdout", "application/vnd.code.notebook.stderr"];
@@ -15,9 +16,11 @@ export function registerInputs(server: Server, pages: Pages): vscode.Disposable 
   const diagnosePaths = async (paths: string[]) => paths.length > 0 && diagnose({ paths });
 
   return vscode.Disposable.from(
-    registerCommand("diagnoseSelection", () => {
+    registerCommand("diagnoseSelection", async (fromEditorsMenu?: vscode.Uri) => {
       const selection = editorSelection();
-      return selection ? diagnose(selection) : vscode.commands.executeCommand("firstfault.diagnoseTerminalSelection");
+      return selection && (fromEditorsMenu ?? !(await isTerminalSelectionFocused(selection.text ?? "")))
+        ? diagnose(selection)
+        : vscode.commands.executeCommand("firstfault.diagnoseTerminalSelection");
     }),
     registerCommand("diagnoseClipboard", async () =>
       diagnose({ text: await vscode.env.clipboard.readText(), name: "clipboard" }),
@@ -136,5 +139,7 @@ function cellOutput(cell: vscode.NotebookCell): Input {
     text: texts.join(""),
     name: "output",
     subject: `cell ${String(cell.index + 1)} of ${nameOf(cell.document)}`,
+    notebook: cell.notebook.uri.scheme === "file" ? cell.notebook.uri.fsPath : undefined,
+    executionCounts: cell.notebook.getCells().map((each) => each.executionSummary?.executionOrder ?? null),
   };
 }

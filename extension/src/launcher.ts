@@ -9,10 +9,15 @@ import { batchFile } from "./batch";
 /** The folder stays the same when the interpreter changes, so open terminals need no relaunch. */
 export function addLauncherToPath(context: vscode.ExtensionContext, folder: string): void {
   const variables = context.environmentVariableCollection;
-  variables.description = "Adds the `firstfault` command to PATH";
+  variables.description = "Adds the `firstfault` command to PATH, and gets the reports of `firstfault run`";
   // Once more after the shell has started, because a login profile may set PATH afresh.
   const options = { applyAtProcessCreation: true, applyAtShellIntegration: true };
   variables.append("PATH", path.delimiter + folder, options);
+}
+
+/** `firstfault run` leaves its report there, and the server takes it when the command ends. */
+export function askForRunReports(context: vscode.ExtensionContext, storage: string): void {
+  context.environmentVariableCollection.replace("FIRSTFAULT_EDITOR_REPORTS", path.join(storage, "reports"));
 }
 
 export async function writeLauncher(folder: string, command: string[]): Promise<void> {

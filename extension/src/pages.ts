@@ -30,6 +30,7 @@ export class Pages {
       registerCommand("showPage", (address: PageAddress) => this.show(address)),
       registerCommand("copyReport", (item?: Item) => this.actOnReport("copy", item)),
       registerCommand("askAssistant", (item?: Item) => this.actOnReport("ask", item)),
+      registerCommand("rerun", (item?: Item) => this.actOnReport("rerun", item)),
       server.onNotification("historyChanged", ({ id }) => void this.refresh(id)),
       // A new server has to be asked for the page before it goes on with a search that the last one left.
       server.onDidChangeState((state) => state === "running" && this.refresh(null)),
@@ -118,7 +119,7 @@ export class Pages {
     const isUpdate = this.shown?.address.kind === address.kind && this.shown.address.id === address.id;
     this.shown = { address, html: page.html };
     this.panel.title = page.title;
-    this.marker.show(page.mark);
+    this.marker.show(page.mark ? [page.mark, ...page.otherMarks] : []);
     if (isUpdate) {
       void this.panel.webview.postMessage(this.shown);
     } else {
@@ -147,7 +148,7 @@ export class Pages {
     panel.webview.onDidReceiveMessage((message: "loaded" | Click) => showingErrors(() => this.receive(message)));
     panel.onDidDispose(() => {
       this.panel = this.shown = undefined;
-      this.marker.show(undefined);
+      this.marker.show([]);
     });
     return panel;
   }

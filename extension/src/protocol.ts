@@ -7,8 +7,15 @@ export interface Item {
   label: string;
   description: string;
   detail: string;
-  /** The verdict of a diagnosis, or the category of a catalogue entry. */
+  /** The tone of a diagnosis, or the category of a catalogue entry. */
   group: string;
+}
+
+/** A row of the history. Those with the same `job` and `folder` belong together. */
+export interface Run extends Item {
+  job: string;
+  folder: string;
+  canRerun: boolean;
 }
 
 /** Lines and a notebook's cells count from 1. */
@@ -20,6 +27,7 @@ export interface Place {
 
 export interface Mark extends Place {
   message: string;
+  tone: "failure" | "warning" | "fixed" | "superseded";
 }
 
 export interface PageAddress {
@@ -71,6 +79,9 @@ export interface Input {
   origin?: Place;
   /** The job's code, in place of the workspace. */
   source?: string;
+  /** The notebook whose cell printed `text`, and the execution counts of its cells. */
+  notebook?: string;
+  executionCounts?: (number | null)[];
   /** Answer before the workspace has been searched for suspects. `historyChanged` says when it has. */
   atOnce?: boolean;
 }
@@ -97,10 +108,10 @@ export interface Requests {
   follow: [Input, Diagnosed];
   sample: [object, { log: string; model: string; folder: string }];
   recentLogs: [object, Item[] | null];
-  history: [object, Item[]];
+  history: [object, Run[]];
   forget: [{ id?: string }, null];
   catalogue: [{ query: string }, Item[]];
-  page: [PageAddress & { nonce: string }, { title: string; html: string; mark?: Mark }];
+  page: [PageAddress & { nonce: string }, { title: string; html: string; mark?: Mark; otherMarks: Mark[] }];
   act: [Shell & { id: string; click: Click }, Effect];
   verifyFix: [Shell & Place, Effect];
   probeFile: [Shell & { path: string }, Effect];

@@ -13,7 +13,7 @@ import {
 import { openSetting, registerCommand, showMessage } from "./commands";
 import { provideCodeActions } from "./fixes";
 import { chosenPython, findInterpreter, onDidChoosePython } from "./interpreter";
-import { addLauncherToPath, writeLauncher } from "./launcher";
+import { addLauncherToPath, askForRunReports, writeLauncher } from "./launcher";
 import type { Notifications, Requests } from "./protocol";
 
 export type State = "starting" | "running" | "no-python" | "stopped";
@@ -40,6 +40,7 @@ export class Server {
   constructor(private readonly context: vscode.ExtensionContext) {
     this.storage = (context.storageUri ?? context.globalStorageUri).fsPath;
     addLauncherToPath(context, path.join(this.storage, "bin"));
+    askForRunReports(context, this.storage);
     context.subscriptions.push(
       this.log,
       registerCommand("showLog", () => this.log.show(true)),

@@ -3,14 +3,21 @@
 import * as vscode from "vscode";
 import { registerCommand, showingErrors } from "./commands";
 import type { Pages } from "./pages";
-import type { Item, PageAddress } from "./protocol";
+import type { Item, PageAddress, Run } from "./protocol";
 import type { Server } from "./server";
 
-const VERDICT_ICONS: Record<string, vscode.ThemeIcon> = {
+const PASSED = new vscode.ThemeIcon("pass", new vscode.ThemeColor("testing.iconPassed"));
+const ICONS: Record<string, vscode.ThemeIcon> = {
   failure: new vscode.ThemeIcon("error", new vscode.ThemeColor("list.errorForeground")),
   inconclusive: new vscode.ThemeIcon("question", new vscode.ThemeColor("list.warningForeground")),
-  "no-failure": new vscode.ThemeIcon("pass", new vscode.ThemeColor("testing.iconPassed")),
+  warning: new vscode.ThemeIcon("warning", new vscode.ThemeColor("list.warningForeground")),
+  superseded: new vscode.ThemeIcon("history", new vscode.ThemeColor("descriptionForeground")),
+  "no-failure": PASSED,
+  fixed: PASSED,
 };
+
+/** The runs of one job, newest first. */
+type Job = [Run, ...Run[]];
 
 interface Category {
   name: string;
@@ -20,12 +27,12 @@ interface Category {
 export function registerSidebar(server: Server, pages: Pages): vscode.Disposable {
   const historyChanged = new vscode.EventEmitter<undefined>();
   const catalogueChanged = new vscode.EventEmitter<undefined>();
-  const history = vscode.window.createTreeView<Item>("firstfault.history", {
+  const history = vscode.window.createTreeView<Job | Run>("firstfault.history", {
     treeDataProvider: {
       onDidChangeTreeData: historyChanged.event,
-      getChildren: () => server.request("history", {}).catch(() => []),
-      getTreeItem: (item) =>
-        Object.assign(row("report", item), { description: item.description, iconPath: VERDICT_ICONS[item.group] }),
+      getChildren: async (parent) =>
+        Array.isArray(parent) ? parent : byJob(await server.request("history", {}).catch(() => [])),
+      getTreeItem: (node) => (Array.isArray(node) ? jobRow(node) : runRow(node)),
     },
   });
 
@@ -57,7 +64,7 @@ export function registerSidebar(server: Server, pages: Pages): vscode.Disposable
 }
 
 /** A notification fades after some seconds. The badge is still there when the user comes back. */
-function badgeUnseen(view: vscode.TreeView<Item>, server: Server, pages: Pages): vscode.Disposable {
+function badgeUnseen(view: vscode.TreeView<Job | Run>, server: Server, pages: Pages): vscode.Disposable {
   const unseen = new Set<string>();
   const update = (change: () => unknown) => {
     change();
@@ -73,6 +80,32 @@ function badgeUnseen(view: vscode.TreeView<Item>, server: Server, pages: Pages):
 function row(kind: PageAddress["kind"], { id, label, detail }: Item): vscode.TreeItem {
   const command = { title: "Open", command: "firstfault.showPage", arguments: [{ kind, id }] };
   return Object.assign(new vscode.TreeItem(label), { id: `${kind}:${id}`, tooltip: `${label}\n${detail}`, command });
+}
+
+function runRow(run: Run): vscode.TreeItem {
+  const contextValue = run.canRerun ? "run.command" : "run";
+  return Object.assign(row("report", run), { description: run.description, iconPath: ICONS[run.group], contextValue });
+}
+
+/** Its icon is that of its newest run. */
+function jobRow([{ job, folder, group }]: Job): vscode.TreeItem {
+  const top = vscode.workspace.workspaceFolders?.length === 1 && vscode.workspace.workspaceFolders[0]?.uri.fsPath;
+  return Object.assign(new vscode.TreeItem(job, vscode.TreeItemCollapsibleState.Expanded), {
+    id: `job:${folder}:${job}`,
+    description: folder && folder !== top ? vscode.workspace.asRelativePath(folder) : undefined,
+    tooltip: `${job}\n${folder}`,
+    iconPath: ICONS[group],
+  });
+}
+
+function byJob(runs: Run[]): Job[] {
+  const jobs = new Map<string, Job>();
+  for (const run of runs) {
+    const key = `${run.folder}:${run.job}`;
+    const newer = jobs.get(key);
+    jobs.set(key, newer ? [...newer, run] : [run]);
+  }
+  return [...jobs.values()];
 }
 
 function categoryRow({ name, entries }: Category): vscode.TreeItem {

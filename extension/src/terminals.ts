@@ -81,6 +81,8 @@ class Relay {
   ) {
     seenCommandsIn.add(terminal);
     this.read = this.readAll(); // at once: what is printed before the first read is lost
+    // A job whose output goes to a file prints nothing here, and the server must see that file as it starts.
+    this.sent = this.sent.then(() => this.send({ ended: false }));
   }
 
   async end(exitCode: number | undefined): Promise<void> {
@@ -132,6 +134,15 @@ function idOf(thing: vscode.Terminal | vscode.TerminalShellExecution): number {
 
 function isWatching(): boolean {
   return vscode.workspace.getConfiguration("firstfault").get("watchTerminals", true);
+}
+
+/** Whether the keys would go to the terminal's selection. No API tells, but Copy takes what has the focus. */
+export async function isTerminalSelectionFocused(inEditor: string): Promise<boolean> {
+  const squeezed = (text: string) => text.replace(/\s/g, "");
+  return (
+    Boolean(await terminalSelection()) &&
+    squeezed(await copiedBy("editor.action.clipboardCopyAction")) !== squeezed(inEditor)
+  );
 }
 
 async function terminalSelection(): Promise<string | undefined> {

@@ -133,7 +133,7 @@ def test_a_torchrun_job_fails_is_fixed_from_its_report_and_then_passes(window):
 
     window.type_command(f"clear; {programs.TORCHRUN}; echo status $?")
     expect(window.terminal).to_contain_text(re.compile(r"training finished.*status\s0"))
-    expect(window.toasts).to_have_count(0)
+    expect(window.toasts.filter(has_text="failed")).to_have_count(0)
 
 
 def test_a_nan_is_reported_while_the_job_still_runs(window):
@@ -266,7 +266,7 @@ def test_a_recent_log_is_found_and_a_growing_one_followed(window):
     expect(progress).to_be_visible()
     with log.open("a") as stream:
         stream.write(programs.TRACEBACK)
-    expect(window.toast("growing.log:")).to_contain_text(SHAPE_ERROR)
+    expect(window.toast("in growing.log")).to_contain_text(SHAPE_ERROR)
 
 
 def test_the_catalogue_is_searched_by_a_pasted_message(window):
@@ -318,12 +318,12 @@ def test_history_survives_a_reload_notes_a_repeat_and_can_be_deleted(window):
     expect(window.report.locator("main")).to_contain_text("The same failure came once before")
     window.run("View: Close All Editors")
     window.run("firstfault: Focus on Diagnoses View")
-    newest = window.sidebar.locator(".monaco-list-row").first
-    expect(newest).to_contain_text("again ×2")
+    newest = window.sidebar.locator(".monaco-list-row[aria-level='2']").first
+    expect(newest).to_have_attribute("aria-label", re.compile("came once before"))
     newest.click()
     expect(window.report.locator("main")).to_contain_text("again.py:5")
 
     newest.hover()
     newest.get_by_role("button", name="Delete Diagnosis").click()
     expect(window.page.locator(".tab")).to_have_count(0)
-    expect(newest).not_to_contain_text("again")
+    expect(newest).not_to_have_attribute("aria-label", re.compile("came once before"))

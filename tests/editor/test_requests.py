@@ -44,7 +44,7 @@ async def test_a_report_leads_to_its_code_and_its_evidence(tmp_path):
 
         assert (await editor.page(selected)).mark.line == 3  # the origin
         (tmp_path / "shapes.py").write_text("# moved down\n" + programs.SHAPES)
-        assert not hasattr(await editor.page(selected), "mark")
+        assert (await editor.page(selected)).mark.line == 4
 
 
 async def test_a_click_can_name_only_what_its_report_holds(sample_project):
@@ -177,7 +177,8 @@ async def test_history_outlives_the_server_and_spares_what_it_cannot_read(tmp_pa
         for text in (programs.TRACEBACK, programs.TRACEBACK, "a later run\n" + programs.TRACEBACK):
             latest = await editor.ask("diagnose", text=text)
     stored = json.loads((storage / "history" / f"{latest.id}.json").read_text())
-    fields = "version id time subject report cwd source first_line fixes applied awaits_search masking"
+    fields = "version id time subject report command cwd log outcome as_rerun source first_line fixes applied"
+    fields += " awaits_search masking"
     assert stored.keys() == set(fields.split())
     foreign = {"aa.json": json.dumps({**stored, "id": "aa", "version": 2}), "bb.json": '{"version": 1, "i'}
     for name, text in foreign.items():
@@ -185,7 +186,7 @@ async def test_history_outlives_the_server_and_spares_what_it_cannot_read(tmp_pa
 
     async with extension_in(tmp_path, storage) as editor:
         newest, oldest = await editor.ask("history")  # the same text twice is one diagnosis
-        assert newest.description.startswith("again ×2")
+        assert "came once before" in newest.detail
         assert "came once before" in (await editor.page(newest)).html
         await editor.ask("forget", id=oldest.id)
         assert [item.id for item in await editor.ask("history")] == [newest.id]

@@ -42,8 +42,8 @@ async def test_only_failed_pytorch_commands_notify(tmp_path):
         for notifies, *command in cases:
             editor.noticed.clear()
             await editor.run(*command)
-            assert len(editor.noticed) == notifies, command
-        assert len(await editor.ask("history")) == sum(case[0] for case in cases)
+            assert len(editor.noticed) == len(await editor.ask("history")) == notifies, command
+            await editor.ask("forget")  # or the next would be its rerun
 
 
 async def test_a_nan_notifies_once_while_the_job_runs_and_its_report_is_completed(tmp_path):
@@ -52,7 +52,8 @@ async def test_a_nan_notifies_once_while_the_job_runs_and_its_report_is_complete
         for start in range(0, len(NAN), 7):  # a terminal cuts anywhere
             await send(NAN[start : start + 7])
         [notice] = await until(lambda: editor.noticed)
-        assert notice.message.startswith("python train.py went wrong while running: ")
+        assert notice.message.startswith("The loss became NaN")
+        assert notice.message.endswith("python train.py went wrong while running.")
         assert "step 6" in notice.message
         assert "firstfault probe -- python train.py" in (await editor.page(notice)).html
 
@@ -80,7 +81,7 @@ async def test_each_finding_notifies_once_at_once_and_a_later_crash_still_does(t
         ]
 
         await send(programs.TRACEBACK, ended=True, exitCode=1)
-        assert [" failed: " in notice.message for notice in editor.noticed] == [False, False, True]
+        assert [" failed." in notice.message for notice in editor.noticed] == [False, False, True]
         assert len(await editor.ask("history")) == 1
         report = (await editor.ask("diagnoseTerminal", terminal=1)).report
         assert (report.cause.category != "training", len(report.warnings)) == (True, 2)
@@ -102,14 +103,25 @@ async def test_the_probe_is_put_before_the_job_and_not_before_what_prepared_it(t
             assert diagnosis.report.cause.verify == f"{set_up}firstfault probe -- {job}"
 
 
-async def test_the_first_suspect_is_in_the_script_that_ran(tmp_path):
-    for name in ("a.py", "b.py"):
-        (tmp_path / name).write_text(ATTENTION + HALVED)
+async def test_a_suspect_is_in_a_file_that_the_script_runs(tmp_path):
+    files = {f"{folder}{name}.py": ATTENTION + HALVED for folder in ("", "old/") for name in ("b", "model")}
+    files |= {"train.py": "import parts\n", "old/train.py": "from model import *\n", "plain.py": "import torch\n"}
+    files |= {"parts/__init__.py": "from .block import attend\n", "parts/block.py": ATTENTION + HALVED}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
     async with extension_in(tmp_path) as editor:
-        await editor.run("python ./b.py", NAN, 0)
-        await editor.finished_page(editor.noticed[0])
-        buttons = await editor.buttons(editor.noticed[0], "apply")
-        assert [Path(button["path"]).name for button in buttons] == ["b.py", "a.py"]
+        for line, suspects in [
+            ("python ./b.py", ["b.py"]),
+            ("python train.py", ["parts/block.py"]),
+            ("cd old && python train.py", ["old/model.py"]),
+            ("python -m parts.block", ["parts/block.py"]),
+            ("python plain.py", []),
+        ]:
+            await editor.run(line, NAN, 0)
+            await editor.finished_page(editor.noticed[-1])
+            buttons = await editor.buttons(editor.noticed[-1], "apply")
+            assert [button["path"] for button in buttons] == [str(tmp_path / name) for name in suspects], line
 
 
 async def test_the_last_failure_and_an_error_line_lead_to_their_command(tmp_path):
@@ -172,5 +184,5 @@ async def test_submitted_jobs_are_remembered_across_a_restart_and_reported_if_th
     async with extension_in(tmp_path, storage) as editor:
         await until(lambda: awaited() == ["43"])
         [notice] = await until(lambda: editor.noticed)
-        assert notice.message.startswith("Slurm job 42 failed: ")
+        assert notice.message.endswith(". Slurm job 42 failed.")
         assert "mat1 and mat2" in (await editor.page(notice)).html

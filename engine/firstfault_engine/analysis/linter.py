@@ -163,6 +163,10 @@ class Linter:
         """Returns the parsed file, or None if it does not parse."""
         return self._workspace.last_good_module(_absolute(path))
 
+    def texts_of(self, path: Path) -> Texts:
+        """Returns a file's text, or that of each cell. Raises InputError, with a reason that lacks the path."""
+        return self._workspace.texts(_absolute(path))
+
     def text_of(self, path: Path, cell: int | None = None) -> str:
         try:
             return self._workspace.texts(_absolute(path))[cell]

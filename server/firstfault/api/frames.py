@@ -36,6 +36,8 @@ def files_in_command(cause: Cause) -> set[str]:
 def match_frames(cause: Cause | None, linters: dict[Path, Linter]) -> None:
     """Sets each frame's `local_path` to its file among the keys of `linters`."""
     for frame in frames(cause):
+        if frame.local_path and frame.local_path.endswith(".ipynb"):
+            continue  # a cell, which no path names
         local = _local_file(frame, linters)
         frame.local_path = str(local) if local else None
 

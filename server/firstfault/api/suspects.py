@@ -5,6 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from firstfault.api.frames import files_in_command, frames, match_frames
+from firstfault.api.job_files import files_of_job
 from firstfault.api.linting import linters_for, project_for
 from firstfault.api.source_advice import heed_source
 from firstfault_engine.analysis.linter import Linter
@@ -21,9 +22,15 @@ def with_suspects(report: Report, source: Path) -> Report:
     linters = dict.fromkeys(linter.files([source]), linter)
     report = report.model_copy(deep=True)
     match_frames(report.cause, linters)
-    for _step in chain(heed_source(report, linters), add_suspects(report, linters)):
+    for _step in chain(heed_source(report, linters), add_suspects_of_job(report, linters, source)):
         pass
     return report
+
+
+def add_suspects_of_job(report: Report, linters: dict[Path, Linter], folder: Path | None) -> Iterator[None]:
+    """Like `add_suspects`, from only those of the files that the job runs. `folder` is where its command ran."""
+    if may_have_suspects(report):
+        yield from add_suspects(report, (yield from files_of_job(report.cause, linters, folder)))
 
 
 def may_have_suspects(report: Report) -> bool:

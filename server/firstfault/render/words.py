@@ -65,6 +65,17 @@ def headline(report: Report) -> str:
     return "No NaN or Inf in what was saved" if _is_on_checkpoints(report) else "No failure in these logs"
 
 
+def leading_cause(report: Report) -> Cause | None:
+    """Returns the cause, or the gravest warning of a job that did not fail."""
+    return report.cause or next(iter(report.warnings if report.verdict == "no-failure" else ()), None)
+
+
+def plain_headline(report: Report) -> str:
+    """Returns the title of that, or else the headline, for places that show no code spans."""
+    lead = leading_cause(report)
+    return printable(" ".join((lead.title if lead else headline(report)).replace("`", "").split())).rstrip(".")
+
+
 def _is_on_checkpoints(report: Report) -> bool:
     """Whether there was no log to tell of the job."""
     return bool(report.checkpoints) and report.progress is None

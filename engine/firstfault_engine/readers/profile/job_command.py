@@ -39,10 +39,11 @@ class JobCommand(NamedTuple):
     program: str  # can stand behind another program, as in `firstfault probe -- …`
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     words: list[str]  # as typed, less the redirections that would overwrite the failed run's log
     before: str  # the operators around it
     after: str
+    redirections: list[str]  # of its output, as typed
 
     @property
     def text(self) -> str:
@@ -60,8 +61,8 @@ class _Step(NamedTuple):
 
 def job_command(line: str, log: str) -> JobCommand | None:
     """None where the line runs no job, or where the job cannot be told or parted from the rest of it."""
-    steps = _steps(line)
-    job = _job_among(steps, log)
+    steps = steps_of(line)
+    job = job_among(steps, log)
     if job is None or (job.before.startswith("|") and job.before != "||"):
         return None
     earlier = steps[: steps.index(job)]
@@ -79,24 +80,27 @@ def job_command(line: str, log: str) -> JobCommand | None:
 
 def other_steps(line: str) -> list[str]:
     """The steps that are neither a job nor its set-up, such as `rm -rf out`, also those inside `bash -c`."""
-    steps = _steps(line)
+    steps = steps_of(line)
     inner = [text for step in steps if (script := _inline_script(step)) for text in other_steps(script)]
     return [*(step.text for step in steps if not step.is_set_up and step.command and is_ordinary(step.command)), *inner]
 
 
-def _steps(line: str) -> list[_Step]:
+def steps_of(line: str) -> list[Step]:
     """Empty for a line with loops, subshells or open quotes."""
-    steps: list[_Step] = []
+    steps: list[Step] = []
     words: list[str] = []
+    redirections: list[str] = []
     before = ""
     for kind, text in _tokens(line + "\n"):
         if kind == "bracket" or (not words and text in _KEYWORDS):
             return []
         if kind == "word":
             words.append(text)
+        elif kind == "output":
+            redirections.append(text)
         elif kind == "operator" and words:
-            steps.append(_Step(words, before, text))
-            words, before = [], text
+            steps.append(Step(words, before, text, redirections))
+            words, redirections, before = [], [], text
     return steps
 
 
@@ -111,7 +115,7 @@ def _tokens(line: str) -> Iterator[tuple[str | None, str]]:
         position = token.end()
 
 
-def _job_among(steps: list[_Step], log: str) -> _Step | None:
+def job_among(steps: list[Step], log: str) -> Step | None:
     """Of several, the one that the log names or that is named for training. A guess could be the clean-up."""
     jobs = [step for step in steps if step.command and not step.is_set_up]
     jobs = [step for step in jobs if step.command[0] in _SUBMITTERS or not is_ordinary(step.command)]
@@ -122,7 +126,7 @@ def _job_among(steps: list[_Step], log: str) -> _Step | None:
     return jobs[0] if len(jobs) == 1 and not is_ordinary(jobs[0].command) else None
 
 
-def _inline_script(step: _Step) -> str | None:
+def _inline_script(step: Step) -> str | None:
     """The commands that the step hands to another shell, if there are several, as in `bash -c "rm …; python …"`."""
     shells = [at for at, word in enumerate(step.words) if PureWindowsPath(word).stem in _SHELLS]
     for word in step.words[shells[0] + 1 :] if shells else []:

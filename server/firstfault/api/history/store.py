@@ -10,11 +10,12 @@ from typing import Literal
 from pydantic import Field, PrivateAttr, ValidationError
 
 from firstfault.api.history.applied_fixes import AppliedFix
+from firstfault.api.terminal.invocations import Invocation, invocation_of, under_run
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.base import Model
-from firstfault_engine.model.report import Report
+from firstfault_engine.model.report import Cause, Report
 from firstfault_engine.privacy.masking import SECRET_PLACEHOLDER, mask_model
-from firstfault_engine.privacy.secrets import Secrets
+from firstfault_engine.privacy.secrets import MASK, Secrets
 from firstfault_engine.privacy.texts import texts_of
 from firstfault_engine.readers.profile.job_command import other_steps
 
@@ -22,6 +23,24 @@ MAX_RECORDS = 100
 MASKING = 1  # raise it when more is masked, and stored records are masked again
 
 logger = logging.getLogger(__name__)
+
+
+OutcomeKind = Literal[
+    "fixed",
+    "same",
+    "new",  # another failure
+    "avoided",  # it passed with other arguments, which may only lead around the failure
+    "unproven",  # it shows nothing about the failure
+]
+
+
+class Outcome(Model):
+    """What one run of a job showed about the failure of an earlier one."""
+
+    kind: OutcomeKind
+    time: float  # of the other run
+    note: str = ""
+    failure: str = ""  # the earlier one's title, where the later run holds this
 
 
 class Record(Model):
@@ -32,7 +51,11 @@ class Record(Model):
     time: float
     subject: str  # what was diagnosed: a command, a file's name
     report: Report
-    cwd: Path | None = None  # where the job ran
+    command: str | None = None  # the whole line, where it ran in a terminal
+    cwd: Path | None = None  # where that was typed
+    log: Path | None = None  # the first of the files that were diagnosed
+    outcome: Outcome | None = None  # what later runs showed about its failure
+    as_rerun: Outcome | None = None  # what it showed about the failure before it
     source: Path | None = None  # its code, where that is not the workspace
     first_line: int | None = None  # of the text that is kept beside the record, for input that was not a file
     fixes: list[AppliedFix] = Field(default=[])  # that were made from this report
@@ -41,6 +64,38 @@ class Record(Model):
     masking: int = 0  # the value of MASKING when it and its texts were written
     _secrets: Secrets = PrivateAttr(default_factory=Secrets.of_environment)
     _originals: dict[str, set[str]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def is_bad(self) -> bool:
+        return self.report.verdict != "no-failure" or bool(self.report.warnings) or self.report.state == "stalled"
+
+    @property
+    def invocation(self) -> Invocation | None:
+        """Its command, taken apart. A record that was stored without one has it as its subject."""
+        line = self.subject if self.command is None else self.command
+        return invocation_of(line.replace(SECRET_PLACEHOLDER, MASK), self.cwd) if self.cwd and line.strip() else None
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the job ran."""
+        cwd = self.cwd and self.unmasked_path(self.cwd)
+        return invocation_of(self.unmasked(self.command), cwd).folder if cwd and self.command else cwd
+
+    @property
+    def job(self) -> tuple[Path | None, str]:
+        """What the runs of one job share: a folder and a script, or else what was diagnosed."""
+        if invocation := self.invocation:
+            return invocation.job
+        return (self.log.parent if self.log else self.source), self.subject
+
+    @property
+    def rerun_command(self) -> str | None:
+        """The command that runs its job under `firstfault run`, with the secrets that are still known."""
+        if not (invocation := self.invocation) or (self.command is None and "…" in self.subject):
+            return None
+        is_deep = "--deep" in invocation.watcher_options or any(map(needs_deep, self.report.causes))
+        line = under_run(self.unmasked(self.command or self.subject).replace(SECRET_PLACEHOLDER, MASK), is_deep)
+        return line and line.replace(MASK, SECRET_PLACEHOLDER)
 
     def mask(self) -> None:
         for masked, originals in mask_model(self, self._secrets).items():
@@ -150,10 +205,22 @@ class History:
         return self.storage / "history" / f"{record_id}{suffix}"
 
     def earlier_like(self, record: Record) -> list[Record]:
-        """Returns the earlier diagnoses of the same failure in the same source folder, newest first."""
+        """Returns the earlier diagnoses of the same failure in the same job, newest first."""
         failure = _failure(record.report)
-        earlier = (other for other in self.newest_first() if other.time < record.time and other.source == record.source)
-        return [other for other in earlier if failure and _failure(other.report) == failure]
+        # Pasted texts may be of any job, unless they fail at the same line of code.
+        if not (failure and (record.invocation or record.log or failure[1:])):
+            return []
+        return [other for other in self.earlier_failures(record) if _failure(other.report) == failure]
+
+    def earlier_failures(self, record: Record) -> list[Record]:
+        """Returns the earlier runs of the same job that went wrong, newest first."""
+        earlier = (other for other in self.newest_first() if other.time < record.time and other.is_bad)
+        return [other for other in earlier if other.job == record.job]
+
+
+def needs_deep(cause: Cause) -> bool:
+    """Whether only the checks of `firstfault run --deep` find it."""
+    return "firstfault run --deep " in (cause.verify or "")
 
 
 def write_privately(file: Path, text: str) -> None:
@@ -170,8 +237,9 @@ def write_privately(file: Path, text: str) -> None:
 
 def _failure(report: Report) -> tuple[str, ...] | None:
     """Returns what stays the same when a failure comes again. Ranks, steps and line numbers move."""
-    if report.cause is None:
+    if not report.causes:
         return None
-    if frame := report.cause.location:
-        return report.cause.id, PureWindowsPath(frame.path).name, (frame.code or str(frame.line)).strip()
-    return (report.cause.id,)
+    cause = report.causes[0]
+    if frame := cause.location or cause.origin:
+        return cause.id, PureWindowsPath(frame.path).name, (frame.code or str(frame.line)).strip()
+    return (cause.id,)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from firstfault.api.frames import match_frames
 from firstfault.api.history.applied_fixes import AppliedFix
+from firstfault.api.history.cells import find_notebooks
 from firstfault.api.history.store import Record
 from firstfault.api.mistakes import with_mistake
 from firstfault.api.session import Session
 from firstfault.api.source_advice import heed_source
-from firstfault.api.suspects import add_suspects
+from firstfault.api.suspects import add_suspects, add_suspects_of_job
 from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.model.findings import Finding
 from firstfault_engine.model.report import Cause
@@ -36,7 +37,7 @@ class SuspectSearch:
     def _with_mistake(self, cause: Cause) -> Cause:
         """It has them where exactly one folder gives them."""
         folders = [folder for _, folder in self._folders]
-        cwd = self._record.cwd and self._record.unmasked_path(self._record.cwd)
+        cwd = self._record.folder
         around = [folder for folder in folders if cwd and cwd.is_relative_to(folder)]
         # The job's own folder comes first, since its relative paths start there.
         own = [cwd] if cwd and around else []
@@ -49,8 +50,9 @@ class SuspectSearch:
     def steps(self) -> Iterator[None]:
         """Matches the report's frames, narrows its advice and sets its suspects, in small pieces of work."""
         match_frames(self._record.report.cause, self._files)
+        find_notebooks(self._record.report, self._files)
         yield from heed_source(self._record.report, self._files)
-        yield from add_suspects(self._record.report, self._files)
+        yield from add_suspects_of_job(self._record.report, self._files, self._record.folder)
 
 
 def _is_placed(cause: Cause) -> bool:

@@ -20,6 +20,7 @@ from firstfault.api.probing.signals import forwarding_signals
 from firstfault.api.probing.starting import KILLED_BY_SIGNAL, start
 from firstfault.api.running.checks import Checks
 from firstfault.api.running.live_findings import LiveFindings
+from firstfault.api.running.missing import without_asking_for_errors
 from firstfault.api.running.relay import Relay
 from firstfault.api.running.transcript import Transcript
 from firstfault_probe.channel import CHANNEL_VARIABLE, MAX_FILE_BYTES
@@ -29,10 +30,6 @@ if TYPE_CHECKING:
 
 INTERRUPT_SECONDS = 60  # a launcher gives its ranks up to half of this to end
 SWITCH_SECONDS = 0.0005  # the longest that the job's output waits while the diagnosis has the interpreter
-_NO_MESSAGE = (
-    "Neither output stream holds the reason. Look for an `exit` with that status in the code, or for a log file "
-    "that the job writes itself."
-)
 
 
 @dataclass(frozen=True)
@@ -60,8 +57,7 @@ class EndedJob:
         report = report_with_records(log, self.records, self.source, self.exit_code, command)
         if self.status and report.cause is None:
             report.notes.insert(0, f"The command exited with status {self.exit_code}.")
-            # Standard error has been read, so to ask for it would not help.
-            report.missing = list(dict.fromkeys(_NO_MESSAGE if "2>&1" in item else item for item in report.missing))
+            report.missing = without_asking_for_errors(report.missing)
         return report
 
     def is_worth_showing(self, report: Report) -> bool:

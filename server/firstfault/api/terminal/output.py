@@ -35,6 +35,11 @@ def shows_interruption(output: str) -> bool:
     return bool(_INTERRUPTION.search(output))
 
 
+def shows_ctrl_c(terminal_output: str) -> bool:
+    """Whether the terminal echoed Ctrl-C. A job may catch it, save and exit with 0."""
+    return "^C" in terminal_output
+
+
 def is_blank(output: str) -> bool:
     return not clean_text(output).strip()
 

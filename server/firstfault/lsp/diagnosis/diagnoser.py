@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from firstfault.api.follow.loop import follow
+from firstfault.api.history.cells import place_in_notebook
 from firstfault.api.history.store import MASKING, History, Record
 from firstfault.api.reports import report_on_files, report_on_text
 from firstfault.api.slurm import report_on_job
@@ -46,7 +47,7 @@ class Diagnoser:
         return self._checker.session.setup()
 
     async def diagnose(self, params: Input) -> Diagnosis:
-        transcript = None
+        transcript, paths = None, []
         if params.text is not None:
             subject, identity = params.subject or params.name, [params.text]
             report, transcript = await self._client.with_progress("Diagnosing", lambda _: self._read_text(params))
@@ -60,6 +61,7 @@ class Diagnoser:
         # The same input gets the same id, so that looking twice does not count as failing twice.
         record_id = hashlib.sha256(repr([subject, identity]).encode()).hexdigest()[:16]
         record = Record(id=record_id, time=time.time(), subject=subject, report=report, source=params.source)
+        record.log = paths[0] if paths else None
         await self.keep(record, transcript)
         if not params.at_once:
             await self.searches.finish(record.id)
@@ -73,8 +75,8 @@ class Diagnoser:
             f"Following {subject}",
             lambda work: follow(paths, self._checker.session.catalogue(), work.stop.is_set, setup=self._setup),
         )
-        record = await self.keep(new_record(subject, report))
-        self.announce(record, record.subject)
+        record = await self.keep(new_record(subject, report).model_copy(update={"log": paths[0]}))
+        self.announce(record)
         return as_diagnosis(record)
 
     async def _read_job(self, job_id: str) -> Report:
@@ -104,25 +106,30 @@ class Diagnoser:
         self._client.history_changed(record.id)
         return record
 
-    def announce(self, record: Record, lead: str) -> None:
-        """Shows a notification of one line on the record."""
-        cause = record.report.cause
-        where = words.who_and_when(cause) if cause else []
+    def announce(self, record: Record, ending: str = "") -> None:
+        """Shows a notification of one line on the record. It leads with the cause, since its end may be cut off."""
+        cause, subject = words.leading_cause(record.report), words.shorten(record.subject, 60)
+        facts = [*_file_and_line(cause), *words.who_and_when(cause)] if cause else []
         if cause and cause.confidence != "confirmed":
-            where.insert(0, cause.confidence)
-        message = f"{lead}: {words.shorten(plain_headline(record.report), 160)}"
-        message += f" ({', '.join(where)})." if where else "."
-        if self.history.earlier_like(record):
-            message += " It has failed this way before."
-        is_bad = record.report.verdict != "no-failure" or record.report.state == "stalled"
-        self._client.notice(words.printable(message), is_bad, record.id)
+            facts.insert(0, cause.confidence)
+        message = words.shorten(words.plain_headline(record.report), 160) + (f" ({', '.join(facts)})" if facts else "")
+        message += f". {subject} {ending}." if ending else f", in {subject}."
+        self._client.notice(words.printable(message + self._recurrence(record)), record.is_bad, record.id)
 
     def announce_finding(self, record: Record, cause: Cause) -> None:
         """Shows a notification on one thing that spoils the record's run."""
-        place = cause.origin or cause.location
-        where = f" ({file_name(place.path)}:{place.line})" if place else ""
+        where = "".join(f" ({place})" for place in _file_and_line(cause))
         message = f"{cause.title.replace('`', '')}{where}, in {words.shorten(record.subject, 60)}."
-        self._client.notice(words.printable(message), True, record.id)
+        again = self._recurrence(record) if cause is words.leading_cause(record.report) else ""
+        self._client.notice(words.printable(message + again), True, record.id)
+
+    def _recurrence(self, record: Record) -> str:
+        kind = record.as_rerun and record.as_rerun.kind
+        if kind == "same":
+            return " It is the same failure as before."
+        if self.history.earlier_like(record):
+            return " It has failed this way before."
+        return " It is a new failure." if kind == "new" else ""
 
     async def forget(self, params: Forget) -> None:
         for record_id in [params.id] if params.id else [record.id for record in self.history.newest_first()]:
@@ -155,6 +162,8 @@ class Diagnoser:
         if not text.strip():
             raise InputError(f"There is nothing to diagnose: the {params.name} is empty.")
         report = self.diagnose_text(text, params.name)
+        if params.notebook:
+            place_in_notebook(report, params.notebook, params.execution_counts)
         if params.origin:
             return as_part_of(str(params.origin.path), params.origin.line, report), None
         transcript = Transcript()
@@ -181,11 +190,6 @@ def as_diagnosis(record: Record) -> Diagnosis:
     return Diagnosis(id=record.id, report=record.report, markdown=report_brief(record.report))
 
 
-def plain_headline(report: Report) -> str:
-    """Returns the headline for places that show no code spans."""
-    return words.printable(" ".join(words.headline(report).replace("`", "").split())).rstrip(".")
-
-
 def evidence_of(report: Report) -> list[Evidence]:
     of_ranks = [group.evidence for group in report.timeline if group.evidence]
     return [*(report.cause.evidence if report.cause else []), *of_ranks]
@@ -200,6 +204,11 @@ def as_part_of(source: str, first_line: int, report: Report) -> Report:
         for quoted in file.lines:
             quoted.line += first_line - 1
     return report
+
+
+def _file_and_line(cause: Cause) -> list[str]:
+    place = cause.origin or cause.location
+    return [f"{file_name(place.path)}:{place.line}"] if place else []
 
 
 def _describe(paths: Sequence[Path]) -> str:

@@ -73,12 +73,11 @@ class Jobs:
         """Whether the job has ended. If it failed, that has then been reported."""
         status = await in_thread(job_status, job_id)
         if status == "failed":
-            lead = f"Slurm job {job_id} failed"
             try:
                 diagnosis = await self._diagnoser.diagnose(Input(job=job_id, at_once=True))
-                self._diagnoser.announce(self._diagnoser.history.get(diagnosis.id), lead)
+                self._diagnoser.announce(self._diagnoser.history.get(diagnosis.id), "failed")
             except InputError as error:
-                self._client.notice(f"{lead}: {error}", is_bad=True)
+                self._client.notice(f"Slurm job {job_id} failed: {error}", is_bad=True)
             except Cancelled:
                 pass
         return status in ("failed", "completed", "cancelled")

@@ -12,6 +12,8 @@ from firstfault_engine.errors import InputError
 from firstfault_engine.model.base import Model, first_problem
 from firstfault_engine.model.report import Report
 
+Tone = Literal["failure", "inconclusive", "no-failure", "warning", "fixed", "superseded"]
+
 _Self = TypeVar("_Self", bound="Message")
 
 
@@ -64,6 +66,8 @@ class Input(Message):
     paths: list[str] = Field(default=[])  # or file URIs
     job: str | None = None
     source: Path | None = None  # the job's code, in place of the workspace
+    notebook: Path | None = None  # whose cell printed `text`
+    execution_counts: list[int | None] = Field(default=[])  # of that notebook's cells, in their order
     at_once: bool = False  # answer before the workspace has been searched for suspects
 
 
@@ -120,6 +124,14 @@ class Item(Message):
     group: str = ""
 
 
+class Run(Item):
+    """A row of the history. Its `group` is a tone, and rows with the same `job` and `folder` belong together."""
+
+    job: str
+    folder: str
+    can_rerun: bool
+
+
 class PageAddress(Message):
     kind: Literal["report", "entry"]
     id: str
@@ -128,12 +140,14 @@ class PageAddress(Message):
 
 class Mark(Place):
     message: str
+    tone: Tone
 
 
 class Page(Message):
     title: str
     html: str
     mark: Mark | None = None
+    other_marks: list[Mark] = Field(default=[])  # of its further warnings
 
 
 class Shell(Message):
@@ -147,7 +161,7 @@ class InFile(Shell):
 
 
 class Click(Message):
-    action: Literal["open", "evidence", "apply", "save", "verify", "copy", "ask"]
+    action: Literal["open", "evidence", "apply", "save", "verify", "rerun", "copy", "ask"]
     path: str | None = None
     source: str | None = None
     line: int | None = None

@@ -1,6 +1,5 @@
 """Handles the clicks in a report. The page is not believed: a click may only name what its report holds."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -9,15 +8,18 @@ from firstfault.api.frames import places
 from firstfault.api.history.fix_status import unsaved_files
 from firstfault.api.history.store import History, Record
 from firstfault.api.terminal.shells import command_line, translated
+from firstfault.lsp.background import in_thread
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
 from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.diagnoser import evidence_of
 from firstfault.lsp.diagnosis.messages import Act, Click, Effect, InFile, Place, Typed
+from firstfault.lsp.diagnosis.places import code_now, evidence_now, local_file
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
 from firstfault.render.brief.report import report_brief
 from firstfault.render.html.report import PLACEHOLDER
 from firstfault_engine.errors import InputError
+from firstfault_engine.model.findings import Finding
 from firstfault_engine.model.report import Location, Suspect
 
 _NOT_IN_REPORT = "That is not part of this report."
@@ -38,9 +40,9 @@ class ReportActions:
         record, click = self._history.get(params.id), params.click
         match click.action:
             case "open":
-                return Effect(open=await self._code_place(record, click))
+                return await self._open_code(record, click)
             case "evidence":
-                return Effect(open=self._evidence_place(record, click))
+                return Effect(open=await self._evidence_place(record, click))
             case "apply" if click.number is not None:
                 if click.number >= len(record.report.causes):
                     raise InputError(_NOT_IN_REPORT)
@@ -56,6 +58,10 @@ class ReportActions:
                 return await self.verify_fix(where)
             case "verify":
                 return self._verify_report(record, params.shell)
+            case "rerun":
+                if (command := record.rerun_command) is None:
+                    raise InputError("The command of this job is not known.")
+                return self._type_for(record, command, params.shell)
             case "ask":
                 await self._searches.complete(record)
                 return Effect(chat=f"{_QUESTION}\n\n{report_brief(record.report)}")
@@ -84,29 +90,35 @@ class ReportActions:
             raise InputError(f"{params.path.name} belongs to no project. Open its folder first.")
         return self._type(f"firstfault lint . --fix{' --assume-fp16' if session.assume_fp16 else ''}", folder)
 
-    async def _code_place(self, record: Record, click: Click) -> Place:
-        for frame in places(record.report):
-            if (frame.path, frame.line) == (click.path, click.line) and click.cell in (None, frame.cell):
-                if not local_file(frame, record):
-                    await self._searches.finish(record.id)
-                if path := local_file(frame, record):
-                    return Place(path=path, line=max(1, frame.line), cell=frame.cell)
-                raise InputError(f"{frame.path} is not on this machine, and no file in the workspace matches it.")
-        finding = _suspect(record, click).finding
-        return Place(path=Path(record.unmasked(finding.path)), line=finding.line, cell=finding.cell)
+    async def _open_code(self, record: Record, click: Click) -> Effect:
+        def clicked() -> Location | None:
+            at_line = (each for each in places(record.report) if (each.path, each.line) == (click.path, click.line))
+            return next((each for each in at_line if click.cell in (None, each.cell)), None)
 
-    def _evidence_place(self, record: Record, click: Click) -> Place:
+        if (frame := clicked()) and not local_file(frame, record):
+            await self._searches.finish(record.id)
+            frame = clicked() or frame
+        if frame is None:
+            return Effect(open=self._suspect_place(record, _suspect(record, click).finding))
+        place, is_edited = code_now(self._checker.synced(), record, frame)
+        return Effect(open=place, message=f"This line has changed. It was: {frame.code}" if is_edited else None)
+
+    def _suspect_place(self, record: Record, shown: Finding) -> Place:
+        """Returns where lint finds it now."""
+        path = Path(record.unmasked(shown.path))
+        if self._checker.session.is_excluded(path):
+            return Place(path=path, line=shown.line, cell=shown.cell)
+        found = [each for each in self._checker.findings_to_fix(path) if each.rule == shown.rule]
+        if not found:
+            raise InputError(f"That code is no longer in {path.name}.")
+        now = min(found, key=lambda at: (at.column != shown.column, at.cell != shown.cell, abs(at.line - shown.line)))
+        return Place(path=path, line=now.line, cell=now.cell)
+
+    async def _evidence_place(self, record: Record, click: Click) -> Place:
         quoted = [item for item in evidence_of(record.report) if (item.source, item.line) == (click.source, click.line)]
         if not quoted:
             raise InputError(_NOT_IN_REPORT)
-        path, line = Path(record.unmasked(quoted[0].source)), max(1, quoted[0].line)
-        if record.first_line is not None:
-            path, line = self._history.file(record.id, ".log"), line - record.first_line + 1
-            if line < 1:
-                raise InputError(f"Only the output from line {record.first_line:,} on was kept.")
-        if not (path.is_absolute() and os.path.isfile(path)):
-            raise InputError(f"{quoted[0].source} is not a file that can be opened.")
-        return Place(path=path, line=line)
+        return await in_thread(evidence_now, self._history, record, quoted[0])
 
     def _apply(self, record: Record, click: Click) -> Effect:
         try:
@@ -127,13 +139,16 @@ class ReportActions:
             return Effect(
                 clipboard=shown, message=f"This stored command also runs {repeated[0]}, so it was only copied."
             )
-        command = record.unmasked(shown)
+        return self._type_for(record, record.unmasked(shown), shell)
+
+    def _type_for(self, record: Record, command: str, shell: str) -> Effect:
+        """Types a command in the folder in which the record's own was typed."""
         if (line := translated(command, shell)) is None:
             message = "This command cannot be typed safely into your shell, so it was copied."
             return Effect(clipboard=command, message=message)
         folder = record.cwd or record.source
         effect = self._type(line, folder and record.unmasked_path(folder))
-        if placeholder := record.lost_secret(shown):
+        if placeholder := record.lost_secret(command):
             effect.message = f"Fill in each {placeholder}. firstfault stores none."
         elif PLACEHOLDER.search(command):
             effect.message = "Fill in the part in angle brackets, which the log does not show."
@@ -149,14 +164,6 @@ class ReportActions:
         folder = self._checker.session.root_of(path.parent) or path.parent
         name = str(path.relative_to(folder))
         return folder, f"./{name}" if name.startswith("-") else name
-
-
-def local_file(frame: Location, record: Record) -> Path | None:
-    """Returns the frame's file in the workspace, or else where the log says, if that is on this machine."""
-    path = record.unmasked_path(record.cwd or Path()) / record.unmasked(frame.local_path or frame.path)
-    # On Windows, merely looking at `\\host\share` from a log would contact that host.
-    is_remote = frame.local_path is None and frame.path.replace("\\", "/").startswith("//")
-    return path if not is_remote and path.is_absolute() and os.path.isfile(path) else None
 
 
 def _suspect(record: Record, click: Click) -> Suspect:

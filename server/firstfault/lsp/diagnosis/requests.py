@@ -16,6 +16,7 @@ from firstfault.lsp.diagnosis.diagnoser import Diagnoser
 from firstfault.lsp.diagnosis.jobs import Jobs
 from firstfault.lsp.diagnosis.messages import Input, Message, Storage, to_json
 from firstfault.lsp.diagnosis.report_actions import ReportActions
+from firstfault.lsp.diagnosis.reruns import Reruns
 from firstfault.lsp.diagnosis.terminals import Terminals
 from firstfault.lsp.diagnosis.views import Views
 from firstfault_engine.errors import Cancelled, InputError
@@ -28,7 +29,7 @@ def register_diagnosis(server: LanguageServer, client: Client, checker: Checker,
     """Builds and registers the handlers. Returns the one that must be told when a file changes."""
     diagnoser = Diagnoser(client, checker)
     jobs = Jobs(client, diagnoser)
-    terminals = Terminals(checker, diagnoser, jobs)
+    terminals = Terminals(checker, diagnoser, jobs, Reruns(client, diagnoser.history))
     applying = Applying(client, checker, actions, diagnoser.history)
     actions.repairs_at = applying.repairs_at
     views = Views(client, checker, diagnoser.history, diagnoser.searches, applying)

@@ -5,85 +5,58 @@ import time
 from collections import deque
 
 from firstfault.api.follow.watch import Watch
+from firstfault.api.history.reruns import Rerun
 from firstfault.api.history.store import Record
-from firstfault.api.terminal.command_lines import CommandLine
-from firstfault.api.terminal.output import error_start, is_blank, shows_error, shows_finding, shows_interruption
-from firstfault.api.terminal.transcript import Transcript
+from firstfault.api.running.missing import without_asking_for_errors
+from firstfault.api.terminal.output import (
+    error_start,
+    is_blank,
+    shows_ctrl_c,
+    shows_error,
+    shows_finding,
+    shows_interruption,
+)
+from firstfault.api.terminal.run_reports import report_of_run
 from firstfault.lsp.background import in_thread
 from firstfault.lsp.checking import Checker
+from firstfault.lsp.diagnosis.command import TERMINAL, Command
 from firstfault.lsp.diagnosis.diagnoser import Diagnoser, as_diagnosis, as_part_of, new_record
 from firstfault.lsp.diagnosis.jobs import Jobs
 from firstfault.lsp.diagnosis.messages import CommandOutput, Diagnosis, Input, InTerminal, Span
-from firstfault.render.words import shorten
+from firstfault.lsp.diagnosis.reruns import Reruns
 from firstfault_engine.model.report import Cause, Report
 
-SOURCE = "terminal"
 _COMMANDS_KEPT = 8  # that have ended, for Diagnose Last Failed Command and for links
 _CHECK_SECONDS = 1.0
 _CHECK_SHARE = 0.05  # of one core, at most, goes on checking a running command
+_SILENT_SECONDS = 86_400  # after which a job in the background is taken to have ended
 _NOT_THE_JOBS_FAULT = (126, 127, 130, 148)  # never started; stopped with Ctrl-C or Ctrl-Z
 _OVERLAP = 200  # a batch may start in the middle of a line
 _ENDING_CHARACTERS = 20_000
 
 
-class Command:
-    def __init__(self, params: CommandOutput, watch: Watch | None) -> None:
-        self.params = params
-        self.watch = watch  # None for an ordinary command, and after the end
-        self.transcript = Transcript()
-        self.dropped = 0
-        self.record: Record | None = None
-        self.has_notified = False  # of its failure; a finding does not use that up
-        self.told: set[tuple[str, str]] = set()  # the findings, each by its id and place
-        self.checking: asyncio.Task[None] | None = None
-        self.lock = asyncio.Lock()  # one thread at a time uses the watch and the transcript
-
-    @property
-    def name(self) -> str:
-        """The command line, masked before it is shortened, which could cut a secret beyond recognition."""
-        return shorten(CommandLine(self.params.command_line).masked, 200) or "The task"
-
-    @property
-    def has_failed(self) -> bool:
-        if self.record and (self.has_notified or self.params.ended):
-            return self.record.report.verdict != "no-failure" or bool(self.record.report.warnings)
-        return self.params.exit_code not in (None, 0)
-
-    def read(self, params: CommandOutput) -> None:
-        self.params = params.model_copy(update={"text": ""})
-        self.dropped += params.dropped
-        self.transcript.add(params.text)
-        if self.watch and params.text:
-            self.watch.feed(SOURCE, params.text.encode())
-
-
 class Terminals:
-    def __init__(self, checker: Checker, diagnoser: Diagnoser, jobs: Jobs) -> None:
+    def __init__(self, checker: Checker, diagnoser: Diagnoser, jobs: Jobs, reruns: Reruns) -> None:
         self._checker = checker
         self._diagnoser = diagnoser
         self._jobs = jobs
+        self._reruns = reruns
         self._running: dict[int | None, Command] = {}  # by terminal
+        self._in_background: set[Command] = set()
         self._ended: deque[Command] = deque(maxlen=_COMMANDS_KEPT)
 
     async def read(self, params: CommandOutput) -> None:
         """Takes a batch of output. The client sends the next only after this answer, which bounds memory."""
-        line = CommandLine(params.command_line)
         command = self._running.get(params.terminal)
-        if command is None or command.params.id != params.id:
-            command = self._running[params.terminal] = Command(params, None)
-            if line.runs_a_job or line.shows_a_live_log:
-                session = self._checker.session
-                command.watch = await in_thread(lambda: Watch(session.catalogue(), setup=session.setup()))
+        # VS Code may correct the line that it gave as the command started.
+        is_corrected = command and command.params.command_line != params.command_line and not command.lines
+        if command is None or command.params.id != params.id or is_corrected:
+            command = await self._start(params)
         async with command.lock:
-            await in_thread(command.read, params)
-        if line.runs_a_job or line.submits_a_job:
-            self._jobs.notice(command.transcript.tail(len(params.text) + _OVERLAP), is_from_sbatch=line.submits_a_job)
-        if line.runs_a_job and shows_finding(command.transcript.tail(len(params.text) + _OVERLAP)):
-            await self._tell_findings(command)
+            count = await in_thread(command.read, params)
+        await self._look_at(command, count)
         if params.ended:
-            await self._end(command, line)
-        elif command.watch and not command.has_notified and not command.checking:
-            command.checking = asyncio.create_task(self._check(command))
+            await self._end(command)
 
     async def close(self, params: InTerminal) -> None:
         self._running.pop(params.terminal, None)
@@ -103,7 +76,7 @@ class Terminals:
                     is_empty = is_blank(command.transcript.tail(_ENDING_CHARACTERS))
                     return None if is_empty else as_diagnosis(await self._record_of(command))
         if params.line is not None:
-            return await self._diagnoser.diagnose(Input(text=params.line, name=SOURCE, at_once=True))
+            return await self._diagnoser.diagnose(Input(text=params.line, name=TERMINAL, at_once=True))
         return None
 
     async def link(self, params: InTerminal) -> Span | None:
@@ -111,6 +84,60 @@ class Terminals:
         if (start := error_start(line)) is None:
             return None
         return Span(start=_utf16_length(line[:start]), length=_utf16_length(line[start:]))
+
+    async def _start(self, params: CommandOutput) -> Command:
+        command = self._running[params.terminal] = Command(params)
+        # What is written to a file from now on is this command's.
+        patterns = {file.target.pattern for file in command.files}
+        self._in_background = {
+            other for other in self._in_background if patterns.isdisjoint(each.target.pattern for each in other.files)
+        }
+        if command.line.runs_a_job or command.line.shows_a_live_log:
+            session = self._checker.session
+            command.watch = await in_thread(lambda: Watch(session.catalogue(), setup=session.setup()))
+        if command.files:
+            command.following = asyncio.create_task(self._follow_files(command))
+        return command
+
+    async def _look_at(self, command: Command, count: int) -> None:
+        """Looks at the last `count` characters of the output, which are new."""
+        line, news = command.line, command.transcript.tail(count + _OVERLAP)
+        if line.runs_a_job or line.submits_a_job:
+            self._jobs.notice(news, is_from_sbatch=line.submits_a_job)
+        if line.runs_a_job and shows_finding(news):
+            await self._tell_findings(command)
+        if command.watch and not (command.params.ended or command.has_notified or command.checking):
+            command.checking = asyncio.create_task(self._check(command))
+
+    async def _follow_files(self, command: Command) -> None:
+        last_output, pause = time.monotonic(), _CHECK_SECONDS
+        while command in self._in_background or command in self._running.values():
+            await asyncio.sleep(pause)
+            started = time.monotonic()
+            async with command.lock:
+                count = await in_thread(command.read_files) if command.watch else 0
+            if count:
+                last_output = started
+                await self._look_at(command, count)
+            if command in self._in_background:
+                is_over = started - last_output > _SILENT_SECONDS or any(file.is_replaced for file in command.files)
+                if is_over or await self._has_ended_in_background(command):
+                    self._in_background.discard(command)
+            pause = max(_CHECK_SECONDS, min(30.0, (time.monotonic() - started) / _CHECK_SHARE))
+
+    async def _has_ended_in_background(self, command: Command) -> bool:
+        """Whether the job's output shows its end, which has then been reported. No exit status tells of it."""
+        async with command.lock:
+            if (watch := command.watch) is None:
+                return True
+            seen = await in_thread(lambda: watch.check_ended() or watch.check())
+            is_spoiled = seen and seen.cause and _is_finding(seen.cause) and seen.state != "finished"
+            if seen is None or seen.state == "stalled" or is_spoiled:
+                return False
+            command.watch = None
+            report = await in_thread(watch.finish, None, command.params.command_line)
+            await self._conclude(command, report, has_ended=True)
+            return True
 
     async def _tell_findings(self, command: Command) -> None:
         async with command.lock:
@@ -140,17 +167,22 @@ class Terminals:
                     report = await in_thread(watch.finish, None, command.params.command_line)
                 record = await self._keep(command, report)
                 command.has_notified = True
-                self._diagnoser.announce(record, f"{shorten(record.subject, 60)} went wrong while running")
+                self._diagnoser.announce(record, "went wrong while running")
             elif report and report.cause and _is_finding(report.cause):
                 self._announce_findings(command, await self._keep(command, report))
-            read_so_far = command.params
+            read_so_far = command.params, command.lines
         await asyncio.sleep(spent / _CHECK_SHARE)
-        is_unchecked = command.watch and not command.has_notified and command.params is not read_so_far
+        has_more = command.params is not read_so_far[0] or command.lines > read_so_far[1]
+        is_unchecked = command.watch and not command.has_notified and has_more
         command.checking = asyncio.create_task(self._check(command)) if is_unchecked else None
 
-    async def _end(self, command: Command, line: CommandLine) -> None:
+    async def _end(self, command: Command) -> None:
+        invocation = command.invocation
         if self._running.get(command.params.terminal) is command:
             del self._running[command.params.terminal]
+        if invocation.is_in_background and command.files:
+            self._in_background.add(command)
+            return
         async with command.lock:
             watch, command.watch = command.watch, None
             exit_code, ending = command.params.exit_code, command.transcript.tail(_ENDING_CHARACTERS)
@@ -158,56 +190,94 @@ class Terminals:
                 watch = None  # the user knows
             if exit_code or command.record or shows_error(ending):
                 self._ended.append(command)
-            if not (watch and line.runs_a_job):
+            if not (watch and command.line.runs_a_job):
                 return
-            report = await in_thread(watch.finish, exit_code, command.params.command_line)
-            is_news = not command.has_notified and await in_thread(_deserves_notice, command, line, report)
-            has_findings = any(map(_is_finding, report.causes))
-            if is_news or (command.record.id in self._diagnoser.history if command.record else has_findings):
-                record = await self._keep(command, report)
-                self._announce_findings(command, record)
-                if is_news:
-                    lead = f"{shorten(record.subject, 60)} {'failed' if exit_code else 'went wrong'}"
-                    self._diagnoser.announce(record, lead)
-                if command not in self._ended:
-                    self._ended.append(command)
+            line = command.params.command_line
+            report = await in_thread(watch.finish, exit_code, line)
+            has_ended = exit_code is not None and not (invocation.is_in_background or shows_ctrl_c(command.last_words))
+            storage = self._diagnoser.history.storage
+            if richer := await in_thread(report_of_run, storage, invocation, command.started, report, exit_code):
+                report = richer
+            elif exit_code == 0 and not invocation.has_own_status and report.verdict == "no-failure":
+                unsure = await in_thread(watch.finish, None, line)
+                report.progress, report.state = unsure.progress, unsure.state
+            await self._conclude(command, report, has_ended)
+
+    async def _conclude(self, command: Command, report: Report, has_ended: bool) -> None:
+        """Keeps and announces the report on a command that is over, if it failed or answers an earlier failure."""
+        command.report = report
+        draft = _new_record(command, Report(verdict=report.verdict))
+        draft.mask()
+        draft.report = report
+        is_known = self._reruns.has_open_failure(draft)
+        is_news = not command.has_notified and await in_thread(_deserves_notice, command, report, is_known)
+        if command.record:
+            is_kept = command.record.id in self._diagnoser.history
+        else:
+            is_kept = any(map(_is_finding, report.causes)) or (
+                is_known and self._reruns.has_news(_rerun(command, draft, has_ended))
+            )
+        if is_news or is_kept:
+            record = await self._keep(command, report, has_ended)
+            self._announce_findings(command, record)
+            if is_news:
+                self._diagnoser.announce(record, "failed" if command.params.exit_code else "went wrong")
+            if command not in self._ended:
+                self._ended.append(command)
 
     async def _record_of(self, command: Command) -> Record:
         if command.record and command.record.id in self._diagnoser.history:
             return command.record
+        if command.report:
+            return await self._keep(command, command.report)
         transcript, exit_code, line = command.transcript, command.params.exit_code, command.params.command_line
-        report = await in_thread(lambda: self._diagnoser.diagnose_text(transcript.text(), SOURCE, exit_code, line))
+        report = await in_thread(lambda: self._diagnoser.diagnose_text(transcript.text(), TERMINAL, exit_code, line))
         if transcript.first_line > 1:
             report.notes.append(f"Only the output from line {transcript.first_line:,} on was still at hand.")
-        report = as_part_of(SOURCE, transcript.first_line, report)
+        report = as_part_of(command.source, transcript.first_line, report)
         if command.params.ended:
             return await self._keep(command, report)
         # A look at a running command must not use up its notification.
-        return await self._diagnoser.keep(new_record(command.name, report, command.params.cwd), transcript, line)
+        return await self._diagnoser.keep(_new_record(command, report), transcript, line)
 
-    async def _keep(self, command: Command, report: Report) -> Record:
+    async def _keep(self, command: Command, report: Report, has_ended: bool = False) -> Record:
+        notes = [f"The job's output was read from {file.path}." for file in command.files if file.path]
         if command.dropped:
-            report.notes.append(f"{command.dropped:,} characters of output came too fast to be read.")
-        record = new_record(command.name, report, command.params.cwd)
+            notes.append(f"{command.dropped:,} characters of output came too fast to be read.")
+        report.notes = list(dict.fromkeys([*report.notes, *notes]))
+        if command.shows_errors:
+            report.missing = without_asking_for_errors(report.missing)
+        record = _new_record(command, report)
         if command.record:
             record = command.record.model_copy(update={"report": report})
         command.record = await self._diagnoser.keep(record, command.transcript, command.params.command_line)
+        self._reruns.settle(_rerun(command, command.record, has_ended))
         return command.record
+
+
+def _new_record(command: Command, report: Report) -> Record:
+    record = new_record(command.name, report, command.params.cwd)
+    record.command = command.params.command_line if command.line.runs_a_job else ""
+    return record
+
+
+def _rerun(command: Command, record: Record, has_ended: bool) -> Rerun:
+    return Rerun(record, command.started, has_ended, command.lines if command.shows_errors else 0)
 
 
 def _is_finding(cause: Cause) -> bool:
     return cause.category == "training"
 
 
-def _deserves_notice(command: Command, line: CommandLine, report: Report) -> bool:
-    """Whether it failed. Findings have notifications of their own."""
+def _deserves_notice(command: Command, report: Report, is_known: bool) -> bool:
+    """Whether it failed. Findings have notifications of their own. A job that `is_known` has failed before."""
     if report.cause and _is_finding(report.cause) and not command.params.exit_code:
         return False
     # `python train.py | tee log` exits 0 whatever happens, and so does a run whose loss is NaN.
     if report.verdict == "no-failure" or not (command.params.exit_code or report.cause):
         return False
     is_numeric = report.cause is not None and report.cause.category == "numerics"
-    return is_numeric or line.used_torch(command.transcript.text(), command.params.cwd)
+    return is_known or is_numeric or command.line.used_torch(command.transcript.text(), command.params.cwd)
 
 
 def _utf16_length(text: str) -> int:

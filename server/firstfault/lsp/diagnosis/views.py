@@ -1,9 +1,5 @@
 """Builds what the editor shows: the lists of the sidebar and the pickers, and the pages."""
 
-import itertools
-import time
-from pathlib import Path
-
 from firstfault.api.history.repairs import with_current_repairs
 from firstfault.api.history.store import History, Record, write_privately
 from firstfault.api.recent_logs import find_recent_logs
@@ -12,20 +8,18 @@ from firstfault.lsp.background import in_thread
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
 from firstfault.lsp.diagnosis.applying import Applying
-from firstfault.lsp.diagnosis.diagnoser import plain_headline
-from firstfault.lsp.diagnosis.messages import Item, Mark, Message, Page, PageAddress, Query
-from firstfault.lsp.diagnosis.report_actions import local_file
+from firstfault.lsp.diagnosis.messages import Item, Message, Page, PageAddress, Query, Run
+from firstfault.lsp.diagnosis.standing import marks_of, row_of, sequel_of, tone_of, when
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
-from firstfault.render import words
 from firstfault.render.article import one_line
 from firstfault.render.brief.report import report_brief
 from firstfault.render.html.entry import entry_html
 from firstfault.render.html.report import report_html
+from firstfault.render.words import plain_headline
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.entry import Entry
 
 _TAB_CHARACTERS = 40
-_MARK_CHARACTERS = 100
 
 
 class Views:
@@ -38,8 +32,8 @@ class Views:
         self._searches = searches
         self._applying = applying
 
-    async def history(self, params: Message) -> list[Item]:
-        return [self._record_item(record) for record in self._history.newest_first()]
+    async def history(self, params: Message) -> list[Run]:
+        return [self._row(record) for record in self._history.newest_first()]
 
     async def catalogue(self, params: Query) -> list[Item]:
         catalogue = await in_thread(self._checker.session.catalogue)
@@ -52,7 +46,7 @@ class Views:
         logs = await self._client.with_progress(
             "Looking for logs", lambda work: find_recent_logs(folders, work.progress)
         )
-        return [Item(id=str(log.path), label=log.name, description=f"{_when(log.time)} · {log.size}") for log in logs]
+        return [Item(id=str(log.path), label=log.name, description=f"{when(log.time)} · {log.size}") for log in logs]
 
     async def page(self, params: PageAddress) -> Page:
         if params.kind == "entry":
@@ -64,12 +58,16 @@ class Views:
         self._searches.start(record)  # an earlier server may have stopped half way
         if record.fixes:
             await self._searches.relocate(record)
-        subject = f"{record.subject} · {_when(record.time)}"
+        subject = f"{record.subject} · {when(record.time)}"
         is_searching = record.awaits_search and may_have_suspects(record.report)
         fixes = self._applying.notices(record)
         report = with_current_repairs(self._checker.synced(), record)
-        html = report_html(report, params.nonce, subject, self._repeats(record), fixes, is_searching)
-        return Page(title=_tab_title(plain_headline(record.report)), html=html, mark=None if fixes else _mark(record))
+        repeats = [] if tone_of(record) == "fixed" else self._repeats(record)
+        can_rerun = self._client.trusted and record.rerun_command is not None
+        html = report_html(report, params.nonce, subject, repeats, fixes, is_searching, sequel_of(record), can_rerun)
+        marks = list(marks_of(self._checker.synced(), record, bool(fixes)))
+        title = f"{'Fixed: ' * (tone_of(record) == 'fixed')}{plain_headline(record.report)}"
+        return Page(title=_tab_title(title), html=html, mark=next(iter(marks), None), other_marks=marks[1:])
 
     async def show_markdown(self, record_id: str) -> None:
         """Shows the report as a Markdown file, for clients that have no webview."""
@@ -77,22 +75,13 @@ class Views:
         write_privately(file, report_brief(report))
         await self._client.show_file(file, otherwise=f"{plain_headline(report)}. The report is in {file}")
 
-    def _record_item(self, record: Record) -> Item:
-        cause, earlier = record.report.cause, self._history.earlier_like(record)
-        facts = " · ".join([words.badge(record.report), *(words.who_and_when(cause) if cause else [])])
-        fixes = [notice.text for notice in self._applying.notices(record)]
-        return Item(
-            id=record.id,
-            label=words.shorten(plain_headline(record.report), 120),
-            description=" · ".join([*([f"again ×{len(earlier) + 1}"] if earlier else []), _when(record.time)]),
-            detail="\n".join([facts, record.subject, *self._repeats(record), *fixes]),
-            group=record.report.verdict,
-        )
+    def _row(self, record: Record) -> Run:
+        return row_of(record, [*self._repeats(record), *(notice.text for notice in self._applying.notices(record))])
 
     def _repeats(self, record: Record) -> list[str]:
         earlier = self._history.earlier_like(record)
         times = "once" if len(earlier) == 1 else f"{len(earlier)} times"
-        return [f"The same failure came {times} before, most recently {_when(earlier[0].time)}."] if earlier else []
+        return [f"The same failure came {times} before, most recently {when(earlier[0].time)}."] if earlier else []
 
 
 def _tab_title(title: str) -> str:
@@ -102,29 +91,3 @@ def _tab_title(title: str) -> str:
 def _entry_item(entry: Entry) -> Item:
     label, mechanism = one_line(entry.title), one_line(entry.mechanism)
     return Item(id=entry.id, label=label, description=entry.category, detail=mechanism, group=entry.category)
-
-
-def _mark(record: Record) -> Mark | None:
-    """Returns the line to change, else the failing one, unless the file has changed and that line is now another."""
-    cause = record.report.cause
-    frame = cause and (cause.origin or cause.location)
-    path = local_file(frame, record) if frame else None
-    if not (frame and path and frame.line >= 1 and _holds(path, frame.line, frame.code or "")):
-        return None
-    return Mark(path=path, line=frame.line, message=words.shorten(plain_headline(record.report), _MARK_CHARACTERS))
-
-
-def _holds(path: Path, line: int, code: str) -> bool:
-    try:
-        with path.open(encoding="utf-8", errors="replace") as lines:
-            text = next(itertools.islice(lines, line - 1, None), None)
-    except (OSError, ValueError):
-        return False
-    return text is not None and code.strip().partition("\n")[0] in text
-
-
-def _when(seconds: float) -> str:
-    moment = time.localtime(seconds)
-    if moment[:3] == time.localtime()[:3]:
-        return time.strftime("%H:%M today", moment)
-    return f"{moment.tm_mday} {time.strftime('%b, %H:%M', moment)}"

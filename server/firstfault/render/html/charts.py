@@ -4,23 +4,26 @@ import math
 from collections.abc import Callable, Sequence
 
 from firstfault.render.html.page import Content, Markup, tag
-from firstfault_engine.model.report import Series
+from firstfault_engine.model.report import RankGroup, Series
 
 _NAMES = {"loss": "Loss", "grad_norm": "Gradient norm", "loss_scale": "Loss scale"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 314, 8, 102
 _WIDEST_LINEAR_RATIO = 100  # beyond it a spike would flatten the rest of the curve
-_STRIP = 1000
-_GAP = 3
-_THINNEST_MARK = 6  # so that one rank of a thousand can be seen
+_NUMBERED_RANKS = 64
+_MOST_RANKS = 16_384  # that get a cell each; a log may name any number
 
 
-def rank_strip(ranks: Sequence[int], world: int) -> Markup:
-    """Returns all of the job's ranks from left to right, with the given ones filled."""
-    cell = _STRIP / world
-    mark = max(cell - _GAP, _THINNEST_MARK)
-    starts = sorted({round(min(rank * cell, _STRIP - mark)) for rank in ranks})
-    marks = [tag("rect", x=start, width=round(mark, 1), height=10) for start in starts]
-    return tag("svg", marks, class_="strip", viewBox=f"0 0 {_STRIP} 10", preserveAspectRatio="none", aria_hidden="true")
+def rank_grid(groups: Sequence[RankGroup], world: int) -> Markup | None:
+    """Returns a cell for each of the job's ranks, coloured by its part in the failure."""
+    if world > _MOST_RANKS:
+        return None
+    roles = {rank: group.role for group in reversed(groups) for rank in group.ranks}
+    is_numbered = world <= _NUMBERED_RANKS
+    cells = [
+        tag("span", str(rank) if is_numbered else None, class_=f"is-{roles.get(rank, 'silent')}", title=f"rank {rank}")
+        for rank in range(world)
+    ]
+    return tag("div", cells, class_="grid numbered" if is_numbered else "grid", aria_hidden="true")
 
 
 def plot(series: Series) -> Markup | None:
