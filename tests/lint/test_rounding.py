@@ -115,6 +115,22 @@ def test_angles_that_cross_files_get_one_warning(tmp_path, rates):
     assert len(warnings(tmp_path, {"parts.py": HEAD + dedent(parts), "main.py": HEAD + main})) == 1
 
 
+def test_the_update_after_a_first_call_that_sets_up_is_judged(tmp_path):
+    source = HEAD + dedent("""
+        class Trainer:
+            def __init__(self):
+                self.shadow = None
+
+            def update(self, model, decay):
+                if self.shadow is None:
+                    self.shadow = [each.detach().half() for each in model.parameters()]
+                else:
+                    for (index, old), new in zip(enumerate(self.shadow), model.parameters()):
+                        self.shadow[index] = decay * old + (1 - decay) * new.half()  # here
+    """)
+    assert [each.line for each in warnings(tmp_path, {"main.py": source})] == marked_lines(source)
+
+
 def test_an_average_is_flagged_at_the_cast_in_its_own_class(tmp_path):
     source = HEAD + dedent("""
         class ModelEMA:
@@ -127,4 +143,58 @@ def test_an_average_is_flagged_at_the_cast_in_its_own_class(tmp_path):
                     value *= d
                     value += (1.0 - d) * model.state_dict()[key]
     """)
+    assert [each.line for each in warnings(tmp_path, {"main.py": source})] == marked_lines(source)
+
+
+DENOISER = """
+class Net({base}):
+    def forward(self, x):
+        timesteps = torch.load("t")
+        return timesteps.to((self.head(x)).dtype)  # here
+
+    def __init__(self, config=None):
+        super().__init__()
+        self.head = nn.Linear(4, 4)
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--precision", default="bf16-true")
+parser.add_argument("--either", choices=["16-true", "bf16-true"])
+parser.add_argument("--mixed_precision", choices=["no", "fp16", "bf16"])
+parser.add_argument("--bf16", action="store_true")
+parser.add_argument("--fp16", action="store_true")
+args, x = parser.parse_args(), torch.load("x")
+"""
+WEIGHT_DTYPE = """
+accelerator, kind = accelerate.Accelerator(mixed_precision=args.mixed_precision), torch.float32
+if accelerator.mixed_precision == "fp16":
+    kind = torch.float16
+elif accelerator.mixed_precision == "bf16":
+    kind = torch.bfloat16
+Net().to(dtype=kind)(x)
+"""
+TRAINER = "transformers.Trainer(Net(), transformers.TrainingArguments({})).train()"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "Net.from_pretrained('a', torch_dtype=torch.bfloat16).generate(x)",
+        "net = Net().to(torch.bfloat16)",
+        "Net().to(torch.bfloat16 if args.bf16 else torch.float32)(x)",
+        "Net().to(torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16)(x)",
+        TRAINER.format("bf16=True"),
+        TRAINER.format("bf16=args.bf16, fp16=args.fp16"),
+        "accelerate.Accelerator(mixed_precision='bf16').prepare(Net())(x)",
+        "accelerate.Accelerator(mixed_precision=args.mixed_precision).prepare(Net())(x)",
+        WEIGHT_DTYPE,
+        "lightning.Trainer(precision='bf16-true').fit(Net())",
+        "lightning.Trainer(precision=args.precision).fit(Net())",
+        "lightning.Fabric(precision=args.either).setup(Net())(x)",
+        "deepspeed.initialize(model=Net(), config={'bf16': {'enabled': True}})[0](x)",
+    ],
+)
+def test_bf16_arrives(tmp_path, script):
+    imports = "import argparse, accelerate, deepspeed, lightning, transformers\n"
+    base = "transformers.PreTrainedModel" if "pretrained" in script else "nn.Module"
+    source = HEAD + imports + DENOISER.format(base=base) + script
     assert [each.line for each in warnings(tmp_path, {"main.py": source})] == marked_lines(source)

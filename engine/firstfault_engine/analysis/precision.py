@@ -13,7 +13,7 @@ from firstfault_engine.analysis.ranges import ANY, INF, Range, Zero, hull
 DTypeName = Literal["fp16", "unknown", "bf16", "fp32", "fp64", "other"]
 RISK: dict[DTypeName, int] = {"other": 0, "fp64": 1, "fp32": 2, "bf16": 3, "unknown": 4, "fp16": 5}
 WIDE = ("fp32", "fp64")
-NARROW = ("fp16", "bf16")
+NARROW: tuple[DTypeName, ...] = ("fp16", "bf16")
 FP16_MAX = 65504.0
 SMALL = 16  # products of values within this can be summed over 255 features in fp16
 ROUNDS_TO_ZERO = 2.0**-25  # half of fp16's smallest step

@@ -72,16 +72,17 @@ RULE = Rule(
     name="log-probs-half",
     summary="Log-probabilities in 16 bits are subtracted from one another, or summed over a sequence.",
     explanation="""\
-Flags log-probabilities in bf16 that are subtracted from others, as in the ratios and KL terms of PPO, GRPO and DPO, \
-and a function that hands out those of chosen tokens in bf16. It also flags their sum over a sequence, in fp16 too.
+Flags log-probabilities in bf16 that are subtracted from others, as in the ratios and KL terms of PPO, GRPO and \
+DPO, and a function that hands out those of chosen tokens in bf16. It also flags their sum over a sequence, in fp16 \
+too.
 
-Two policies give nearly the same log-probability, so their difference is smaller than bf16's rounding of either. A sum \
-near -500 is held to the nearest 2.
+Two policies give nearly the same log-probability, so their difference is smaller than bf16's rounding of either. A \
+sum near -500 is held to the nearest 2.
 
 Not flagged: `log_softmax` under CUDA's autocast, which runs in fp32, and a plain cross-entropy.
 
-Upcast the logits before `log_softmax`, or pass it `dtype=torch.float32`. An upcast afterwards is too late. There is no \
-fix, since it doubles the memory of the largest tensor of the model, which may call for working in chunks.""",
+Upcast the logits before `log_softmax`, or pass it `dtype=torch.float32`. An upcast afterwards is too late. There \
+is no fix, since it doubles the memory of the largest tensor of the model, which may call for working in chunks.""",
     bad="""\
 import torch
 

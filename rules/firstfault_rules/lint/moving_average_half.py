@@ -12,7 +12,9 @@ from firstfault_rules.lint._rounding.spelling import scope_name
 
 _ROUNDING = {"fp16": 2**-11, "bf16": 2**-8}  # a change below this share of a value can be lost
 _HARMFUL_GAP = 0.1  # between the average and the value that it follows, as a share of that
-_AVERAGE = re.compile(r"(?i:(?<![a-z])ema|shadow|teacher|momentum_(?:update|enc)|moving_av|polyak)|E(?:MA|ma)")
+_AVERAGE = re.compile(
+    r"(?i:(?<![a-z])ema|shadow|teacher|momentum_(?:update|enc)|moving_av|polyak|target_(?:net|param)|swa_)|E(?:MA|ma)"
+)
 
 
 def check(context: Context) -> None:
@@ -23,7 +25,7 @@ def check(context: Context) -> None:
         if rate is None or precision is None:
             continue
         name = format_of(precision)
-        is_named = _AVERAGE.search(f"{scope_name(context.module, update.node)} {ast.unparse(update.kept)}")
+        is_named = _AVERAGE.search(f"{scope_name(context.module, update.node)} {context.module.source(update.node)}")
         is_local = isinstance(update.node, ast.Assign) and isinstance(update.node.targets[0], ast.Name)
         is_evident = rate and precision.dtype != "unknown" and not is_local
         if rate * _HARMFUL_GAP > _ROUNDING[name] or not (is_named or is_evident):
@@ -55,16 +57,17 @@ RULE = Rule(
     name="moving-average-half",
     summary="A moving average is kept in fp16 or bf16, where its small updates round away.",
     explanation="""\
-Flags an average of weights or statistics that is held in 16 bits and moves by a small share at a time: \
-`a = d * a + (1 - d) * x`, `a.mul_(d).add_(x, alpha=1 - d)`, `a -= r * (a - x)`, `lerp_` and their `_foreach` forms.
+Flags an average of weights or statistics that is held in 16 bits and moves by a small share at a time: `a = d * a \
++ (1 - d) * x`, `a.mul_(d).add_(x, alpha=1 - d)`, `a -= r * (a - x)`, `lerp_` and their `_foreach` forms.
 
 An update is lost when it is below 1/256 of the average in bf16, or 1/2,048 in fp16. With a decay of 0.999 a bf16 \
 average hardly moves, so the averaged model stays the one that training began with.
 
-Not flagged: a decay below 0.96 in bf16 or 0.995 in fp16. A decay that is not known counts only where the code names \
-the average as one, such as `ema` or `teacher`.
+Not flagged: a decay below 0.96 in bf16 or 0.995 in fp16. A decay that is not known counts only where the code \
+names the average as one, such as `ema` or `teacher`.
 
-Keep the average in fp32, and cast a copy where it is run. There is no fix, since that changes what is saved and run.""",
+Keep the average in fp32, and cast a copy where it is run. There is no fix, since that changes what is saved and \
+run.""",
     bad="""\
 import torch
 

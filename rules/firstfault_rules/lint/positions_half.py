@@ -119,19 +119,19 @@ RULE = Rule(
     name="positions-half",
     summary="Positions, or rotary or sinusoidal angles, are rounded to fp16 or bf16.",
     explanation="""\
-Flags the place where positions first come into 16 bits, if they are then multiplied by frequencies or go into `sin` or \
-`cos`, in any module. That is a cast, an `arange` in a buffer's dtype or in a 16-bit default dtype, or an `einsum` or \
-`matmul` under autocast. It also flags frequencies that a cast of the model has rounded, and 16-bit counts along a \
-sequence, over all pixels of an image or for `grid_sample`, as in ALiBi and in warping.
+Flags the place where positions first come into 16 bits, if they are then multiplied by frequencies or go into \
+`sin` or `cos`, in any module. That is a cast, an `arange` in a buffer's dtype or in a 16-bit default dtype, or an \
+`einsum` or `matmul` under autocast. It also flags frequencies that a cast of the model has rounded, and 16-bit \
+counts along a sequence, over all pixels of an image or for `grid_sample`, as in ALiBi and in warping.
 
 bf16 holds every whole number only up to 256, and fp16 up to 2,048. Past that, neighbouring positions get the same \
 angle. Nothing turns NaN; long contexts just get worse.
 
-Not flagged: a cast of the finished `sin` and `cos`, angles of at most 128 positions in fp16 or 32 in bf16, distances \
-that are taken before the cast, and multiples of a module's own input, as in Fourier features.
+Not flagged: a cast of the finished `sin` and `cos`, angles of at most 128 positions in fp16 or 32 in bf16, \
+distances that are taken before the cast, and multiples of a module's own input, as in Fourier features.
 
-Keep the positions and the frequencies in fp32, and cast after `sin` and `cos`. A buffer of frequencies is rounded by \
-`model.half()`, so compute them where they are used. A fix is offered only where autocast alone is the cause.""",
+Keep the positions and the frequencies in fp32, and cast after `sin` and `cos`. A buffer of frequencies is rounded \
+by `model.half()`, so compute them where they are used. A fix is offered only where autocast alone is the cause.""",
     bad="""\
 import torch
 

@@ -79,18 +79,19 @@ RULE = Rule(
     name="timesteps-half",
     summary="A diffusion model's timesteps or noise schedule are rounded to 16 bits.",
     explanation="""\
-Flags timesteps that are cast to bf16 or made in it, timesteps that meet the frequencies of their embedding in fp16 or \
-bf16, and `1 - alphas_cumprod` of a schedule that has been in bf16. Timesteps and schedules are known by their names.
+Flags timesteps that are cast to bf16 or made in it, timesteps that meet the frequencies of their embedding in fp16 \
+or bf16, and `1 - alphas_cumprod` of a schedule that has been in bf16. Timesteps and schedules are known by their \
+names.
 
 bf16 has 8 bits, so of 1,000 timesteps it tells only half apart, and the model is told another noise level than its \
-input has. fp16 holds them all, but not their products with the frequencies. A schedule starts near 0.999, which bf16 \
-rounds to 1.
+input has. fp16 holds them all, but not their products with the frequencies. A schedule starts near 0.999, which \
+bf16 rounds to 1.
 
 Not flagged: a cast of the finished embedding, and timesteps that are only cast to fp16.
 
-Keep the timesteps and the schedule in fp32, and cast the embedding or the noised sample. There is no fix, since the \
-layers that follow may need the dtype that the cast gave. A model that was trained on rounded timesteps may do best with \
-them: silence the finding there.""",
+Keep the timesteps and the schedule in fp32, and cast the embedding or the noised sample. There is no fix, since \
+the layers that follow may need the dtype that the cast gave. A model that was trained on rounded timesteps may do \
+best with them: silence the finding there.""",
     bad="""\
 import torch
 

@@ -164,10 +164,22 @@ def _if(state: State, node: ast.If) -> Exit:
     arms = ((True, node.body), (False, node.orelse)) if state.audit else ()
     stops_if = [truth for truth, arm in arms if arm and _stops(arm[-1])]
     test = checked_condition(state, node.test, stops_if) if stops_if else condition(state, node.test)
+    if test.truth and node.orelse and not state.audit and _sets_up_once(node):
+        ending = execute(state, node.body)
+        return ending or branch(state, Condition(None), lambda: execute(state, node.orelse), lambda: None)
     if test.parts_bf16:
         with only_fp16(state, node.orelse if test.truth else node.body):
             return execute(state, node.body if test.truth else node.orelse)
     return branch(state, test, lambda: execute(state, node.body), lambda: execute(state, node.orelse))
+
+
+def _sets_up_once(node: ast.If) -> bool:
+    """Whether it is `if self.x is None: self.x = ...`, whose `else` runs from the second call on."""
+    match node.test:
+        case ast.Compare(left=ast.Attribute(attr=name), ops=[ast.Is()], comparators=[ast.Constant(value=None)]):
+            targets = (target for each in node.body if isinstance(each, ast.Assign) for target in each.targets)
+            return any(isinstance(target, ast.Attribute) and target.attr == name for target in targets)
+    return False
 
 
 def _stops(statement: ast.stmt) -> bool:

@@ -17,7 +17,6 @@ _RATE = re.compile(r"(?i)decay|momentum|ema|tau|beta|rate|polyak|smooth|^(?:m|mm
 class Update(NamedTuple):
     node: ast.expr | ast.stmt
     average: ast.expr  # what has the dtype in which the new average is held
-    kept: ast.expr  # the old average
     weight: ast.expr  # of the new value, or of the old average: the two add up to 1
 
 
@@ -35,11 +34,11 @@ def updates(def_use: DefUse) -> Iterator[Update]:
             target = assignment.targets[0]
             for blend, kept, weight in _blends(def_use, assignment.value):
                 if _is_same(def_use, kept, target):
-                    yield Update(assignment, blend, kept, weight)
+                    yield Update(assignment, blend, weight)
     for returned in module.nodes(ast.Return):
         function = module.function_of(returned) if isinstance(returned.value, ast.BinOp) else None
         if function and returned.value and re.search(r"(?:^|_)(?:ema|avg|average)(?:_|$)", function.name):
-            yield from (Update(returned, *blend) for blend in _blends(def_use, returned.value))
+            yield from (Update(returned, blend, weight) for blend, _, weight in _blends(def_use, returned.value))
 
 
 def rate_of(def_use: DefUse, weight: ast.expr) -> float | None:
@@ -53,7 +52,7 @@ def rate_of(def_use: DefUse, weight: ast.expr) -> float | None:
     return 0 if any(map(_RATE.search, (*names, *keys))) else None
 
 
-def holder(def_use: DefUse, node: ast.expr) -> ast.expr:
+def _holder(def_use: DefUse, node: ast.expr) -> ast.expr:
     """Returns the variable or attribute whose tensor an expression is, or changes in place."""
     while True:
         operation = def_use.operation(node)
@@ -67,19 +66,18 @@ def holder(def_use: DefUse, node: ast.expr) -> ast.expr:
 
 def _in_place(def_use: DefUse, change: Operation, node: ast.expr | ast.stmt) -> Iterator[Update]:
     name, (target, given) = change.name.removeprefix("_foreach_"), change.args[:2]
-    kept = holder(def_use, target)
     if name == "copy":
         for value in def_use.values(given):
             for _, old, weight in _blends(def_use, value) if isinstance(value, ast.expr) else ():
-                yield from [Update(node, target, kept, weight)] if _is_same(def_use, old, target) else ()
+                yield from [Update(node, target, weight)] if _is_same(def_use, old, target) else ()
     elif name == "lerp":
-        yield from (Update(node, target, kept, weight) for weight in filter(None, [change.argument(2, "weight")]))
+        yield from (Update(node, target, weight) for weight in filter(None, [change.argument(2, "weight")]))
     elif step := _step_towards(def_use, given, target, change.argument(None, "alpha")):
-        yield Update(node, target, kept, step)
+        yield Update(node, target, step)
     elif name != "sub" and (decay := _decay_before(def_use, target, node)):
         shares = [*filter(None, [change.argument(None, "alpha", "value")]), *_factors(def_use, given), given]
         if any(_add_up_to_one(def_use, decay, share) for share in shares):
-            yield Update(node, target, kept, decay)
+            yield Update(node, target, decay)
 
 
 def _decay_before(def_use: DefUse, target: ast.expr, node: ast.AST) -> ast.expr | None:
@@ -148,13 +146,13 @@ def _add_up_to_one(def_use: DefUse, one: ast.expr, other: ast.expr) -> bool:
 
 def _is_same(def_use: DefUse, old: ast.expr, target: ast.expr) -> bool:
     """Whether a value is read from what the target writes to: directly, by another name, or as an item in a loop."""
-    wanted, old = ast.unparse(holder(def_use, target)), holder(def_use, old)
+    wanted, old = ast.unparse(_holder(def_use, target)), _holder(def_use, old)
     if ast.unparse(old) == wanted:
         return True
     for binding in def_use.bindings(old) if isinstance(old, ast.Name) else ():
         source = binding.site.iter if isinstance(binding.site, ast.For) else binding.value
         if isinstance(source, ast.expr) and isinstance(binding.site, ast.For):
             return any(isinstance(part, ast.expr) and ast.unparse(part) == wanted for part in ast.walk(source))
-        if isinstance(source, ast.expr) and ast.unparse(holder(def_use, source)) == wanted:
+        if isinstance(source, ast.expr) and ast.unparse(_holder(def_use, source)) == wanted:
             return True
     return False

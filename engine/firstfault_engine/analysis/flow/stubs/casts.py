@@ -106,7 +106,7 @@ def cast_module(
     origin = (cast_origin if is_half else _bf16_cast)(state, kind, dtype, node)
     weights = DType(dtype.dtype, origin, varies=dtype.varies)
     state.mention(dtype.dtype)
-    awaits_call = is_half or (dtype.dtype == "bf16" and state.audit is not None)
+    awaits_call = is_half or (dtype.dtype == "bf16" if state.audit else origin is not None)
     if awaits_call:
         state.halved.append(module)
     if is_half and (earlier := weights_of(module).origin) and weights_of(module).dtype == "fp16":

@@ -44,7 +44,7 @@ from firstfault_engine.analysis.flow.stubs.modules import mark_saved
 from firstfault_engine.analysis.flow.stubs.optimizers import hand_over, trained_weights
 from firstfault_engine.analysis.flow.stubs.tensors import note_use
 from firstfault_engine.analysis.operator_table import SAVERS
-from firstfault_engine.analysis.precision import RISK
+from firstfault_engine.analysis.precision import NARROW, RISK, bf16_origin, either_origin
 
 TRUE_PRECISION = "<true precision>"  # the DType that a framework casts the model to
 MODEL = "<model>"
@@ -95,7 +95,7 @@ def call_method(state: State, framework: Instance, name: str, call: Call) -> Val
     if name == "autocast":
         is_open = _LEFT_TO_LAUNCH in framework.attributes
         return offered_autocast(state, call) if is_open else framework.attributes.get(AUTOCAST, NONE)
-    if name == "init_module" and type(dtype := framework.attributes.get(TRUE_PRECISION)) is DType:
+    if name in ("init_module", "init_tensor") and type(dtype := framework.attributes.get(TRUE_PRECISION)) is DType:
         return ListValue([NONE], False, (Switches(default_dtype=dtype),))
     if name == "launch" and call.args:
         return state.call(call.args[0], call._replace(args=[framework, *call.args[1:]]))
@@ -259,7 +259,8 @@ def _set_trainer_precision(state: State, trainer: Instance, call: Call) -> None:
         is_halved = any(constants(setting("deepspeed"))) or any(
             isinstance(option, DictValue | Section) for option in options(setting("deepspeed"))
         )
-        mixed = switched_on(state, setting("fp16"), call.node) or switched_on(state, setting("bf16"), call.node, "bf16")
+        fp16, bf16 = (switched_on(state, setting(name), call.node, name) for name in NARROW)
+        mixed = fp16._replace(origin=either_origin("fp16", fp16.origin, bf16 and bf16.origin)) if fp16 else bf16
         if mixed and (is_halved or deepspeed.is_launched(state)):
             trainer.attributes[TRUE_PRECISION] = mixed
             continue
@@ -296,8 +297,10 @@ def _launched_in_fp16(state: State) -> list[Const]:
 
 def _keep_riskiest(framework: Instance, key: str, new: DType | Autocast) -> None:
     old = framework.attributes.get(key)
-    if not isinstance(old, DType | Autocast) or RISK[new.dtype or "fp32"] > RISK[old.dtype or "fp32"]:
-        framework.attributes[key] = new
+    if isinstance(old, DType | Autocast):
+        new, other = sorted((old, new), key=lambda each: RISK[each.dtype or "fp32"], reverse=True)
+        new = new._replace(origin=either_origin(new.dtype, new.origin, bf16_origin(other.dtype, other.origin)))
+    framework.attributes[key] = new
 
 
 def _fairscale(state: State, call: Call) -> Value:

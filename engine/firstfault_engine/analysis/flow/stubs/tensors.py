@@ -44,7 +44,7 @@ from firstfault_engine.analysis.operator_table import (
     VIEWS,
     names,
 )
-from firstfault_engine.analysis.precision import NARROW, NO_FACTS, WIDE, CallSite, LayerUse, Place
+from firstfault_engine.analysis.precision import NARROW, NO_FACTS, WIDE, CallSite, LayerUse, Place, bf16_origin
 
 _LIKE_THEIR_INPUT = VIEWS | PARTS | COPIES | names("dropout neg abs")  # in all but their facts
 _PRODUCTS = MULTIPLIES - {"dot"}
@@ -190,7 +190,8 @@ def under_autocast(state: State, name: str, result: Tensor) -> Tensor:
             unscaled = autocast.origin if autocast.origin.kind == "autocast" and state.records_gradients else None
             return result._replace(dtype="fp16", origin=autocast.origin, unscaled=unscaled)
         is_kept = result.dtype == "fp16" and not autocast.certain
-        return result if is_kept else result._replace(dtype=autocast.dtype, origin=autocast.origin)
+        bf16 = bf16_origin(result.dtype, result.origin) if autocast.dtype == "unknown" else None  # it may be off
+        return result if is_kept else result._replace(dtype=autocast.dtype, origin=autocast.origin or bf16)
     is_own_doing = autocast.certain or result.origin is autocast.origin or "fp16" not in (result.dtype, autocast.dtype)
     if is_own_doing and result.dtype != "other" and policy != "widest":
         varies = policy == "mostly fp32" and (result.varies or result.dtype != "fp32")
