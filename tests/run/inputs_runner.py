@@ -49,7 +49,7 @@ def watched(path):
     result = execute(path)
     loop.stop()
     undo()
-    shown = ["".join(traceback.format_exception(each)) for each in errors[:2]]
+    shown = ["".join(traceback.format_exception(type(each), each, each.__traceback__)) for each in errors[:2]]
     return {"records": findings.sent, "errors": shown, "is_same": result is None or result == execute(path)}
 
 

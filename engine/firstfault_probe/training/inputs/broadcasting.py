@@ -38,14 +38,12 @@ def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, gra
             continue
         given = operands(node)[0]
         is_expanded = kind_of(given) == "Expand"
-        whole, own = shape_of(given if is_library else node), shape_of(operands(given)[0] if is_expanded else given)
-        if whole is None or own is None or (axes := _crossed_axes(whole, own)) is None:
-            continue
         if is_library:
             values = graph.saved(node, "target" if node.next_functions[0][0] is given else "self")
         else:
             values = graph.saved(error, "self")
-        if values is None:
+        own = tuple(given._saved_self_sym_sizes) if is_expanded else shape_of(given)
+        if values is None or own is None or (axes := _crossed_axes(whole := tuple(values.shape), own)) is None:
             continue
         site = timeline.line_of(graph, node, _LOSS_CALLS if is_library or is_expanded else _is_error_term)
         summary = (
@@ -71,7 +69,7 @@ def _magnitude(graph: Graph, difference: Node) -> Node | None:
 
 
 def _is_averaged(graph: Graph, node: Node) -> bool:
-    while shape_of(node) != ():
+    while not _is_reduced(node):
         users = graph.users[node]
         if len(users) != 1:
             return False
@@ -80,6 +78,11 @@ def _is_averaged(graph: Graph, node: Node) -> bool:
         if kind_of(node) not in ("Mean", "Sum") and not is_scaled:
             return False
     return True
+
+
+def _is_reduced(node: Node) -> bool:
+    is_total = kind_of(node) in ("Mean", "Sum") and not hasattr(node, "_saved_dim")
+    return is_total or bool(getattr(node, "_saved_reduction", 0)) or shape_of(node) == ()
 
 
 def _has_constant_factor(graph: Graph, node: Node) -> bool:
