@@ -144,4 +144,4 @@ async def test_a_fix_of_which_only_the_title_was_stored_is_not_claimed_to_be_on_
     async with extension_in(tmp_path, tmp_path) as editor:
         [item] = await editor.ask("history")
         assert await notices(editor, item) == ["A fix was made here earlier: sdpa."]
-        assert "In fp16 these attention scores can overflow" in (await editor.page(item)).html
+        assert "In fp16 these attention scores overflow" in (await editor.page(item)).html

@@ -51,6 +51,7 @@ STORIES = [
     ("Not shown to be fixed", EARLY, (f"{TRAIN} 2> /dev/null; echo over", "over\n", 0)),
     ("Not shown to be fixed", (TRAIN, NAN, 0), (f"{TRAIN} > /dev/null", "", 0)),
     ("Not shown to be fixed", CUT, (TRAIN, steps(9), 0)),
+    ("Not shown to be fixed", (RUN, finding("softmax-before-loss", "warning"), 0), (TRAIN, steps(9), 0)),
     ("Not shown to be fixed", CUT, (RUN, steps(2), 0)),
     ("Not shown to be fixed", CUT, (f"firstfault run --ignore=a,graph-cut -- {TRAIN}", steps(9), 0)),
     ("Not shown to be fixed", CUT, (f"firstfault run --ignore all -- {TRAIN}", steps(9), 0)),

@@ -105,6 +105,7 @@ def _cause(candidate: Candidate, entry: Entry, context: Context) -> Cause:
         facts["command"] = context.facts.get("command", facts["command"])
     advised = advise(entry, facts, context.run.frameworks)
     verify = None if _ONLY_A_PLACEHOLDER.fullmatch(advised.verify or "") else advised.verify
+    is_from_probe = (event.signal or "").startswith("probe-")
     lines = {(line.source, line.number, line.text): line for line in (event.line, *event.evidence)}
     return Cause(
         id=entry.id,
@@ -126,7 +127,7 @@ def _cause(candidate: Candidate, entry: Entry, context: Context) -> Cause:
         observations=list(event.observations),
         crash_state=event.crash_state,
         trace=trace_of(event),
-        is_observed=event.severity == Severity.PROOF,
+        is_observed=event.severity == Severity.PROOF or (entry.category == "training" and is_from_probe),
         is_catch_all=entry.priority <= CATCH_ALL_PRIORITY,
         evidence=[quote(line) for line in list(lines.values())[:MAX_EVIDENCE]],
         hypotheses=advised.hypotheses,
