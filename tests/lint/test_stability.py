@@ -103,6 +103,7 @@ def distance_loss(a, b, re, im):
 def guarded_loss(a, b, eps, target):
     d = (a - b).square().sum(-1)
     kept = (d + 1e-6).sqrt() + (d + eps).sqrt() + d.clamp(min=eps).sqrt() + (d + eps**2).sqrt() + (a - b).norm()
+    kept = kept + (a - b).var().sqrt()
     return kept + d.sqrt().detach() + d.detach().sqrt() + target.pow(2).sum().sqrt() + d.sqrt().item()
 def length(x):
     return (x * x).sum(-1).sqrt()  # singular-gradient
@@ -143,6 +144,7 @@ def run(x, y, mask, smooth=1e-10):
     loss = ((x - y).pow(2).sum(-1) + 1e-12).sqrt()  # eps-underflow
     (x.float().relu() + 1e-8).half().log()  # eps-underflow
     F.normalize(x - y)  # eps-underflow
+    F.normalize((x * mask.half().relu()).sum(1) / 8)
     F.cosine_similarity(x.relu(), y)  # eps-underflow
     x / (x.exp() + 1 + 1e-8), x / (x.float().abs() + 1e-8), x / (x.sigmoid().sum(-1) + 1e-20), (x.abs() + 1e-8).sqrt()
     with torch.autocast("cuda"):
@@ -205,3 +207,27 @@ def test_a_probability_is_followed_into_another_file(tmp_path):
 def test_an_eps_after_the_root_is_a_hint_where_no_loss_is_in_sight(tmp_path):
     source = "import torch\ndef unit(x):\n    return x / (torch.sqrt(torch.sum(x**2, dim=1, keepdim=True)) + 1e-10)\n"
     assert [each.severity for each in lint(tmp_path, {"parts.py": source}, "singular-gradient")] == ["hint"]
+
+
+def test_a_fill_is_reported_in_the_file_that_chooses_it(tmp_path):
+    files = {
+        "util.py": "def replace(tensor, mask, value):\n    return tensor.masked_fill(~mask, value)\n",
+        "train.py": "import torch\nimport util\nx = torch.load('x').half()\nutil.replace(x, x > 0, +1e7)\n",
+    }
+    [finding] = lint(tmp_path, files, "mask-overflow")
+    assert (finding.path, finding.line, finding.severity) == (str(tmp_path / "train.py"), 4, "warning")
+
+
+@pytest.mark.parametrize(
+    ("runs", "found"), [("", ["hint"]), ("mine(x.half())", []), ("mine(x), mine(x.half())", ["warning"])]
+)
+def test_the_limit_of_an_input_does_not_fit_a_product_under_autocast(tmp_path, runs, found):
+    source = f"""
+        import torch
+        def mine(points):
+            likeness = points @ points.T
+            return likeness.fill_diagonal_(torch.finfo(points.dtype).min)
+        x = torch.randn(4, 8)
+        {runs}
+    """
+    assert [each.severity for each in lint(tmp_path, {"train.py": source}, "mask-overflow")] == found

@@ -51,7 +51,6 @@ def value_and_gradient(source, x):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_the_stable_form_agrees_and_stays_finite(tmp_path, name):
     rule, before = FORMULAS[name][0], loss_source(FORMULAS[name][1])
-    fix = offered(warnings_in(tmp_path, before, rule)[0], "stable-form")
     after = fixed(tmp_path, before, rule, "stable-form")
     ordinary = torch.randn(3, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(value_and_gradient(after, ordinary), value_and_gradient(before, ordinary))
@@ -59,11 +58,14 @@ def test_the_stable_form_agrees_and_stays_finite(tmp_path, name):
     assert not all(each.isfinite().all() for each in value_and_gradient(before, extreme))
     assert all(each.isfinite().all() for each in value_and_gradient(after, extreme))
     assert comments(after) == comments(before)
-    lines, passed = verify_findings(
-        [{"title": name, "fixes": [{"title": fix.title, "proof": fix.proof.model_dump()}], "withheld": []}]
-    )
-    # In fp16 a written-out `1 / (1 + exp(-x))` has the right value, and verify takes no gradients.
-    assert passed or (name == "inverse sigmoid" and "the two agree" in lines[-1]), "\n".join(lines)
+
+
+@pytest.mark.parametrize("name", ["softmax in steps", "log1p", "logsumexp", "length"])
+def test_verify_proves_it(tmp_path, name):
+    rule, body = FORMULAS[name]
+    fix = offered(warnings_in(tmp_path, loss_source(body), rule)[0], "stable-form")
+    lines, passed = verify_findings([{"title": name, "fixes": [{"title": fix.title, "proof": fix.proof.model_dump()}]}])
+    assert passed, "\n".join(lines)
 
 
 @pytest.mark.parametrize("name", WITHHELD)

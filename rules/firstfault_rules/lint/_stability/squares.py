@@ -34,6 +34,8 @@ def is_cancelling(step: Step, operand: ast.expr) -> bool:
 
 def _sums_squares(step: Step) -> bool:
     name, args = step.name, step.args
+    if name == "var" and len(args) == 1 and step.operation.argument(None, "dim", "axis") is None:
+        return False  # a whole batch is not constant
     if name in _SQUARES:
         return not (args and (kind_of(step.def_use, args[0]) or "eps" in last_name(args[0]).lower()))  # a guard
     if not args:

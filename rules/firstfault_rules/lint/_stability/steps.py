@@ -141,7 +141,7 @@ def _made_elsewhere(def_use: DefUse, node: ast.expr, depth: int) -> Iterator[Ste
 
 def _node_at(def_use: DefUse, place: Place) -> tuple[DefUse, Node] | None:
     module = def_use.context.module_at(place.path)
-    node = module and module.expression_at(place.span)
+    node = module.expression_at(place.span) if module else None
     if module is None or node is None:
         return None
     parent = module.parent(node)

@@ -15,6 +15,7 @@ from firstfault_rules.lint.eps_underflow.floors import Floor
 
 _FP16_TINY = "6.1e-5"
 _FP32_TINY = 2.0**-126  # a smaller eps would be raised in fp32 too
+_GIVE_FLOATS = ("exp", "softmax", "sigmoid", "softplus", "sqrt", "norm", "vector_norm", "std", "var")
 _TITLE = "Raise the eps to the smallest normal value of the tensor's dtype"
 
 
@@ -29,8 +30,9 @@ def floor_fix(floor: Floor) -> Fix:
     source = whole if isinstance(whole, ast.Name) else tensor
     precision = def_use.context.precision(source)
     needs_floats = step.name in ("normalize", "cosine_similarity") or def_use.name_of(tensor) in ("norm", "std")
+    is_floating = needs_floats or precision.product or precision.facts.made_by in _GIVE_FLOATS
     require(
-        needs_floats or (precision.dtype == "fp16" and not precision.is_assumed),
+        is_floating or (precision.dtype == "fp16" and not precision.is_assumed),
         "the tensor may hold integers, for which `torch.finfo` raises",
     )
     dtype = f"{split_off(rewrite, source, 'value')}.dtype"

@@ -21,6 +21,7 @@ _OUTCOMES = {
     "logarithm": "the logarithm of a zero is -inf",
     "root": "the root of a zero has NaN gradients",
 }
+_ZEROING = ("sub", "relu", "mul", "masked_fill", "where", "pad", "setitem", "tensor", "zeros", "zeros_like")
 _SIZES = ("sum", "mean", "amax", "max")
 
 
@@ -94,11 +95,12 @@ def _check_normalisation(context: Context, step: Step) -> None:
     number = tiny_number(step.def_use, eps) if eps else _DEFAULTS[step.name]
     if not number or not (precision := step.precision).is_at_risk:
         return
-    vectors = [context.precision(arg) for arg in step.args[: 1 if step.name == "normalize" else 2]]
+    given = step.args[: 1 if step.name == "normalize" else 2]
+    vectors = [context.precision(arg) for arg in given]
     if all(vector.learned or vector.range.zero == "never" for vector in vectors):
         return
     # The output of a layer is never all zeros, and it is what nearly all such calls are given.
-    is_expected = eps is not None or any(vector.range.zero == "exact" for vector in vectors)
+    is_expected = eps is not None or any(_can_be_all_zero(step, vector) for vector in given)
     if not is_expected and (precision.dtype != "fp16" or all(vector.product for vector in vectors)):
         return
     severity: Severity | None = None if is_expected else "hint"
@@ -109,6 +111,14 @@ def _check_normalisation(context: Context, step: Step) -> None:
     else:
         message = f"The eps of `{step.name}`, {number:g}, {outcome}"
         context.report(step.node, message, precision, _lazily(lambda: default_eps_fix(step, number)), severity=severity)
+
+
+def _can_be_all_zero(step: Step, vector: ast.expr) -> bool:
+    """Whether it is zero in places, and comes straight from something that makes whole rows so."""
+    if step.def_use.context.precision(vector).range.zero != "exact":
+        return False
+    makers = step._replace(looks_far=True).before(vector)
+    return bool(makers) and all(maker.name in _ZEROING for maker in makers)
 
 
 def _check_ceiling(context: Context, ceiling: Ceiling) -> None:

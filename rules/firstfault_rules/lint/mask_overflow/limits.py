@@ -21,7 +21,8 @@ def check_foreign_limits(def_use: DefUse) -> None:
     context = def_use.context
     reported = set()
     for node, tensor, value in _writes(def_use):
-        limit = _limit_of(context.precision(value))
+        given = (value, *(origin for origin in def_use.origins(value) if isinstance(origin, ast.expr)))
+        limit = next(filter(None, (_limit_of(context.precision(each)) for each in given)), None)
         if limit is None or limit.place in reported:
             continue
         target = context.precision(tensor)
@@ -38,7 +39,7 @@ def check_foreign_limits(def_use: DefUse) -> None:
                 "This limit is that of an input's dtype, but autocast lowers the product that it is written into: "
                 "with fp32 inputs, that cannot hold it."
             )
-            context.report(value, message, target, _fixes(def_use, tensor, value), related, severity="hint")
+            context.report(value, message, target, _fixes(def_use, tensor, value), related)
         else:
             continue
         reported.add(limit.place)
@@ -97,10 +98,12 @@ def _is_wider(limit: Limit, filled: Precision) -> bool:
 
 
 def _is_lowered_since(def_use: DefUse, tensor: ast.expr, value: ast.expr) -> bool:
-    """Whether the limit is that of a function's input, and the tensor a product or a layer's result made since."""
+    """Whether the limit is that of a function's input, which can be fp32, and the tensor a product made since."""
     sources, precision = _dtype_sources(def_use, value, tensor), def_use.context.precision
-    are_inputs = all(def_use.parameter(source) and "dtype" not in last_name(source) for source in sources)
-    return are_inputs and precision(tensor).product and not any(precision(source).product for source in sources)
+    if not all(def_use.parameter(source) and "dtype" not in last_name(source) for source in sources):
+        return False
+    can_be_wide = all(not each.product and (each.varies or each.dtype == "unknown") for each in map(precision, sources))
+    return can_be_wide and precision(tensor).product and not precision(tensor).autocast
 
 
 def _adds_masks(node: ast.BinOp | ast.AugAssign) -> bool:

@@ -12,6 +12,7 @@ from firstfault_rules.lint.mask_overflow.dtypes import may_be_integer_mask
 from firstfault_rules.lint.mask_overflow.fills import FILLS, Fill, find_fills
 from firstfault_rules.lint.mask_overflow.fix import finfo_fix
 from firstfault_rules.lint.mask_overflow.limits import check_foreign_limits, check_summed_limits
+from firstfault_rules.lint.mask_overflow.passed import find_passed_fills, is_chosen_in_another_file
 from firstfault_rules.lint.mask_overflow.values import is_too_large, numbers_of
 
 _BEYOND_BF16 = 3.39e38  # only the limits of fp32 and float64 are
@@ -20,27 +21,34 @@ _BEYOND_BF16 = 3.39e38  # only the limits of fp32 and float64 are
 def check(context: Context) -> None:
     def_use = DefUse(context)
     for fill in find_fills(def_use):
-        number = next(
-            (number for number in numbers_of(def_use, fill.stored or fill.value) if is_too_large(number)), None
-        )
-        if number is None:
-            continue
-        node = fill.operation.node
-        node = node.target if isinstance(node, ast.AugAssign) else node
-        precision = _precision_of(def_use, fill, node)
-        if fill.is_on_scores and precision.dtype != "fp16":
-            continue
-        raises = fill.operation.name in FILLS and not fill.stored
-        outcome = "this raises" if raises else "it becomes infinite: a row of it softmaxes to NaN"
-        bf16_harms = abs(number) > _BEYOND_BF16
-        dtypes = "fp16 and bf16" if bf16_harms else "fp16"
-        message = f"{dtypes} cannot hold {number:.3g}, so {outcome}."
-        place = fill.value if fill.value.lineno == node.lineno else node
-        severity: Severity | None = "hint" if may_be_integer_mask(def_use, fill) else None
-        fixes = _fixes(def_use, fill, number)
-        context.report(place, message, precision, fixes, severity=severity, bf16_harms=bf16_harms and raises)
+        numbers = numbers_of(def_use, fill.stored or fill.value)
+        number = next(filter(is_too_large, numbers), None)
+        if number is not None and not is_chosen_in_another_file(def_use, fill):
+            node = _node_of(fill)
+            place = fill.value if fill.value.lineno == node.lineno else node
+            _report(context, place, def_use, fill, number, _precision_of(def_use, fill, node))
+    for passed in find_passed_fills(def_use):
+        precision = context.precision(passed.tensor)
+        _report(context, passed.value, passed.helper, passed.fill, passed.number, precision)
     check_foreign_limits(def_use)
     check_summed_limits(def_use)
+
+
+def _node_of(fill: Fill) -> ast.expr:
+    node = fill.operation.node
+    return node.target if isinstance(node, ast.AugAssign) else node
+
+
+def _report(context: Context, place: ast.expr, owner: DefUse, fill: Fill, number: float, precision: Precision) -> None:
+    """Reports a fill of the file of `owner` at a place in this one."""
+    if fill.is_on_scores and precision.dtype != "fp16":
+        return
+    raises = fill.operation.name in FILLS and not fill.stored
+    outcome = "this raises" if raises else "it becomes infinite: a row of it softmaxes to NaN"
+    bf16_harms = raises and abs(number) > _BEYOND_BF16
+    message = f"{'fp16 and bf16' if bf16_harms else 'fp16'} cannot hold {number:.3g}, so {outcome}."
+    severity: Severity | None = "hint" if may_be_integer_mask(owner, fill) else None
+    context.report(place, message, precision, _fixes(owner, fill, number), severity=severity, bf16_harms=bf16_harms)
 
 
 def _precision_of(def_use: DefUse, fill: Fill, node: ast.expr) -> Precision:
