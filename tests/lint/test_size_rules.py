@@ -42,7 +42,9 @@ CASES = {
     "fp16": [
         "p = x.sigmoid()\ni = (p * y).sum(1)  # here\nreturn 2 * i / (p.sum(1) + y.sum(1) + 1)",
         "i = torch.sum(x * y, dim=loader)  # here\nu = torch.sum(x + y, dim=loader) - i\nreturn i / u.clamp_min(1)",
-        "return (x - y).abs().sum() / len(x)  # here",
+        "return (x - y).pow(2).sum() / len(x)  # here",
+        "return (self.conv(x) - y).abs().sum()  # here",
+        'with torch.autocast("cuda", enabled=loader):\n    return x.pow(2).sum()',
         "return self.conv(x).sigmoid().sum((2, 3))  # here",
         "return self.conv(x).relu().flatten(2).cumsum(-1)  # here",
         "return (labels > 0).to(x.dtype).sum()  # here",
@@ -50,7 +52,9 @@ CASES = {
         "return -x.log_softmax(-1).gather(-1, labels).sum()  # here",
         'return F.cross_entropy(x, labels, reduction="sum" if loader else "none")  # here',
         "return self.summed(x, labels)  # here",
-        'return F.mse_loss(x, y, reduction="none").sum()  # here',
+        'return F.cross_entropy(x, labels, reduction="none").sum()  # here',
+        'return F.l1_loss(x, y, reduction="none").sum(), x.abs().sum()',
+        "boxes = loader.box_cxcywh_to_xyxy(x)\nreturn boxes[:, 2:].prod(1)",
         "return sum(p.grad.norm() ** 2 for p in self.parameters())  # here",
         "return x.sum(), x.abs().mean(), x.abs().sum(-1), x.abs().float().sum(), (labels > 0).sum()",
         "return x.abs().sum(dtype=torch.float32), self.proj.weight.pow(2).sum(), x.abs().mean(-1).sum()",
@@ -146,10 +150,10 @@ def test_a_helper_that_others_give_fp32_is_warned_of_at_the_call(tmp_path, other
 @pytest.mark.parametrize(
     ("body", "outcome"),
     [
-        ("(x.abs().sum() / len(x)).backward()", "safe"),
-        ("return x.abs().sum()", "unsafe"),
-        ("return torch.lerp(x, y, x.abs().sum())", "may need it in 16 bits"),
-        ("return x.abs().sum().type_as(y)", "cast back while it is still large"),
+        ("(x.square().sum() / len(x)).backward()", "safe"),
+        ("return x.square().sum()", "unsafe"),
+        ("return torch.lerp(x, y, x.square().sum())", "may need it in 16 bits"),
+        ("return x.square().sum().type_as(y)", "cast back while it is still large"),
     ],
 )
 def test_the_upcast_is_safe_only_where_all_uses_take_fp32(tmp_path, body, outcome):

@@ -15,7 +15,7 @@ from firstfault_engine.analysis.operator_table import ARITHMETIC, VIEWS
 from firstfault_engine.analysis.precision import FP16_MAX, NARROW, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer
-from firstfault_rules.lint._sizes.steps import SAME, parts_of
+from firstfault_rules.lint._sizes.steps import SAME, may_be_lifted, parts_of
 from firstfault_rules.lint._sizes.upcast import upcast_fix
 
 _STALLS_AFTER = {"fp16": 2048, "bf16": 256}  # terms of one size
@@ -76,7 +76,8 @@ def _check_total(def_use: DefUse, addition: Operation, total: ast.expr, loops: l
     context, node, term = def_use.context, addition.node, addition.args[1]
     place = node.target if isinstance(node, ast.AugAssign) else node
     is_buffer = any(_is_zeros(start) for start in def_use.sources(total, SAME))
-    if not is_buffer and kind_of(def_use, term) == "number":
+    is_long = not loops or any(_has_many_rounds(def_use, loop, _STALLS_AFTER["bf16"]) for loop in loops)
+    if not is_buffer and (not is_long or kind_of(def_use, term) == "number"):
         return
     # In place a buffer keeps its dtype. A number takes that of the terms.
     precision = context.precision(term if not is_buffer else addition.args[0] if addition.in_place else place)
@@ -96,7 +97,7 @@ def _is_surely_narrow(def_use: DefUse, term: ast.expr) -> bool:
     """Whether its 16 bits are seen, and not guessed of code out of view, whose losses are mostly fp32."""
     parts = parts_of(def_use, term, VIEWS | ARITHMETIC | {"mean", "sum"})
     found = (def_use.context.precision(part) for part in parts if isinstance(part, ast.expr))
-    return all(each.is_tensor for each in found if each.dtype in NARROW)
+    return all(each.is_tensor and not may_be_lifted(each) for each in found if each.dtype in NARROW)
 
 
 def _size_of(def_use: DefUse, term: ast.expr) -> float:
@@ -128,7 +129,8 @@ def _check_count(def_use: DefUse, call: ast.Call) -> None:
 
 def _stalling(what: str, precision: Precision) -> str:
     terms = _STALLS_AFTER[precision.dtype]
-    return f"In {precision.dtype} this {what} can stop growing: after {terms:,} like terms, each is rounded away."
+    message = f"In {precision.dtype} this {what} can stop growing: after {terms:,} like terms, each is rounded away."
+    return f"{message} Beyond 65,504 it is Inf." if (what, precision.dtype) == ("total", "fp16") else message
 
 
 def _fixes(def_use: DefUse, addition: Node, term: ast.expr) -> Iterator[Offer]:

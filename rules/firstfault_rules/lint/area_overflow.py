@@ -18,6 +18,7 @@ from firstfault_rules.lint._sizes.upcast import upcast_fix
 _PRODUCTS = ("mul", "prod", "pow", "square")
 _HELPER_NAME = re.compile(r"(?i)iou|area|overlap")
 _OF_BOXES = re.compile(r"box|xyxy|xywh|\[(?:[:.]+, ?)*2:?4?\]")
+_NORMALISED_FORMAT = "cxcywh_to_xyxy"  # DETR and its descendants keep boxes between 0 and 1
 _OVERFLOW = "In fp16 {} can overflow: a box of 256 x 256 pixels has the area Inf, and its IoU is NaN or 0."
 _ROUNDING = {
     "fp16": "In fp16 the corners for {} are rounded to half a pixel beyond 512, so an IoU can exceed 1.",
@@ -27,10 +28,12 @@ _ROUNDING = {
 
 def check(context: Context) -> None:
     def_use, module = DefUse(context), context.module
+    if _NORMALISED_FORMAT in module.text:
+        return
 
     @cache
     def has_boxes(function: FunctionNode | None) -> bool:
-        if function and _HELPER_NAME.search(function.name):
+        if _is_helper(function):
             return True
         return context.meets_16_bits and bool(_OF_BOXES.search(module.source(function) if function else module.text))
 
@@ -41,8 +44,12 @@ def check(context: Context) -> None:
         if not (function and _is_up_to_callers(def_use, function, ways) and context.callers(function)):
             _check_function(def_use, ways)
     for call in module.nodes(ast.Call) if context.meets_16_bits else ():
-        if _HELPER_NAME.search(last_name(call)):
+        if _HELPER_NAME.search(last_name(call)) and not _is_helper(module.function_of(call)):
             _check_call(def_use, call)
+
+
+def _is_helper(function: FunctionNode | None) -> bool:
+    return function is not None and _HELPER_NAME.search(function.name) is not None
 
 
 def _areas(def_use: DefUse, is_wanted: Callable[[FunctionNode | None], bool]) -> list[Evaluation]:
@@ -62,7 +69,7 @@ def _areas(def_use: DefUse, is_wanted: Callable[[FunctionNode | None], bool]) ->
 
 def _is_up_to_callers(def_use: DefUse, function: FunctionNode, ways: list[Evaluation]) -> bool:
     """Whether a helper's callers have to mend it: others give it fp32, or the harm is that the boxes are rounded."""
-    if not _HELPER_NAME.search(function.name):
+    if not _is_helper(function):
         return False
     halved = {way.node for way in ways if way.result.dtype == "fp16"}
     if halved:
@@ -84,8 +91,10 @@ def _check_function(def_use: DefUse, ways: list[Evaluation]) -> None:
     elif rounded := _rounded(def_use, ways):
         sides = rounded[0].operands[0]
         context.report(rounded[0].node, _ROUNDING[sides.dtype].format("this area"), sides, bf16_harms=True)
-    elif unknown := [way for way in ways if way.result.dtype == "unknown" and divisions_of(def_use, way.node)]:
-        context.report(unknown[0].node, _OVERFLOW.format("this area"), unknown[0].result)
+    elif _is_helper(context.module.function_of(ways[0].node)):
+        unknown = (way for way in ways if way.result.dtype == "unknown" and divisions_of(def_use, way.node))
+        if first := next(unknown, None):
+            context.report(first.node, _OVERFLOW.format("this area"), first.result)
 
 
 def _check_call(def_use: DefUse, call: ast.Call) -> None:
@@ -125,7 +134,8 @@ safe, in bf16 or as a `prod` under autocast, its corners are still rounded, and 
 
 Where a helper is also given fp32, or only the rounding harms, the warning is at the call that passes the boxes.
 
-Not flagged: coordinates that a sigmoid or a division has normalised; boxes that are upcast first.
+Not flagged: coordinates that a sigmoid or a division has normalised; boxes that are upcast first; files that \
+use DETR's `box_cxcywh_to_xyxy`, whose boxes are normalised.
 
 The fix upcasts the sides, and leaves the areas in fp32. Better still, keep boxes in fp32 throughout.""",
     bad="""\

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from firstfault_engine.analysis.axes import ANY_AXES
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import stored_as
@@ -14,13 +15,15 @@ from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer
 from firstfault_rules.lint._casts.bf16 import bf16_fix
 from firstfault_rules.lint._norms.statistics import find_norms
-from firstfault_rules.lint._sizes.steps import ADJUSTING, SAME, divisions_of, parts_of, steps_after
+from firstfault_rules.lint._sizes.steps import ADJUSTING, SAME, divisions_of, may_be_lifted, parts_of, steps_after
 from firstfault_rules.lint._sizes.upcast import upcast_fix
 
 _SUMS = ("sum", "nansum", "cumsum")
 _ELEMENTWISE = ADJUSTING | {"div", "pow", "square", "abs", "masked_fill", "exp", "log", "sqrt"}
 _RESHAPES = {"flatten", "view", "reshape"}
 _CLASS_LOSSES = ("cross_entropy", "nll_loss")
+_LOG_PROBABILITIES = ("log-probabilities", False)  # that no other tensor has scaled
+_LARGE_TERMS = ("mask", "pow", "square", "exp")
 _TOKEN_LOSS = 10  # the cross-entropy of a guess among 22,000 words
 
 
@@ -81,7 +84,8 @@ def _may_be_long(def_use: DefUse, total: Operation) -> bool:
 
 def _can_overflow(way: Evaluation) -> bool:
     """Whether it is in fp16, or may be, and is not known to fit. Made-up data of a known shape is taken as it is."""
-    return way.result.is_at_risk and way.operands[0].dtype != "other" and way.result.range.size > FP16_MAX
+    is_at_risk = way.result.is_at_risk and not may_be_lifted(way.result)
+    return is_at_risk and way.operands[0].dtype != "other" and way.result.range.size > FP16_MAX
 
 
 def _check_sums(def_use: DefUse, sums: list[Operation]) -> None:
@@ -116,10 +120,12 @@ def _grows(def_use: DefUse, way: Evaluation) -> bool:
     names = {operand.facts.made_by, *map(def_use.name_of, parts)}
     if terms.over == "all elements" and not names.isdisjoint({*REDUCTIONS, "softmax"}):
         return False
-    is_loss = any(name.endswith(("_loss", "entropy", "_with_logits")) for name in names)
-    has_one_sign = operand.range.low >= 0 or operand.range.high <= 0 or operand.facts.meaning == "log-probabilities"
+    facts = operand.facts
+    are_token_losses = not names.isdisjoint(_CLASS_LOSSES) or (facts.meaning, facts.is_scaled) == _LOG_PROBABILITIES
     is_count = any(step.name in INTEGER_CASTS - {"bool"} for _, step in steps_after(def_use, way.node, VIEWS))
-    return is_loss or has_one_sign or is_count
+    # All elements of an unknown shape may be a few boxes, so small terms count only in a layer's whole output.
+    is_large = terms.over != "all elements" or facts.axes != ANY_AXES or facts.made_by in _LARGE_TERMS
+    return are_token_losses or is_count or (is_large and (operand.range.low >= 0 or operand.range.high <= 0))
 
 
 def _size_of(way: Evaluation) -> str:
@@ -144,7 +150,7 @@ def _check_losses(def_use: DefUse) -> None:
             uses = module.calls(*stored_as(def_use, call)) if name.startswith("torch.nn.") else []
             found = [use for use in uses if call in def_use.origins(use.func)]
         for loss in found:
-            if (precision := context.precision(loss)).dtype == "fp16":
+            if (precision := context.precision(loss)).dtype == "fp16" and not may_be_lifted(precision):
                 message = (
                     "In fp16 this summed loss can overflow: "
                     f"6,600 tokens or elements with a loss of {_TOKEN_LOSS} pass 65,504, and it is Inf."
@@ -192,7 +198,8 @@ RULE = Rule(
     summary="A sum over all pixels, tokens or elements is taken in fp16.",
     explanation="""\
 Flags a long `sum` or `cumsum` in fp16 whose terms have one sign: the sums of a Dice or Jaccard score, a count of a \
-mask, errors, log-probabilities, a loss with `reduction="sum"`, and the square of a gradient norm.
+mask, squared errors, a layer's activations, log-probabilities, a loss with `reduction="sum"`, \
+and the square of a gradient norm.
 
 torch adds in fp32, but rounds the total to fp16, which ends at 65,504. One mask of 256 x 256 is enough. A quotient \
 of two such sums is NaN, and one that is divided by it is silently zero.

@@ -559,6 +559,18 @@ OTHER_BLOCKS = {
         "logit_scale = {{self.logit_scale.exp()|torch.exp(self.logit_scale)}}\n$times_scale",
     ],
     "times_scale": ["similarity = torch.matmul(features, features.transpose(1, 2)) * logit_scale"],
+    "sizes": [
+        """
+        guess, truth = x.sigmoid(), (x > 0).type_as(x)
+        overlap = (guess * truth).sum({{|(1, 2)}})
+        score = 2 * overlap / (guess.sum() + truth.sum() + 1)  # Dice
+        $size_use
+        """,
+        "score = {{x.pow(2).sum()|torch.sum((x - 1) ** 2)}} / x.numel()\n$size_use",
+        "rows = x.flatten(0, 1)\nscore = rows.T @ rows / rows.size(0)\n$size_use",
+        "boxes = x[0, :, :4]\nscore = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])\n$size_use",
+    ],
+    "size_use": ["x = x * (score.mean() > 0)", "x = x + score.mean().item()", "x = x + score.mean()"],
     "experts": [
         """
         @init self.experts = nn.ModuleList([nn.Linear(dim, dim) for _ in range(2)])
@@ -638,4 +650,5 @@ BLOCKS = {
     "upcast": 2,
     "positions": 1,
     "contrast": 1,
+    "sizes": 3,
 }  # with how often each is drawn

@@ -7,6 +7,7 @@ from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.operations import Operation
 from firstfault_engine.analysis.operator_table import ARITHMETIC, CASTS, CLAMPS, SHAPE_READS, VIEWS
+from firstfault_engine.analysis.precision import Precision
 
 SAME = VIEWS | CASTS
 ADJUSTING = SAME | CLAMPS | (ARITHMETIC - {"div"})
@@ -41,6 +42,11 @@ def parts_of(def_use: DefUse, node: Node, through: Collection[str]) -> list[Node
 def divisions_of(def_use: DefUse, node: Node) -> list[Operation]:
     """Returns the divisions that have the value on either side."""
     return [step for _, step in steps_after(def_use, node, ADJUSTING) if step.name == "div" and len(step.args) == 2]
+
+
+def may_be_lifted(precision: Precision) -> bool:
+    """Whether a sum or a loss is fp16 only if the autocast around it is off, which mostly goes with no cast either."""
+    return precision.autocast is not None and precision.origin != precision.autocast
 
 
 def is_size(def_use: DefUse, node: ast.expr) -> bool:
