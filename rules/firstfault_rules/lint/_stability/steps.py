@@ -15,6 +15,7 @@ from firstfault_engine.analysis.precision import Evaluation, Place, Precision
 MOVES = VIEWS - {"pad", "tril", "triu", "detach"}
 LOGS = ("log", "log2", "log10")
 _KEEP_VALUES = MOVES | CASTS | {"detach", "fill_diagonal"}
+_LAYERS = ("sigmoid", "softmax", "tanh", "relu", "mse_loss", "cosine_similarity")
 _MAX_DEPTH = 8
 
 
@@ -132,7 +133,8 @@ def _made_elsewhere(def_use: DefUse, node: ast.expr, depth: int) -> Iterator[Ste
         if step and step.name != "layer":
             yield step
         else:  # a layer, perhaps the last of a Sequential, whose operand is then out of sight
-            yield Step(facts.made_by, maker, Operation(facts.made_by, made, [], is_layer=True), True, depth)
+            name = facts.made_by if facts.made_by in _LAYERS else "layer"
+            yield Step(name, maker, Operation(name, made, [], is_layer=True), True, depth)
     elif depth < _MAX_DEPTH and (helper := helper_of(def_use, node)):
         for statement in statements(helper.function.body, into_definitions=False):
             if isinstance(statement, ast.Return) and statement.value:

@@ -42,6 +42,8 @@ def find_floors(def_use: DefUse) -> Iterator[Floor]:
         eps = next((each for each in given if _looks_small(each, named)), None)
         step = step_of(def_use, node) if eps else None
         tensor = next((arg for arg in step.args if arg is not eps), None) if step else None
+        if (made := def_use.operation(tensor)) and not made.args:
+            continue  # its operand is not typed yet
         if eps and step and tensor and not kind_of(def_use, tensor) and (number := tiny_number(def_use, eps)):
             yield Floor(step, tensor, eps, number)
 
