@@ -69,6 +69,7 @@ CASES = [
     (BF16, "torch._foreach_lerp_(list(self.ema_head.parameters()), list(self.head.parameters()), 1e-4)  # here"),
     (BF16, "decay = 0.999\nself.mean *= decay\nself.mean += (1 - decay) * x.mean(0)  # here"),
     (BF16, "self.mean.lerp_(x.mean(0), 0.1)"),
+    ("half = False\nhalf &= bool(input())\n(Net().half() if half else Net())(x, n)", "self.mean.lerp_(x, 0.001)"),
     (AUTOCAST, "self.mean.mul_(0.999).add_(self.head(x).mean(0), alpha=0.001)"),
     (BF16, "x = 0.99 * x + 0.01 * self.head(x)"),
     (EITHER, "if x.dtype == torch.bfloat16:\n    x = x.float()\nlogps = x.log_softmax(-1)\nlogps - logps[0]"),

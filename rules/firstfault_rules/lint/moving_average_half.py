@@ -12,6 +12,7 @@ from firstfault_rules.lint._rounding.spelling import scope_name
 
 _ROUNDING = {"fp16": 2**-11, "bf16": 2**-8}  # a change below this share of a value can be lost
 _HARMFUL_GAP = 0.1  # between the average and the value that it follows, as a share of that
+_OF_WEIGHTS = re.compile(r"param|state_dict|weight|\.data\b|lerp|_\(")
 _AVERAGE = re.compile(
     r"(?i:(?<![a-z])ema|shadow|teacher|momentum_(?:update|enc)|moving_av|polyak|target_(?:net|param)|swa_)|E(?:MA|ma)"
 )
@@ -30,6 +31,9 @@ def check(context: Context) -> None:
         is_evident = rate and precision.dtype != "unknown" and not is_local
         if rate * _HARMFUL_GAP > _ROUNDING[name] or not (is_named or is_evident):
             continue
+        around = context.module.function_of(update.node) or update.node
+        if precision.dtype == "unknown" and not _OF_WEIGHTS.search(context.module.source(around)):
+            continue  # it may as well be a number, such as a smoothed loss
         shown = rate or 0.001
         gap = _ROUNDING[name] / shown
         message = (

@@ -25,7 +25,9 @@ _SAMPLES_PIXELS = re.compile(r"(?i)warp|coords_grid")
 
 def check(context: Context) -> None:
     def_use = DefUse(context)
+    with_angles = set()
     for angles in rounded_angles(def_use, "positions"):
+        with_angles.add(context.module.function_of(angles.node) or angles.node)
         sides = sides_of(def_use, angles.node)
         if sides and context.precision(angles.node).autocast and all(is_wide_already(def_use, side) for side in sides):
             continue  # upcast-under-autocast's
@@ -42,6 +44,8 @@ def check(context: Context) -> None:
         )
         context.report(angles.node, message, precision, _fixes(def_use, angles.node, sides))
     for node, narrow in _long_counts(def_use):
+        if context.module.function_of(node) in with_angles:
+            continue
         last = LAST_EXACT[format_of(narrow)]
         message = f"These positions {held_in(narrow)}, which cannot tell more than {last:,} of them apart."
         context.report(node, message, narrow)

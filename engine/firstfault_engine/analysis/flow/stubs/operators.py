@@ -68,6 +68,8 @@ def binary(
         return _on_lists(name, left, right)
     if type(left) is DictValue and type(right) is DictValue:
         return DictValue(left.entries | right.entries, left.exact and right.exact)
+    if isinstance(kind, ast.BitAnd) and any(type(side) is Const and side.value is False for side in (left, right)):
+        return MASK if as_tensor(left) or as_tensor(right) else Const(False)  # as in `half &= on_gpu`
     if name == "matmul" and FOREIGN in (left, right):
         return FOREIGN
     if name == "matmul" or as_tensor(left) or as_tensor(right):
