@@ -7,7 +7,7 @@ export class Marker {
   private marks: Mark[] = [];
   private readonly decorations: Record<Mark["tone"], vscode.TextEditorDecorationType> = {
     failure: decoration("diffEditor.removedLineBackground", "editorError.foreground"),
-    warning: decoration("editor.rangeHighlightBackground", "editorWarning.foreground"),
+    warning: decoration("editor.rangeHighlightBackground", "firstfault.warning"),
     fixed: decoration("diffEditor.insertedLineBackground", "charts.green"),
     superseded: decoration("editor.inactiveSelectionBackground", "descriptionForeground"),
   };

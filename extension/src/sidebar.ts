@@ -9,8 +9,8 @@ import type { Server } from "./server";
 const PASSED = new vscode.ThemeIcon("pass", new vscode.ThemeColor("testing.iconPassed"));
 const ICONS: Record<string, vscode.ThemeIcon> = {
   failure: new vscode.ThemeIcon("error", new vscode.ThemeColor("list.errorForeground")),
-  inconclusive: new vscode.ThemeIcon("question", new vscode.ThemeColor("list.warningForeground")),
-  warning: new vscode.ThemeIcon("warning", new vscode.ThemeColor("list.warningForeground")),
+  inconclusive: new vscode.ThemeIcon("question", new vscode.ThemeColor("firstfault.warning")),
+  warning: new vscode.ThemeIcon("warning", new vscode.ThemeColor("firstfault.warning")),
   superseded: new vscode.ThemeIcon("history", new vscode.ThemeColor("descriptionForeground")),
   "no-failure": PASSED,
   fixed: PASSED,

@@ -98,19 +98,20 @@ def _sections(report: Report, controls: _Controls, in_code: Content, warnings: C
     first = [] if has_origin or report.suspects else where[:1]
     yield tag("section", first, in_code)
     has_patch = bool(report.suspects or (cause and cause.repair and cause.repair.diff))
-    if cause and not has_patch:
+    is_fix_early = bool(cause and not (has_patch or words.open_hypotheses(cause)))
+    yield section("Observed", [tag("p", prose(sentence)) for sentence in (cause.observations if cause else ())])
+    if cause and is_fix_early:
         yield section("Fix", listing("ol", map(prose, cause.fix)), block(cause.snippet))
     yield section("Why", explanation(report))
     yield section("Where", where[len(first) :])
     if cause:
         yield section(words.ALSO_BROKEN, [_link(use, note, controls) for use, note in words.also_broken(cause)])
-        yield section("Observed", [tag("p", prose(sentence)) for sentence in cause.observations])
         yield section("Evidence", _evidence(cause.evidence, controls))
     yield warnings
     yield _ranks(report, controls)
     plots = [picture for series in report.metrics if (picture := plot(series))]
     metrics = section("Metrics", tag("div", plots, class_="plots") if plots else None)
-    advice = list(_advice(cause, controls, has_patch)) if cause else []
+    advice = list(_advice(cause, controls, not is_fix_early)) if cause else []
     yield [metrics, advice] if cause and cause.category == "numerics" else [advice, metrics]
     yield section("Resume", [tag("p", prose(line)) for line in words.resume_lines(report)])
     yield section("To know more", listing("ul", map(_to_collect, words.still_to_collect(report))))
