@@ -29,6 +29,10 @@ def squashed(u):
 def guarded(x, eps):
     p = x.softmax(-1)
     return (p + 1e-6).log(), (p + eps).log(), p.clamp(min=eps).log(), p.mean(0).log(), p.sum(-1).log()
+def filtered(x):
+    p = x.softmax(-1)
+    kept = p != 0
+    return torch.log(p[kept])
 def sometimes_guarded(x, safe):
     p = x.softmax(-1)
     if safe:

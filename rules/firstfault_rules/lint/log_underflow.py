@@ -15,7 +15,7 @@ from firstfault_engine.model.findings import Fix, Offer
 from firstfault_rules.lint._stability.gradients import is_differentiated
 from firstfault_rules.lint._stability.logits import largest
 from firstfault_rules.lint._stability.stable_forms import TITLE, Formula
-from firstfault_rules.lint._stability.steps import LOGS, MOVES, Step, calls_named
+from firstfault_rules.lint._stability.steps import LOGS, MOVES, Step, are_alike, calls_named
 
 _SQUASHES = re.compile(r"(?i)sigmoid|softmax|tanh")
 # The size of logit from which the result is exactly 0, or exactly 1, in fp32, fp16 and bf16.
@@ -57,11 +57,22 @@ def check(context: Context) -> None:
         else:
             found = _saturations(log, log.args[0], False)
         saturation = next((each for each in found if each.is_reached), None)
-        if saturation and is_differentiated(log):
+        if saturation and not _skips_zeros(log) and is_differentiated(log):
             place = saturation.step.precision.facts.made_at
             is_near = saturation.step.def_use is def_use and saturation.step.node.lineno == log.node.lineno
             related = [context.related(place, f"the {saturation.step.name}")] if place and not is_near else []
             context.report(log.node, _message(saturation), None, _fixes(log, saturation), related)
+
+
+def _skips_zeros(log: Step) -> bool:
+    """Whether it is `log(p[p > 0])`."""
+    def_use = log.def_use
+    return any(
+        isinstance(test, ast.Compare) and are_alike(test.left, part.args[0])
+        for part in def_use.sources(log.args[0])
+        if part.name == "getitem"
+        for test in def_use.origins(part.args[1])
+    )
 
 
 def _saturations(step: Step, operand: ast.expr, is_complement: bool) -> list[Saturation]:
