@@ -8,6 +8,14 @@ import pytest
 from firstfault.samples import SAMPLES
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    """Keeps the tests' results out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def firstfault():
     """Runs the command line as a user would, in a process of its own."""

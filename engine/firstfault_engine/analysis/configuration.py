@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from firstfault_engine.analysis.inputs import lint_input
 from firstfault_engine.analysis.precision import Place
 from firstfault_engine.decoding import decode
 
@@ -87,6 +88,7 @@ class Configuration:
         return self._settings[path]
 
 
+@lint_input
 def read_settings(path: Path) -> str:
     """Returns the text of a configuration file or launch script. Empty if it is too large, or cannot be read."""
     try:

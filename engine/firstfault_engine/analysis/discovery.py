@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstfault_engine.analysis.configuration import DATA_SUFFIXES, SCRIPT_SUFFIXES
+from firstfault_engine.analysis.inputs import lint_input, note
 from firstfault_engine.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,11 +22,34 @@ _ENVIRONMENT_MARKS = frozenset({"pyvenv.cfg", "conda-meta"})
 Filters = tuple[tuple[Path, "GitIgnoreSpec"], ...]  # each with the folder that it is relative to, outermost first
 
 
-def walk(folder: Path, project: Path, exclude: Sequence[str], unreadable: dict[Path, str]) -> Iterator[list[Path]]:
+def walk(folder: Path, project: Path, exclude: tuple[str, ...], unreadable: dict[Path, str]) -> Iterator[list[Path]]:
     """Yields the source and configuration files under a folder, a few at a time. The folder itself is never left out.
 
     Each folder that cannot be listed is put into `unreadable`, with the reason.
     """
+    found: list[Path] = []
+    problems: dict[Path, str] = {}
+    try:
+        for files in _walk(folder, project, exclude, problems):
+            found += files
+            yield files
+    finally:  # if it was cut short, a whole walk will not give the same
+        unreadable |= problems
+        note(_whole_walk, (folder, project, exclude), (found, problems))
+
+
+@lint_input
+def _whole_walk(folder: Path, project: Path, exclude: tuple[str, ...]) -> tuple[list[Path], dict[Path, str]]:
+    problems: dict[Path, str] = {}
+    return [file for files in _walk(folder, project, exclude, problems) for file in files], problems
+
+
+@lint_input
+def holds_training_script(folder: Path) -> bool:
+    return any(folder.glob("train*.py"))
+
+
+def _walk(folder: Path, project: Path, exclude: Sequence[str], unreadable: dict[Path, str]) -> Iterator[list[Path]]:
     filters: Filters = ()
     if folder.is_relative_to(project):
         for parent in reversed(folder.parents):
@@ -59,7 +84,8 @@ def walk(folder: Path, project: Path, exclude: Sequence[str], unreadable: dict[P
         yield files
 
 
-def is_excluded(file: Path, project: Path, exclude: Sequence[str]) -> bool:
+@lint_input
+def is_excluded(file: Path, project: Path, exclude: tuple[str, ...]) -> bool:
     """Whether the settings exclude it, or it lies in a virtual environment within the project."""
     if not file.is_relative_to(project):
         return False
@@ -97,7 +123,12 @@ def _gitignore(folder: Path) -> Filters:
         lines = path.read_text("utf-8-sig", errors="replace").splitlines() if path.is_file() else []
     except OSError:
         return ()
-    return ((folder, patterns([line for line in lines if _is_valid(line)])),) if lines else ()
+    return ((folder, _valid_patterns(tuple(lines))),) if lines else ()
+
+
+@lru_cache(maxsize=64)  # each walk meets the same files
+def _valid_patterns(lines: tuple[str, ...]) -> "GitIgnoreSpec":
+    return patterns([line for line in lines if line and not line.startswith("#") and _is_valid(line)])
 
 
 def _is_valid(line: str) -> bool:

@@ -1,8 +1,7 @@
 """Runs rules over a project: once from the command line, or after every edit in an editor."""
 
-import difflib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,22 +14,31 @@ from firstfault_engine.analysis.flow.index import Index
 from firstfault_engine.analysis.flow.results import FlowResults
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new, collecting_rarely
 from firstfault_engine.analysis.incremental import DraftResults, LastCheck, last_check_of, moved_findings
+from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.module import Module
-from firstfault_engine.analysis.rule import Context, Rule
+from firstfault_engine.analysis.rule import ALL_FIXES, NO_FIXES, Context, Rule, WantedFixes
 from firstfault_engine.analysis.versions.releases import Release
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.findings import Finding, LintResult, Skipped, merged
-from firstfault_engine.settings import Settings
+from firstfault_engine.settings import Settings, no_such
 
 
 class _Remembered(NamedTuple):
     result: LintResult
-    recordings: list[Recording]
+    flow: FlowResults
     files_read: set[Path]
     has_fixes: bool
     file_set_version: int
     torch_version: Release | None  # that the fixes were written for
+
+
+class _Saved(NamedTuple):
+    """The last check of a closed file. It keeps no tree, since there is one for each file of the project."""
+
+    findings: list[Finding]
+    basis: list[Recording]
+    files_read: set[Path]
 
 
 class Linter:
@@ -50,10 +58,13 @@ class Linter:
         self._index = Index(self._workspace)
         self._remembered: dict[Path, _Remembered] = {}  # for the files that an editor has open
         self._last_checks: dict[Path, LastCheck] = {}  # likewise, but an edit leaves them
+        self._saved: dict[Path, _Saved] = {}
         self._changes = 0
 
     @collecting_rarely()
-    def lint_paths(self, paths: Sequence[Path], progress: Callable[[int, int], None] | None = None) -> LintResult:
+    def lint_paths(
+        self, paths: Sequence[Path], progress: Callable[[int, int], None] | None = None, fixes: WantedFixes = ALL_FIXES
+    ) -> LintResult:
         """Indexes the project, and reports on these files and folders. `progress` gets files done and in all."""
         unreadable: dict[Path, str] = {}
         found = self._find(paths, unreadable)
@@ -69,7 +80,7 @@ class Linter:
         results = [LintResult(skipped=[Skipped(path=str(path), reason=reason) for path, reason in unreadable.items()])]
         for done, path in enumerate(files, 1):
             is_imported = self._workspace.is_parsed(path)
-            results.append(self.lint_file(path))
+            results.append(self._lint(path, fixes))
             if not is_imported:  # most files never are, and their trees would push out those that all of them use
                 self._workspace.drop_tree(path)
             collect_what_is_new()
@@ -82,10 +93,30 @@ class Linter:
     @collecting_rarely()
     def lint_file(self, path: Path, with_fixes: bool = True) -> LintResult:
         """Reports on one file, from as much of the project as has been indexed. It is quicker without the fixes."""
+        return self._lint(_absolute(path), ALL_FIXES if with_fixes else NO_FIXES)
+
+    @collecting_rarely()
+    def findings_with(self, path: Path, fixes: WantedFixes) -> list[Finding]:
+        """Returns those of a file's findings whose fixes are wanted, with them. Only their rules run again."""
         path = _absolute(path)
-        for _ in self._index.steps_for(path, are_short=False):
-            pass
-        return self._check(path, with_fixes, never_pause)
+        wanted = list(filter(fixes.of, self._lint(path, NO_FIXES).findings))
+        module = self._workspace.parsed(path).module
+        if not (wanted and module):
+            return []
+        flow = self._results_of(module, never_pause)
+        if remembered := self._remembered.get(path):
+            flow.go_on_from(remembered.flow)
+        rules = [rule for rule in self.rules if any(finding.rule == rule.name for finding in wanted)]
+        found = {_order(finding): finding for finding in self._run_rules(rules, module, flow, fixes, never_pause)[0]}
+        return [found.get(_order(finding), finding) for finding in wanted]
+
+    def likely_findings(self, path: Path) -> list[Finding] | None:
+        """Returns the latest findings or draft of a file that is slow to check. None for any other."""
+        path = _absolute(path)
+        draft, last_check = self.draft(path), self._last_checks.get(path)
+        if draft is None and last_check and last_check.is_slow and self._workspace.texts(path).get(None):
+            return last_check.findings
+        return draft
 
     def draft(self, path: Path) -> list[Finding] | None:
         """Returns what an editor can show for an edited file until `lint_file` has a result. None if that is as soon.
@@ -105,7 +136,7 @@ class Linter:
         findings = moved_findings(last_check, path, text)
         flow = DraftResults(self._workspace, self._index, module, self._assume_fp16, last_check)
         if flow.edited:
-            found, _ = self._run_rules(module, flow, False, never_pause)
+            found, _ = self._run_rules(self._rules_for(module), module, flow, NO_FIXES, never_pause)
             newest = {_order(finding): finding for finding in (*findings, *filter(flow.covers, found))}
             findings = sorted(newest.values(), key=_order)
         self._last_checks[path] = last_check._replace(text=text, findings=findings)
@@ -140,10 +171,30 @@ class Linter:
         yield from self._index.steps_for(path, are_short=True)
         if self._workspace.is_unsaved(path):  # no other file's result is remembered
             changes = self._changes
-            for _ in in_turns(partial(self._check, path, False)):
+            for _ in in_turns(partial(self._check, path, NO_FIXES)):
                 yield
                 if self._changes != changes:
                     return
+
+    def saved_file_steps(self, path: Path) -> Generator[None, None, list[Finding] | None]:
+        """Returns a closed file's findings, without fixes, in short steps. None if a change has come in between.
+
+        The file is checked again only if something that its last check read has changed.
+        """
+        changes = self._changes
+        for _ in self._saved_file_steps(path):
+            yield
+            if self._changes != changes:
+                return None
+        return self._saved[path].findings
+
+    def walk(self, folder: Path) -> Iterator[list[Path]]:
+        """Yields the files that `lint_paths` reports on, a few at a time."""
+        return (_to_lint(dict.fromkeys(files, False)) for files in self._workspace.walk(folder))
+
+    def forget_saved_findings(self) -> None:
+        """For when a file has come or gone, which may change what any import stands for."""
+        self._saved.clear()
 
     def set_text(self, path: Path, text: str) -> None:
         self._set(_absolute(path), {None: text.removeprefix("\ufeff")})
@@ -175,20 +226,26 @@ class Linter:
         except KeyError as error:
             raise InputError(f"{path}: has no cell {cell}") from error
 
-    def _check(self, path: Path, with_fixes: bool, pause: Pause) -> LintResult:
+    def _lint(self, path: Path, fixes: WantedFixes) -> LintResult:
+        for _ in self._index.steps_for(path, are_short=False):
+            pass
+        return self._check(path, fixes, never_pause)
+
+    def _check(self, path: Path, fixes: WantedFixes, pause: Pause) -> LintResult:
+        with_fixes = fixes is not NO_FIXES
         module, problems = self._workspace.parsed(path)
         if module is None:
             return LintResult(skipped=[Skipped(path=str(path), reason=reason) for reason in problems])
         flow = self._results_of(module, pause)
         if (
             (remembered := self._remembered.get(path))
-            and remembered.recordings == flow.basis
+            and remembered.flow.basis == flow.basis
             and remembered.has_fixes >= with_fixes
             and remembered.file_set_version == self._workspace.file_set_version
             and (not with_fixes or remembered.torch_version == self._workspace.torch_version(path))
         ):
             return remembered.result
-        findings, failures = self._run_rules(module, flow, with_fixes, pause)
+        findings, failures = self._run_rules(self._rules_for(module), module, flow, fixes, pause)
         problems = [*problems, *filter(None, [self._index.failures.get(path)]), *failures]
         skipped = [Skipped(path=str(path), reason=reason) for reason in problems]
         result = LintResult(findings=findings, skipped=skipped, files=1)
@@ -196,28 +253,53 @@ class Linter:
             edited = {Path(edit.path) for finding in findings for fix in finding.fixes for edit in fix.edits}
             self._remembered[path] = _Remembered(
                 result,
-                flow.basis,
+                flow,
                 {path, *flow.files_read, *edited},
-                with_fixes,
+                fixes is ALL_FIXES,
                 self._workspace.file_set_version,
                 self._workspace.torch_version(path) if with_fixes else None,
             )
             self._last_checks[path] = last_check_of(module, findings, flow, self._assume_fp16)
         return result
 
+    def _saved_file_steps(self, path: Path) -> Iterator[None]:
+        is_imported = self._workspace.is_parsed(path)
+        yield from self._index.steps_for(path, are_short=True)
+        basis = [*self._index.recordings_through(path), *self._index.runs_with_unseen_models().values()]
+        if path in self._saved and self._saved[path].basis == basis:
+            return
+        findings: list[Finding] = []
+        files_read = {path}
+
+        def check(pause: Pause) -> None:
+            if module := self._workspace.parsed(path).module:
+                flow = self._results_of(module, pause)
+                for rule in self._rules_for(module):
+                    pause()
+                    findings.extend(self._run_rules([rule], module, flow, NO_FIXES, pause)[0])
+                files_read.update(flow.files_read)
+
+        yield from in_turns(check)
+        self._saved[path] = _Saved(sorted(findings, key=_order), basis, files_read)
+        if not is_imported:
+            self._workspace.drop_tree(path)
+        if not self._index.has_paused:
+            collect_what_is_new()
+
     def _run_rules(
-        self, module: Module, flow: FlowResults, with_fixes: bool, pause: Pause
+        self, rules: Sequence[Rule], module: Module, flow: FlowResults, fixes: WantedFixes, pause: Pause
     ) -> tuple[list[Finding], list[str]]:
         """The findings, and why a rule gave none."""
         findings, failures = [], []
-        for rule in self._rules_for(module):
+        for rule in rules:
             context = Context(rule, module, flow, self._workspace, partial(self._results_of, pause=pause))
-            context.wants_fixes = with_fixes
+            context.wanted_fixes = fixes
             try:
                 rule.check(context)
             except RecursionError:
                 failures.append(f"is nested too deeply for {rule.name}")
             except Exception as error:  # a fault in one rule must cost no more than its own findings
+                note_unrepeatable()
                 failures.append(f"{rule.name} failed: {error!r}")
             else:
                 findings += context.findings
@@ -231,6 +313,7 @@ class Linter:
     def _changed(self, path: Path) -> None:
         self._changes += 1
         self._index.changed(path)
+        self._saved = {file: kept for file, kept in self._saved.items() if path not in kept.files_read}
         if self._workspace.features.changed(path) | self._workspace.attribute_writes.changed(path):
             self._remembered = {file: kept for file, kept in self._remembered.items() if not kept.has_fixes}
         self._remembered = {file: kept for file, kept in self._remembered.items() if path not in kept.files_read}
@@ -278,6 +361,4 @@ def _check_rule_names(rules: Sequence[Rule], settings: Settings) -> None:
     by_file = (name for names in settings.per_file_ignores.values() for name in names)
     for name in (*(settings.select or ()), *settings.ignore, *by_file):
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"the rules are {', '.join(known)}"
-            raise InputError(f"there is no rule {name!r}; {advice}")
+            raise InputError(no_such("rule", name, known))

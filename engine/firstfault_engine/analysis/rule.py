@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from firstfault_engine.analysis.features import Feature
 from firstfault_engine.analysis.flow.auditing import Auditor
@@ -34,6 +35,17 @@ class Rule:
     bf16_harms: bool = False  # bf16 gives a warning too, and not only fp16
 
 
+class WantedFixes(NamedTuple):
+    """The fixes that are built. One that changes dtypes can take longer than the whole check."""
+
+    of: Callable[[Finding], bool] = lambda _: True
+    only_safe: bool = False  # the rest may be left out
+
+
+ALL_FIXES = WantedFixes()
+NO_FIXES = WantedFixes(lambda _: False)
+
+
 class Context:
     """One rule's view of one file. Match the pattern first and ask afterwards: an answer may take following code."""
 
@@ -42,7 +54,7 @@ class Context:
     ) -> None:
         self.module = module
         self.findings: list[Finding] = []
-        self.wants_fixes = True
+        self.wanted_fixes = ALL_FIXES
         self._rule = rule
         self._flow = flow
         self._workspace = workspace
@@ -178,7 +190,7 @@ class Context:
         """Adds a finding: a warning if fp16 reaches the value, a hint if its precision is unknown, and else nothing.
 
         Where bf16 harms, which the rule says unless `bf16_harms` does, bf16 gives a warning as well.
-        With no precision it is a warning. `fixes` is iterated only if there is a finding.
+        With no precision it is a warning. `fixes` is iterated only if there is a finding, and its fixes are wanted.
         """
         module = self.module
         bf16_harms = self._rule.bf16_harms if bf16_harms is None else bf16_harms
@@ -191,7 +203,6 @@ class Context:
         start, end = module.position(module.start(node)), module.position(module.end(node))
         if any((found.line, found.column, found.cell) == start for found in self.findings):
             return
-        offers = list(map(self._unless_excluded, fixes)) if self.wants_fixes else []
         finding = Finding(
             rule=self._rule.name,
             severity=severity or ("hint" if precision and precision.dtype == "unknown" else "warning"),
@@ -202,10 +213,12 @@ class Context:
             end_column=end.column,
             message=message,
             related=[*(self._trail(precision) if precision else ()), *related],
-            fixes=[offer for offer in offers if isinstance(offer, Fix)],
-            withheld=list(_worth_explaining(offers)),
             cell=start.cell,
         )
+        if self.wanted_fixes.of(finding):
+            offers = list(map(self._unless_excluded, fixes))
+            finding.fixes = [offer for offer in offers if isinstance(offer, Fix)]
+            finding.withheld = list(_worth_explaining(offers))
         self.findings.append(finding)
 
     def _unless_excluded(self, offer: Offer) -> Offer:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from firstfault_engine.analysis.inputs import lint_input
 from firstfault_engine.model.findings import Finding, Fix, TextEdit
 
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
@@ -67,6 +68,7 @@ def _collide(one: TextEdit, other: TextEdit) -> bool:
     return one.start == other.start or (one.start < other.end and other.start < one.end)
 
 
+@lint_input
 def is_installed(path: Path) -> bool:
     return not _INSTALL_FOLDERS.isdisjoint((*path.parts, *path.resolve().parts))
 

@@ -1,5 +1,6 @@
 """A project's files as they are now: on disk, or unsaved in an editor."""
 
+import os
 import sys
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +12,7 @@ from firstfault_engine.analysis.configuration import Configuration
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES, is_excluded, walk
 from firstfault_engine.analysis.documents import Texts, read_document
 from firstfault_engine.analysis.features import Features
+from firstfault_engine.analysis.inputs import lint_input
 from firstfault_engine.analysis.mentions import Mentions
 from firstfault_engine.analysis.module import Module
 from firstfault_engine.analysis.notebook import notebook_module
@@ -38,7 +40,7 @@ class Workspace:
         self.features = Features(self)
         self.attribute_writes = AttributeWrites(self)
         self.mentions = Mentions(self)
-        self._exclude = exclude
+        self._exclude = tuple(exclude)
         self._unsaved: dict[Path, Texts] = {}
         self._parsed: OrderedDict[Path, Parsed] = OrderedDict()
         self._cached_characters = 0
@@ -53,17 +55,7 @@ class Workspace:
 
         Raises InputError, with a reason that does not repeat the path.
         """
-        if path in self._unsaved:
-            return self._unsaved[path]
-        try:
-            if path.exists() and not path.is_file():
-                raise InputError("is not a regular file")
-            limit = MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_SOURCE_CHARACTERS
-            if path.stat().st_size > limit:
-                raise InputError(f"is larger than {limit:,} bytes")
-        except OSError as error:
-            raise InputError(error.strerror or "cannot be read") from error
-        return read_document(path).texts
+        return self._unsaved[path] if path in self._unsaved else _saved_texts(path)
 
     def parsed(self, path: Path) -> Parsed:
         if path not in self._parsed:
@@ -174,11 +166,8 @@ class Workspace:
         """Returns a module's file, or a package's folder."""
         if (folder, name) not in self._found:
             file, package = folder / f"{name}.py", folder / name
-            try:
-                has_file = file in self._unsaved or file.is_file()
-                is_package = package.is_dir() and (not has_file or (package / "__init__.py").is_file())
-            except OSError:
-                has_file = is_package = False
+            has_file = file in self._unsaved or _kind_of(file) == "file"
+            is_package = _kind_of(package) == "folder" and (not has_file or _kind_of(package / "__init__.py") == "file")
             self._found[folder, name] = package if is_package else file if has_file else None
         return self._found[folder, name]
 
@@ -210,3 +199,21 @@ class Workspace:
             return Module(path, text)
         module = self._last_good[path] = reparsed(old, text)
         return module
+
+
+@lint_input
+def _saved_texts(path: Path) -> Texts:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError("is not a regular file")
+        limit = MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_SOURCE_CHARACTERS
+        if path.stat().st_size > limit:
+            raise InputError(f"is larger than {limit:,} bytes")
+    except OSError as error:
+        raise InputError(error.strerror or "cannot be read") from error
+    return read_document(path).texts
+
+
+@lint_input
+def _kind_of(path: Path) -> str | None:
+    return "file" if os.path.isfile(path) else "folder" if os.path.isdir(path) else None

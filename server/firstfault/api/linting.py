@@ -1,18 +1,20 @@
 """Lints and fixes files and folders, each under its own project's settings."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from firstfault_engine.analysis.documents import read_document
-from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.analysis.text_edits import split_lines
 from firstfault_engine.errors import InputError
 from firstfault_engine.fixes.journal import Journal
-from firstfault_engine.model.findings import FixResult, LintResult, merged
-from firstfault_engine.settings import find_project, load_settings
-from firstfault_rules.lint_rules import load_rules
+from firstfault_engine.model.findings import FixResult, LintResult, Severity, merged
+from firstfault_engine.settings import Settings, find_project, load_settings
+
+if TYPE_CHECKING:
+    from firstfault_engine.analysis.linter import Linter
 
 
 def lint(
@@ -35,6 +37,24 @@ class KilledFix(NamedTuple):
     edited_since: list[Path]  # of those, the ones that finishing it has left alone
 
 
+class _Group(NamedTuple):
+    project: Path
+    settings: Settings
+    paths: list[Path]
+
+    def linter(self, python: Path | None = None) -> "Linter":
+        # Imported here: a stored result needs neither the interpreter nor the rules.
+        from firstfault_engine.analysis.linter import Linter
+        from firstfault_rules.lint_rules import load_rules
+
+        return Linter(self.project, load_rules(), self.settings, python)
+
+    def lint(self, progress: Callable[[int, int], None] | None, fixes_of: Collection[Severity]) -> LintResult:
+        from firstfault_engine.analysis.rule import WantedFixes
+
+        return self.linter().lint_paths(self.paths, progress, WantedFixes(lambda found: found.severity in fixes_of))
+
+
 class Projects:
     """Files and folders, grouped by project. Raises InputError for a path or a setting that cannot be used."""
 
@@ -45,17 +65,26 @@ class Projects:
         ignore: Sequence[str] = (),
         assume_fp16: bool = False,
     ) -> None:
-        self._linters = linters_for(paths, select, ignore, assume_fp16)
+        self._groups = _groups(paths, select, ignore, assume_fp16, None)
 
-    def lint(self, progress: Callable[[int, int], None] | None = None) -> LintResult:
-        """Returns the findings. `progress` gets the number of files done and their total."""
-        return merged(linter.lint_paths(paths, progress) for linter, paths in self._linters)
+    def lint(
+        self,
+        progress: Callable[[int, int], None] | None = None,
+        fixes_of: tuple[Severity, ...] = ("warning", "hint"),
+        use_cache: bool = False,
+    ) -> LintResult:
+        """Returns the findings, with fixes for those severities. `progress` gets the files done and their total."""
+        from firstfault.api.lint_cache import cached
+
+        runs = [((group, fixes_of), partial(group.lint, progress, fixes_of)) for group in self._groups]
+        return merged(cached(request, run) if use_cache else run() for request, run in runs)
 
     def fix(self, unsafe: bool, write: bool) -> FixResult:
         """Applies each warning's first safe fix, or with `unsafe` its first. Without `write`, only in the diffs."""
         from firstfault_engine.fixes.fixing import fix_paths
 
-        results = [fix_paths(linter, paths, unsafe, write) for linter, paths in self._linters]
+        linters = [(group.linter(), group.paths) for group in self._groups]  # a bad setting stops it before any write
+        results = [fix_paths(linter, paths, unsafe, write) for linter, paths in linters]
         return FixResult(
             changed=[file for result in results for file in result.changed],
             fixed=sum(result.fixed for result in results),
@@ -64,8 +93,8 @@ class Projects:
 
     def killed_fixes(self, finish: bool) -> Iterator[KilledFix]:
         """Yields the fixes that were left half written. With `finish`, writes the rest of each."""
-        for linter, _ in self._linters:
-            for journal in Journal.left_in(linter.project):
+        for group in self._groups:
+            for journal in Journal.left_in(group.project):
                 if journal.is_foreign:
                     yield KilledFix(journal.path, True, [], [])
                     continue
@@ -102,21 +131,32 @@ def linters_for(
     assume_fp16: bool = False,
     default_project: Path | None = None,
     python: Path | None = None,
-) -> list[tuple[Linter, list[Path]]]:
+) -> list[tuple["Linter", list[Path]]]:
     """Returns a linter and its paths for each project. `select` replaces the project's own; `ignore` adds to it."""
+    groups = _groups(paths, select, ignore, assume_fp16, default_project)
+    return [(group.linter(python), group.paths) for group in groups]
+
+
+def _groups(
+    paths: Iterable[str | os.PathLike[str]],
+    select: Sequence[str] | None,
+    ignore: Sequence[str],
+    assume_fp16: bool,
+    default_project: Path | None,
+) -> list[_Group]:
     projects: dict[Path, list[Path]] = {}
     for given in [paths] if isinstance(paths, str) else paths:
         path = Path(os.path.abspath(given))
         if not path.exists():
             raise InputError(f"{os.fspath(given)}: no such file or folder")
         projects.setdefault(find_project(path) or default_project or Path.cwd(), []).append(path)
-    linters = []
+    groups = []
     for project, group in projects.items():
-        settings = load_settings(project)
+        settings = load_settings(project, [rule.name for rule in load_rules()])
         if select is not None:
             settings.select = list(select)
             settings.ignore = [name for name in settings.ignore if name not in select]
         settings.ignore = [*settings.ignore, *ignore]
         settings.assume_fp16 |= assume_fp16
-        linters.append((Linter(project, load_rules(), settings, python), group))
-    return linters
+        groups.append(_Group(project, settings, group))
+    return groups

@@ -15,7 +15,7 @@ from firstfault_engine.errors import InputError
 
 if TYPE_CHECKING:
     from firstfault.api.linting import KilledFix, Projects
-    from firstfault_engine.model.findings import Finding, LintResult
+    from firstfault_engine.model.findings import Finding, LintResult, Severity
 
 
 class Format(str, Enum):
@@ -39,6 +39,7 @@ def lint(
     diff: Annotated[bool, typer.Option("--diff", help="Print what --fix would change, and write nothing.")] = False,
     assume_fp16: Annotated[bool, typer.Option("--assume-fp16", help="Treat every module in PATH as halved.")] = False,
     hints: Annotated[bool, typer.Option("--hints", help="In text, list the hints too.")] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor store an earlier result.")] = False,
 ) -> None:
     """Warn where fp16 will overflow, and fix it. Exits 0 without warnings, 1 with, 2 for unusable input."""
     from firstfault.api.linting import Projects
@@ -51,7 +52,8 @@ def lint(
     if diff:
         result, changes = _fix(projects, unsafe_fixes, write=False)
     else:
-        result = _fix(projects, unsafe_fixes, write=True)[0] if fix else _check(projects)
+        shown = _with_fixes_shown(output_format, hints)
+        result = _fix(projects, unsafe_fixes, write=True)[0] if fix else _check(projects, shown, not no_cache)
         changes = False
         _write(result, output_format, hints)
     raise typer.Exit(int(changes or any(finding.severity == "warning" for finding in result.findings)))
@@ -82,11 +84,17 @@ def _warn(problem: str) -> None:
     print(f"firstfault: {printable(problem)}", file=sys.stderr)
 
 
-def _check(projects: Projects) -> LintResult:
+def _with_fixes_shown(form: Format, hints: bool) -> tuple[Severity, ...]:
+    if form in (Format.github, Format.sarif):
+        return ()
+    return ("warning", "hint") if hints or form is Format.json else ("warning",)
+
+
+def _check(projects: Projects, fixes_of: tuple[Severity, ...], use_cache: bool) -> LintResult:
     from firstfault.cli.progress import progress_bar
 
     with progress_bar("Checking") as progress:
-        result = projects.lint(progress)
+        result = projects.lint(progress, fixes_of, use_cache)
     return _usable(result)
 
 

@@ -1,15 +1,19 @@
 """Offers quick fixes and the other code actions."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 from lsprotocol import types
 
 from firstfault.api.edits import by_text, has_safe_fix, local_safe_edits, silence_edit
+from firstfault.api.ignoring import ignore_edit
 from firstfault.lsp.checked_edits import DocumentEdit, Replacement, digest_of
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
-from firstfault.lsp.positions import touch
+from firstfault.render.findings import short_title
+from firstfault_engine.errors import InputError
 from firstfault_engine.model.findings import Finding, Fix, TextEdit
 
 FIX_ALL = "source.fixAll.firstfault"
@@ -32,20 +36,28 @@ class Actions:
         is_unasked = params.context.trigger_kind == types.CodeActionTriggerKind.Automatic and not params.context.only
         if is_unasked and not self._checker.shows_warning_at(uri, params.range):
             return self._repairs(params)
-        located = self._checker.located(uri)
-        findings = [finding for finding, _ in located]
+        warnings = cache(partial(self._checker.warnings_to_fix_safely, uri))
         actions = self._repairs(params)
         if _is_wanted(_QUICK_FIX, params.context.only):
-            here = [(finding, item) for finding, item in located if touch(item.range, params.range)]
-            for finding, diagnostic in here:
-                actions += self._for_finding(finding, diagnostic, uri, not is_unasked)
-            if here and sum(map(has_safe_fix, findings)) > 1:
-                actions += self._fix_all(findings, _QUICK_FIX, not is_unasked)
-            if here:
-                actions += self._commands(uri, here[0][0])
+            here = self._checker.located(uri, params.range)
+            here.sort(key=lambda pair: _distance(*pair, params.range.start))
+            actions += self._for_findings(here, uri, not is_unasked)
+            if here and sum(map(has_safe_fix, warnings())) > 1:
+                actions += self._fix_all(warnings(), _QUICK_FIX, not is_unasked)
+            if here and self._can_run(uri):
+                actions += self._probes(here[0][0])
         if _is_wanted(FIX_ALL, params.context.only):
-            actions += self._fix_all(findings, FIX_ALL, not is_unasked)
+            actions += self._fix_all(warnings(), FIX_ALL, not is_unasked)
         return actions
+
+    def notebook_fixes(self, uri: str) -> list[DocumentEdit]:
+        """Returns the safe fixes of all of an open notebook's cells, as one edit for its save."""
+        file, _ = self._checker.documents.find(uri)
+        if file is None:
+            return []
+        warnings = self._checker.findings_to_fix(file.path, lambda item: item.severity == "warning", only_safe=True)
+        edits = local_safe_edits(warnings, across_cells=True)
+        return self.checked_edit(self._checker.synced().with_import_removals(edits)) or []
 
     def checked_edit(self, edits: Sequence[TextEdit]) -> list[DocumentEdit] | None:
         """Returns the edits by document, each with a digest. None for a closed notebook: no URI names a cell."""
@@ -79,9 +91,10 @@ class Actions:
     def _action(self, title: str, kind: str, edits: Sequence[TextEdit], is_asked: bool) -> types.CodeAction | None:
         """Returns a code action. Unasked, it reads no other files; the extension asks again on a click."""
         checked = self.checked_edit(self._checker.synced().with_import_removals(edits) if is_asked else edits)
-        if checked is None:
-            return None
-        data = [document.model_dump() for document in checked] if is_asked else None
+        return None if checked is None else self._checked_action(title, kind, checked, has_data=is_asked)
+
+    def _checked_action(self, title: str, kind: str, checked: list[DocumentEdit], has_data: bool) -> types.CodeAction:
+        data = [document.model_dump() for document in checked] if has_data else None
         return types.CodeAction(title, kind, edit=self._workspace_edit(checked), data=data)
 
     def _workspace_edit(self, checked: list[DocumentEdit]) -> types.WorkspaceEdit:
@@ -97,39 +110,67 @@ class Actions:
             ]
         )
 
-    def _for_finding(
-        self, finding: Finding, diagnostic: types.Diagnostic, uri: str, is_asked: bool
+    def _for_findings(
+        self, here: list[tuple[Finding, types.Diagnostic]], uri: str, is_asked: bool
     ) -> Iterator[types.CodeAction]:
-        choices = [(_title(finding, fix), fix.edits) for fix in finding.fixes]
-        silence = silence_edit(finding, self._checker.documents.text(uri))
-        for index, (title, edits) in enumerate([*choices, (f"Silence {finding.rule} on this line", [silence])]):
-            if action := self._action(title, _QUICK_FIX, edits, is_asked):
-                action.diagnostics, action.is_preferred = [diagnostic], index == 0 and bool(choices)
+        """Yields each finding's actions together. VS Code keeps that order if they all name a diagnostic."""
+        offered: list[object] = []
+        for finding, diagnostic in here:
+            for action in self._for_finding(finding, uri, is_asked):
+                if (effect := (action.edit, action.command)) not in offered:  # one change of dtype may cure several
+                    # It also lifts each preferred one to the top, so there is only one.
+                    action.diagnostics, action.is_preferred = [diagnostic], not offered and bool(finding.fixes)
+                    offered.append(effect)
+                    yield action
+
+    def _for_finding(self, finding: Finding, uri: str, is_asked: bool) -> Iterator[types.CodeAction]:
+        for fix in finding.fixes:
+            if action := self._action(_title(finding, fix), _QUICK_FIX, fix.edits, is_asked):
                 yield action
+        if self._can_run(uri) and any(fix.proof for fix in finding.fixes):
+            yield _command("Verify this fix", "verifyFix", finding.path, finding.line)
+        silence = silence_edit(finding, self._checker.documents.text(uri))
+        if action := self._action(f"Silence {finding.rule} on this line", _QUICK_FIX, [silence], is_asked):
+            yield action
+        if action := self._turn_off(finding):
+            yield action
+
+    def _turn_off(self, finding: Finding) -> types.CodeAction | None:
+        """Returns the action that turns the rule off in the project's pyproject.toml, or else in the editor."""
+        if not self._client.trusted:  # neither would be read
+            return None
+        root = self._checker.session.root_of(Path(finding.path).parent)
+        title = f"Turn off {finding.rule} in"
+        # None is made where there is none: that would change how pip builds the project.
+        with contextlib.suppress(InputError):
+            path = root and root / "pyproject.toml"
+            edit = path and ignore_edit(path, self._checker.session.text_of(path, None), finding.rule)
+            if edit and (checked := self.checked_edit([edit])):
+                return self._checked_action(f"{title} pyproject.toml", _QUICK_FIX, checked, has_data=True)
+        if self._run_commands:
+            return _command(f"{title} the settings", "turnOffRule", finding.rule, finding.path)
+        return None
 
     def _fix_all(self, findings: list[Finding], kind: str, is_asked: bool) -> Iterator[types.CodeAction]:
         edits = local_safe_edits(findings)
         if edits and (action := self._action("Apply all safe firstfault fixes", kind, edits, is_asked)):
             yield action
 
-    def _commands(self, uri: str, finding: Finding) -> Iterator[types.CodeAction]:
-        file, _ = self._checker.documents.find(uri)
-        if not (self._run_commands and file and file.is_on_disk and not file.is_notebook):
-            return
-        commands = [
-            types.Command("Run this file under the firstfault probe", "firstfault.probeFile", arguments=[finding.path])
-        ]
+    def _probes(self, finding: Finding) -> Iterator[types.CodeAction]:
         # A model's file seldom runs by itself. The script that switches fp16 on does.
-        start = Path(finding.related[0].path) if finding.related else file.path
-        if start != file.path and start.suffix == ".py" and not start.with_name("__init__.py").exists():
-            title = f"Run {start.name} under the firstfault probe"
-            commands.insert(0, types.Command(title, "firstfault.probeFile", arguments=[str(start)]))
-        if any(fix.proof for fix in finding.fixes):
-            commands.insert(
-                0, types.Command("Verify this fix", "firstfault.verifyFix", arguments=[finding.path, finding.line])
-            )
-        for command in commands:
-            yield types.CodeAction(command.title, _QUICK_FIX, command=command)
+        start = Path(finding.related[0].path if finding.related else finding.path)
+        if start != Path(finding.path) and start.suffix == ".py" and not start.with_name("__init__.py").exists():
+            yield _command(f"Run {start.name} under the probe", "probeFile", str(start))
+        yield _command("Run this file under the probe", "probeFile", finding.path)
+
+    def _can_run(self, uri: str) -> bool:
+        file, _ = self._checker.documents.find(uri)
+        return bool(self._run_commands and file and file.is_on_disk and not file.is_notebook)
+
+
+def _command(title: str, name: str, *arguments: object) -> types.CodeAction:
+    command = types.Command(title, f"firstfault.{name}", arguments=list(arguments))
+    return types.CodeAction(title, _QUICK_FIX, command=command)
 
 
 def _text_edit(replacement: Replacement) -> types.TextEdit:
@@ -139,9 +180,15 @@ def _text_edit(replacement: Replacement) -> types.TextEdit:
 
 def _title(finding: Finding, fix: Fix) -> str:
     others = sorted({Path(edit.path).name for edit in fix.edits if edit.path != finding.path})
+    title = fix.title if short_title(fix) == fix.title else f"{short_title(fix)} (see hover)"
     if not others:
-        return fix.title
-    return f"{fix.title} · changes {others[0] if len(others) == 1 else f'{len(others)} other files'}"
+        return title
+    return f"{title} · changes {others[0] if len(others) == 1 else f'{len(others)} other files'}"
+
+
+def _distance(finding: Finding, diagnostic: types.Diagnostic, cursor: types.Position) -> tuple[bool, bool]:
+    """Sorts warnings before hints, and the one under the cursor first."""
+    return finding.severity != "warning", not diagnostic.range.start <= cursor <= diagnostic.range.end
 
 
 def _is_wanted(kind: str, only: Sequence[str] | None) -> bool:

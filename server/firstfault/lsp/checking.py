@@ -1,18 +1,23 @@
 """Keeps the warnings of the open files current. All of it runs on the event loop, in short slices."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 from lsprotocol import types
 
 from firstfault.api.gc_scheduling import Collector
 from firstfault.api.session import Session
+from firstfault.lsp.activity import Activity
 from firstfault.lsp.client import Client
 from firstfault.lsp.documents import Documents, OpenFile
+from firstfault.lsp.half_typed import HalfTypedCells
 from firstfault.lsp.positions import Positions, touch
+from firstfault_engine.errors import InputError
 from firstfault_engine.model.findings import Finding
 
 SOURCE = "firstfault"
@@ -42,11 +47,14 @@ class Checker:
     def __init__(self, client: Client, documents: Documents, session: Session) -> None:
         self.documents = documents
         self.session = session
+        self.activity = Activity(client)
+        self.on_change: Callable[[bool], None] = lambda on_disk: None  # the project's warnings set it
+        self.publishing: asyncio.Task[None] | None = None
         self._client = client
+        self._notebooks: dict[Path, HalfTypedCells] = {}
         self._unsent: set[Path] = set()  # files whose newest text the linter has yet to be given
         self._queue: list[Path] = []
         self._published: dict[Path, dict[str, types.PublishDiagnosticsParams]] = {}
-        self._publishing: asyncio.Task[None] | None = None
         self._indexing: dict[Path, asyncio.Task[None]] = {}  # by project
         self._collector = Collector()
         self._stamps: dict[Path, tuple[int, ...]] = {}  # of the closed files that fixes have reached
@@ -54,12 +62,14 @@ class Checker:
     def changed(self, file: OpenFile) -> None:
         self._unsent.add(file.path)
         self._recheck(first=file.path)
+        self.on_change(False)
 
     def closed(self, file: OpenFile) -> None:
         del self.documents.files[file.path]
         self._unsent.discard(file.path)
         self._publish(file.path, {})
         del self._published[file.path]
+        self._notebooks.pop(file.path, None)
         self.changed_on_disk([file.path])
 
     def changed_on_disk(self, paths: list[Path]) -> None:
@@ -67,6 +77,7 @@ class Checker:
             if path not in self.documents.files or self.session.is_excluded(path):
                 self.session.forget(path)
         self._recheck()
+        self.on_change(True)
 
     def start_over(self, session: Session) -> None:
         for task in self._indexing.values():
@@ -74,7 +85,42 @@ class Checker:
         self._indexing.clear()
         self.session = session
         self._unsent.update(self.documents.files)
+        self._notebooks.clear()
         self._recheck()
+        self.on_change(True)
+
+    def index(self, root: Path) -> asyncio.Task[None]:
+        """Returns the task that brings a project's index up to date, and starts it if need be."""
+        if root not in self._indexing:
+            self._indexing[root] = asyncio.create_task(self._index(root))
+        return self._indexing[root]
+
+    async def wait_until_published(self) -> None:
+        while self.publishing and not self.publishing.done():
+            await asyncio.wait([self.publishing])
+
+    def warning_count(self, path: Path) -> int:
+        """Returns how many warnings are published for a file."""
+        shown = (item for message in self._published.get(path, {}).values() for item in message.diagnostics)
+        return sum(item.severity == types.DiagnosticSeverity.Warning for item in shown)
+
+    def show_closed(self, path: Path, findings: list[Finding]) -> None:
+        """Publishes the findings of a file, unless it is open."""
+        if path in self.documents.files or not (findings or self._published.get(path)):
+            return
+        try:
+            texts = {cell: self.session.text_of(path, cell) for cell in {finding.cell for finding in findings}}
+        except InputError:  # it has just gone
+            texts = {}
+        diagnostics = []
+        for finding in findings if texts else ():
+            item = self._diagnostic(finding, self._client.positions(texts[finding.cell]))
+            if finding.cell is not None:  # no URI names a cell of a closed notebook
+                item.range = types.Range(types.Position(0, 0), types.Position(0, 0))
+                item.message = f"Cell {finding.cell}, line {finding.line}: {item.message}"
+            diagnostics.append(item)
+        uri = path.as_uri()
+        self._publish(path, {uri: types.PublishDiagnosticsParams(uri, diagnostics)} if diagnostics else {})
 
     def synced(self) -> Session:
         """Returns the session, after giving it every text that the editor has sent."""
@@ -88,14 +134,16 @@ class Checker:
                 self.session.set_text(file.path, self.documents.text(file.uri))
         return self.session
 
-    def findings_to_fix(self, path: Path) -> list[Finding]:
-        """Returns the findings with fixes for what the files hold now: a closed one may have changed unwatched."""
+    def findings_to_fix(
+        self, path: Path, is_wanted: Callable[[Finding], bool] = lambda _: True, only_safe: bool = False
+    ) -> list[Finding]:
+        """Returns the wanted findings, with fixes for what the files hold now: one may have changed unwatched."""
         if self.session.is_excluded(path):
             return []
         self.notice_changes({path})
-        findings = self.synced().lint(path).findings
+        findings = self.synced().with_fixes(path, is_wanted, only_safe)
         edited = {Path(edit.path) for finding in findings for fix in finding.fixes for edit in fix.edits}
-        return self.synced().lint(path).findings if self.notice_changes(edited) else findings
+        return self.synced().with_fixes(path, is_wanted, only_safe) if self.notice_changes(edited) else findings
 
     def shows_warning_at(self, uri: str, place: types.Range) -> bool:
         """Whether a published diagnostic is there. It lints nothing, since it runs at each move of the cursor."""
@@ -103,11 +151,16 @@ class Checker:
         shown = self._published.get(file.path, {}).get(uri) if file else None
         return shown is not None and any(touch(item.range, place) for item in shown.diagnostics)
 
-    def located(self, uri: str) -> list[tuple[Finding, types.Diagnostic]]:
-        """Returns the findings of one open document or cell, as of its current text."""
-        file, cell = self.documents.find(uri)
-        findings = self.findings_to_fix(file.path) if file else []
-        return self._located(uri, [item for item in findings if item.cell == cell])
+    def located(self, uri: str, place: types.Range) -> list[tuple[Finding, types.Diagnostic]]:
+        """Returns the findings at one place of an open document or cell, as of its current text, with their fixes."""
+        positions = self._client.positions(self.documents.text(uri)) if self.documents.find(uri)[0] else None
+        if positions is None:
+            return []
+        return self._located(uri, self._wanted(uri, lambda item: touch(positions.of_finding(item), place), False))
+
+    def warnings_to_fix_safely(self, uri: str) -> list[Finding]:
+        """Returns the warnings of an open document or cell, with their safe fixes."""
+        return self._wanted(uri, lambda finding: finding.severity == "warning", only_safe=True)
 
     def notice_changes(self, paths: set[Path]) -> bool:
         """Rereads those closed files that have changed since the last call. Returns whether any had."""
@@ -117,6 +170,16 @@ class Checker:
         if changed:
             self.changed_on_disk(changed)
         return bool(changed)
+
+    def _wanted(self, uri: str, is_wanted: Callable[[Finding], bool], only_safe: bool) -> list[Finding]:
+        """Where a draft shows none, nobody waits for the full check: a save must not be held up for nothing."""
+        file, cell = self.documents.find(uri)
+        if file is None or self.session.is_excluded(file.path):
+            return []
+        likely = _draft(self.synced().likely_findings, file.path)
+        if likely is not None and not any(map(is_wanted, likely)):
+            return []
+        return self.findings_to_fix(file.path, lambda item: item.cell == cell and is_wanted(item), only_safe)
 
     def _located(self, uri: str, findings: list[Finding]) -> list[tuple[Finding, types.Diagnostic]]:
         if not findings:
@@ -129,12 +192,16 @@ class Checker:
         for item in finding.related:
             start = types.Position(item.line - 1, 0)
             location = types.Location(self.documents.uri_of(item.path, item.cell), types.Range(start, start))
-            related.append(types.DiagnosticRelatedInformation(location, item.message))
+            # An editor names a cell by its notebook alone.
+            message = item.message if item.cell is None else f"cell {item.cell}: {item.message}"
+            related.append(types.DiagnosticRelatedInformation(location, message))
+        explain = f"command:firstfault.explainRule?{quote(json.dumps(finding.rule))}"
         return types.Diagnostic(
             range=positions.of_finding(finding),
             message=finding.message,
             severity=_SEVERITIES[finding.severity],
             code=finding.rule,
+            code_description=types.CodeDescription(explain) if self._client.is_own_extension else None,
             source=SOURCE,
             related_information=related,
         )
@@ -143,8 +210,8 @@ class Checker:
         self._collector.work_begins()
         # A cast in one file decides the warnings in the others.
         self._queue = sorted(self.documents.files, key=lambda path: (path != first, path not in self._unsent))
-        if self._publishing is None or self._publishing.done():
-            self._publishing = asyncio.create_task(self._work_off_queue())
+        if self.publishing is None or self.publishing.done():
+            self.publishing = asyncio.create_task(self._work_off_queue())
 
     async def _work_off_queue(self) -> None:
         for _ in range(_MAX_SETTLINGS):
@@ -176,22 +243,26 @@ class Checker:
             self._show(file, [])
             return
         session = self.synced()
-        if (draft := _draft(session, path)) is not None:
+        if (draft := _draft(session.draft, path)) is not None:
             self._show(file, draft)
             yield
         yield from session.steps_before(path)
         result = session.lint(path, with_fixes=False)
         if result.files or draft is None:  # a half-typed file keeps its warnings
-            self._show(file, result.findings)
-        if (root := session.root_of(path.parent)) and root not in self._indexing:
-            self._indexing[root] = asyncio.create_task(self._index(root))
+            self._show(file, result.findings, all_parse=not result.skipped)
+        if root := session.root_of(path.parent):
+            self.index(root)
 
-    def _show(self, file: OpenFile, findings: list[Finding]) -> None:
-        messages = {}
-        for cell, uri in self.documents.parts(file).items():
-            diagnostics = [item for _, item in self._located(uri, [item for item in findings if item.cell == cell])]
-            messages[uri] = types.PublishDiagnosticsParams(uri, diagnostics, self.documents.version(uri))
-        self._publish(file.path, messages)
+    def _show(self, file: OpenFile, findings: list[Finding], all_parse: bool = True) -> None:
+        found = {
+            uri: [item for _, item in self._located(uri, [item for item in findings if item.cell == cell])]
+            for cell, uri in self.documents.parts(file).items()
+        }
+        if file.is_notebook:
+            cells = dict(zip(found, self.documents.cells(file), strict=True))
+            found = self._notebooks.setdefault(file.path, HalfTypedCells(self._client)).to_show(cells, found, all_parse)
+        version = self.documents.version
+        self._publish(file.path, {uri: types.PublishDiagnosticsParams(uri, found[uri], version(uri)) for uri in found})
 
     def _publish(self, path: Path, messages: dict[str, types.PublishDiagnosticsParams]) -> None:
         before = self._published.get(path, {})
@@ -213,7 +284,8 @@ class Checker:
                     self._recheck()
                 yield
 
-        await in_slices(steps(), after=lambda: self._publishing)  # what is being typed goes first
+        with self.activity.doing("indexing"):
+            await in_slices(steps(), after=lambda: self.publishing)  # what is being typed goes first
         del self._indexing[root]
         if learned:
             self._recheck()
@@ -227,9 +299,9 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_mtime_ns, status.st_ctime_ns, status.st_size
 
 
-def _draft(session: Session, path: Path) -> list[Finding] | None:
+def _draft(make: Callable[[Path], list[Finding] | None], path: Path) -> list[Finding] | None:
     try:
-        return session.draft(path)
+        return make(path)
     except Exception:  # it is only a stop-gap, and must not cost the full check
         logger.exception("could not draft the warnings of %s", path)
         return None

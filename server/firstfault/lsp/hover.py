@@ -1,4 +1,4 @@
-"""Tells why the value under a warning is fp16, and why a fix is not offered."""
+"""Tells why the value under a warning is fp16, what a fix asks for, and why one is not offered."""
 
 from pathlib import Path
 
@@ -7,15 +7,16 @@ from lsprotocol import types
 from firstfault.api.explaining import lint_rules
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.documents import Documents
-from firstfault.render.findings import position, why_not
+from firstfault.render.findings import position, short_title, why_not
 from firstfault.render.markdown import escape
 from firstfault_engine.model.findings import Finding
 
 
 def hover(checker: Checker, params: types.HoverParams, with_trail: bool, as_markdown: bool) -> types.Hover | None:
-    if not checker.shows_warning_at(params.text_document.uri, types.Range(params.position, params.position)):
+    place = types.Range(params.position, params.position)
+    if not checker.shows_warning_at(params.text_document.uri, place):
         return None
-    for finding, diagnostic in checker.located(params.text_document.uri):
+    for finding, diagnostic in checker.located(params.text_document.uri, place):
         if diagnostic.range.start <= params.position <= diagnostic.range.end:
             kind = types.MarkupKind.Markdown if as_markdown else types.MarkupKind.PlainText
             text = _explanation(finding, checker.documents, with_trail, as_markdown)
@@ -34,5 +35,6 @@ def _explanation(finding: Finding, documents: Documents, with_trail: bool, as_ma
     unknown = "Nothing in the project shows this value's precision. In fp32 or bf16 it is safe."
     body = "\n".join(steps) if finding.related or finding.severity == "warning" else unknown
     heading = f"**{finding.rule}**: {escape(summary)}" if as_markdown else f"{finding.rule}: {summary}"
-    reasons = [escape(why_not(fix)) if as_markdown else why_not(fix) for fix in finding.withheld]
-    return "\n\n".join(filter(None, [heading, body, *reasons]))
+    notes = [f"Fix: {fix.title}." for fix in finding.fixes if short_title(fix) != fix.title]  # the menu has no room
+    notes += map(why_not, finding.withheld)
+    return "\n\n".join(filter(None, [heading, body, *(map(escape, notes) if as_markdown else notes)]))

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from firstfault_engine.analysis.discovery import holds_training_script
 from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording, UnseenModel
 from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.flow.interpreter import Start
@@ -88,9 +89,11 @@ class Candidates:
         is_library = entry.line and self._workspace.module_in(entry.path.parent, "__init__")
         if side_of_run or is_library or is_demonstration(entry.path, project):
             return len(mentions.files_with("def forward(")) <= MAX_MODEL_FILES and _shares_folder(
-                path, entry, recording
+                self._workspace, path, entry, recording
             )
-        return _shares_folder(path, entry, recording) or not any(_branch(path, entry).glob("train*.py"))
+        return _shares_folder(self._workspace, path, entry, recording) or not holds_training_script(
+            _branch(path, entry)
+        )
 
     def _starts(self, function: FunctionNode) -> list[list[Start]]:
         """Returns the models that use a function's class or the function itself, and then its own callers."""
@@ -184,12 +187,12 @@ def _branch(path: Path, entry: EntryPoint) -> Path:
     return next((folder for folder in reversed(path.parents) if folder not in entry.path.parents), path.parent)
 
 
-def _shares_folder(path: Path, entry: EntryPoint, recording: Recording) -> bool:
+def _shares_folder(workspace: Workspace, path: Path, entry: EntryPoint, recording: Recording) -> bool:
     """Whether a file is below the run's own folder, in the same package, or in a folder that the run reads."""
     folder = _branch(path, entry)
     return (
         entry.path.parent in path.parents
-        or (folder.parent / "__init__.py").is_file()
+        or workspace.module_in(folder.parent, "__init__") is not None
         or any(folder in read.parents for read in recording.read)
     )
 

@@ -11,6 +11,7 @@ from firstfault_engine.analysis.flow.core.cooperative import Pause, in_turns, ne
 from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.entry_points import definitions_at, entry_points, may_bring_fp16
 from firstfault_engine.analysis.flow.interpreter import follow
+from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.errors import InputError
@@ -188,6 +189,7 @@ class Index:
                 self._runs[entry] = run
                 return 0
         except Exception as error:  # a fault of ours must cost no more than this entry point
+            note_unrepeatable()
             self.failures[entry.path] = f"fp16 could not be followed from line {entry.line or 1}: {error!r}"
             run = None
         del self._pending[entry]

@@ -52,6 +52,11 @@ class FlowResults:
             if only_demonstrates(workspace, entry, module.path)
         ]
 
+    def go_on_from(self, earlier: "FlowResults") -> None:
+        """Takes over what was followed for earlier questions. Nothing that it read may have changed since."""
+        if earlier._module is self._module:
+            self._local = dict(earlier._local)
+
     @property
     def local_recordings(self) -> list[Recording]:
         """What has been followed so far to answer questions."""

@@ -5,6 +5,7 @@ import stat
 from itertools import takewhile
 from pathlib import Path
 
+from firstfault_engine.analysis.inputs import lint_input
 from firstfault_engine.analysis.versions.installed import (
     active_environments,
     environments_in,
@@ -16,6 +17,7 @@ from firstfault_engine.analysis.versions.pins import pins_in
 from firstfault_engine.analysis.versions.releases import Release
 
 
+@lint_input
 def oldest_torch(file: Path, python: Path | None) -> Release | None:
     """Returns the lower of the installed torch and the one pinned nearest to the file. None if neither is known.
 

@@ -9,7 +9,7 @@ from firstfault_engine.analysis.flow.core.state import OutOfSteps
 from firstfault_engine.analysis.precision import Place
 from firstfault_engine.analysis.rule import Context
 from firstfault_engine.fixes.composing import composed
-from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable
+from firstfault_engine.fixes.rewriting.unavailable import FixUnavailable, Inapplicable
 from firstfault_engine.model.findings import TextEdit
 from firstfault_rules.lint._casts.changes import Spot, distinct, where
 from firstfault_rules.lint._casts.mending import Mending
@@ -27,6 +27,8 @@ def checked(context: Context, edits: list[TextEdit], flag: Spot | None = None) -
 
     `flag` is the condition under which the original is in fp16, if it has one.
     """
+    if context.wanted_fixes.only_safe:  # no change of dtypes is
+        raise Inapplicable
     remark = ""
     for _ in range(_MAX_ROUNDS):
         auditor = context.auditor(edits)
