@@ -12,6 +12,7 @@ import { Server } from "./server";
 import { registerSidebar } from "./sidebar";
 import { registerStatus } from "./status";
 import { registerTerminals } from "./terminals";
+import { registerWarnings } from "./warnings";
 
 const WALKTHROUGH_LOAD_MS = 1_000;
 
@@ -26,6 +27,7 @@ export function activate(context: vscode.ExtensionContext): void {
     effects,
     pages,
     registerFixes(),
+    registerWarnings(server, pages),
     registerStatus(server),
     registerInputs(server, pages),
     registerTerminals(server, pages),

@@ -31,7 +31,7 @@ export interface Mark extends Place {
 }
 
 export interface PageAddress {
-  kind: "report" | "entry";
+  kind: "report" | "entry" | "rule";
   id: string;
 }
 
@@ -116,6 +116,9 @@ export interface Requests {
   verifyFix: [Shell & Place, Effect];
   probeFile: [Shell & { path: string }, Effect];
   fixProject: [Shell & { path: string }, Effect];
+  checkProject: [object, { files: number; warnings: number }];
+  checkOpenFiles: [object, null];
+  fixesOnSave: [{ uri: string }, DocumentEdit[]];
   /** `input` and `text` are JSON. Null when the user cancelled. */
   callTool: [{ name: string; input: string }, { text: string } | null];
   commandOutput: [CommandOutput, null];
@@ -127,4 +130,8 @@ export interface Notifications {
   noticed: { id?: string; level: "info" | "warning"; message: string };
   /** Null: all of it. */
   historyChanged: { id: string | null };
+  /** The work in the background. Null: none. */
+  activity: { words: string | null };
+  /** A name under `firstfault.ignore` that is no rule's. */
+  wrongRule: { cause: string; folder: string | null };
 }

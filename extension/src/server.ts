@@ -4,6 +4,7 @@ import * as path from "node:path";
 import * as vscode from "vscode";
 import {
   CloseAction,
+  DidChangeConfigurationNotification,
   ErrorAction,
   ErrorCodes,
   LanguageClient,
@@ -15,6 +16,7 @@ import { provideCodeActions } from "./fixes";
 import { chosenPython, findInterpreter, onDidChoosePython } from "./interpreter";
 import { addLauncherToPath, askForRunReports, writeLauncher } from "./launcher";
 import type { Notifications, Requests } from "./protocol";
+import { checkSettings, setting, tellOfSetting } from "./settings";
 
 export type State = "starting" | "running" | "no-python" | "stopped";
 
@@ -50,10 +52,13 @@ export class Server {
       }),
       vscode.workspace.onDidGrantWorkspaceTrust(() => this.restart()),
       vscode.workspace.onDidChangeConfiguration((change) => {
-        if (["python", "assumeFp16"].some((name) => change.affectsConfiguration(`firstfault.${name}`))) {
+        if (change.affectsConfiguration("firstfault.python")) {
           this.restart();
+        } else if (change.affectsConfiguration("firstfault")) {
+          this.sendSettings();
         }
       }),
+      vscode.workspace.onDidChangeWorkspaceFolders(() => this.sendSettings()),
     );
   }
 
@@ -123,27 +128,37 @@ export class Server {
     // -I and -S shut out the working directory, PYTHONPATH and site-packages: only bundled modules are imported.
     const entry = ["-I", "-S", this.context.asAbsolutePath(path.join("python", "entry.py"))];
     this.followPythonChoice();
+    checkSettings();
     const { python, settingProblem } = await findInterpreter(entry, this.context.extensionPath, this.log);
+    if (settingProblem) {
+      tellOfSetting(settingProblem, "python", undefined, python && `firstfault is using ${python} instead.`);
+    }
     if (!python) {
       this.setState("no-python");
-      void offerPythonSetting("error", NO_PYTHON);
+      void offerPythonSetting();
       return;
-    }
-    if (settingProblem) {
-      void offerPythonSetting("warning", `firstfault cannot use ${settingProblem}. It is using ${python} instead.`);
     }
     await writeLauncher(path.join(this.storage, "bin"), [python, ...entry]).catch((error: unknown) => {
       this.log.warn(`Terminals will have no firstfault command: ${String(error)}`);
     });
-    const trainingPython = await chosenPython(vscode.workspace.workspaceFolders?.[0]?.uri);
-    const client = this.createClient(python, [...entry, "server"], trainingPython);
+    const client = this.createClient(python, [...entry, "server"], await lintSettings());
     await client.start();
     this.client = client;
     await client.sendRequest("firstfault/openStorage", { path: this.storage });
     this.setState("running");
   }
 
-  private createClient(command: string, args: string[], trainingPython: string | undefined): LanguageClient {
+  /** In turn with the starts, so that a server which is starting with the old ones gets them too. */
+  private sendSettings(): void {
+    checkSettings();
+    const send = async () => {
+      const settings = { firstfault: await lintSettings() };
+      await this.client?.sendNotification(DidChangeConfigurationNotification.type, { settings });
+    };
+    this.settled = this.settled.then(send).catch((error: unknown) => this.log.warn(String(error)));
+  }
+
+  private createClient(command: string, args: string[], settings: object): LanguageClient {
     const client = new LanguageClient(
       "firstfault",
       { command, args, options: { cwd: this.context.extensionPath } },
@@ -155,12 +170,7 @@ export class Server {
         middleware: { provideCodeActions },
         outputChannel: this.log,
         revealOutputChannelOn: RevealOutputChannelOn.Never,
-        initializationOptions: {
-          clientCommands: true,
-          trusted: vscode.workspace.isTrusted,
-          assumeFp16: vscode.workspace.getConfiguration("firstfault").get("assumeFp16", false),
-          trainingPython,
-        },
+        initializationOptions: { clientCommands: true, trusted: vscode.workspace.isTrusted, ...settings },
         // Restarts go through `restart`, so that a new server gets its storage and the interpreter is looked up again.
         errorHandler: {
           error: () => ({ action: ErrorAction.Continue, handled: true }),
@@ -171,7 +181,8 @@ export class Server {
         },
       },
     );
-    for (const method of ["firstfault/noticed", "firstfault/historyChanged"]) {
+    for (const name of ["noticed", "historyChanged", "activity", "wrongRule"]) {
+      const method = `firstfault/${name}`;
       client.onNotification(method, (params: unknown) => this.notified.fire({ method, params }));
     }
     return client;
@@ -210,8 +221,22 @@ export class Server {
   }
 }
 
-async function offerPythonSetting(level: "warning" | "error", message: string): Promise<void> {
-  if (await showMessage(level, message, "Choose Python")) {
+/** The settings of each folder, and those for all other files. */
+async function lintSettings(): Promise<object> {
+  const folders = (vscode.workspace.workspaceFolders ?? []).map(({ uri }) => uri);
+  const settingsOf = async (resource?: vscode.Uri) => ({
+    uri: resource?.toString(),
+    assumeFp16: setting("assumeFp16", resource),
+    ignore: setting("ignore", resource),
+    checkWholeProject: setting("checkWholeProject", resource),
+    trainingPython: await chosenPython(resource ?? folders[0]),
+  });
+  const [others, ...own] = await Promise.all([undefined, ...folders].map(settingsOf));
+  return { ...others, folders: own };
+}
+
+async function offerPythonSetting(): Promise<void> {
+  if (await showMessage("error", NO_PYTHON, "Choose Python")) {
     openSetting("firstfault.python", true);
   }
 }

@@ -1,4 +1,4 @@
-// The status bar item: the server's state, and the way to its log.
+// The status bar item: the server's state and its work, and the way to its log.
 
 import * as vscode from "vscode";
 import type { Server, State } from "./server";
@@ -14,10 +14,10 @@ export function registerStatus(server: Server): vscode.Disposable {
   const item = vscode.window.createStatusBarItem("status", vscode.StatusBarAlignment.Right);
   item.name = "firstfault";
   item.command = "firstfault.showLog";
-  const show = (state: State) => {
-    const { icon, words } = LOOKS[state];
+  const show = (state: State, work?: string | null) => {
+    const { icon, words } = work ? { icon: "sync~spin", words: `is running, and ${work}` } : LOOKS[state];
     const isDown = state === "no-python" || state === "stopped";
-    item.text = `$(${icon}) firstfault`;
+    item.text = `$(${icon}) firstfault${work ? `: ${work}` : ""}`;
     item.tooltip = `firstfault ${words}. Click for its log.`;
     item.accessibilityInformation = { label: `firstfault ${words}`, role: "button" };
     item.backgroundColor = isDown ? new vscode.ThemeColor("statusBarItem.warningBackground") : undefined;
@@ -25,5 +25,9 @@ export function registerStatus(server: Server): vscode.Disposable {
   };
   show(server.state);
   item.show();
-  return vscode.Disposable.from(item, server.onDidChangeState(show));
+  return vscode.Disposable.from(
+    item,
+    server.onDidChangeState(show),
+    server.onNotification("activity", ({ words }) => show(server.state, server.state === "running" ? words : null)),
+  );
 }

@@ -5,6 +5,7 @@ import { openSetting, registerCommand, showingErrors, showMessage } from "./comm
 import type { Pages } from "./pages";
 import type { CommandOutput } from "./protocol";
 import type { Server } from "./server";
+import { setting } from "./settings";
 
 const MAX_UNSENT_CHARACTERS = 16_000_000;
 const BATCH_MS = 100;
@@ -133,7 +134,7 @@ function idOf(thing: vscode.Terminal | vscode.TerminalShellExecution): number {
 }
 
 function isWatching(): boolean {
-  return vscode.workspace.getConfiguration("firstfault").get("watchTerminals", true);
+  return setting("watchTerminals");
 }
 
 /** Whether the keys would go to the terminal's selection. No API tells, but Copy takes what has the focus. */

@@ -136,7 +136,7 @@ def test_the_editors_search_narrows_a_stored_report(tmp_path):
     (tmp_path / "train.py").write_text(CLIPPING)
     (tmp_path / "layers.py").write_text(LAYERS)
     record = Record(id="a1", time=0, subject="job", report=diagnose_text(CLIMB))
-    search = SuspectSearch(Session([tmp_path], False, False, None, pytest.fail), record)
+    search = SuspectSearch(Session([tmp_path], trusted=False), record)
     search.list_files()
     list(search.steps())
     assert [word for word in ("fp16", "attention", "clip") if word in advice(record.report.cause)] == []

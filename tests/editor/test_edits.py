@@ -1,6 +1,7 @@
 """Edits in real VS Code: each is made once, to the text that it was made for, and the screen says what is on disk."""
 
 import json
+import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -137,5 +138,76 @@ def test_fix_on_save_leaves_an_excluded_file_alone(window):
         assert "float" in ours.read_text()
         assert vendored.read_text() == f"{ATTENTION}{HALVED}# saved"
         expect(window.page.locator(".squiggly-warning")).to_have_count(0)
+    finally:
+        settings.unlink()
+
+
+def test_the_same_setting_fixes_a_notebook_on_save_and_its_hover_names_the_cell(window):
+    settings = window.write(".vscode/settings.json", json.dumps(FIX_ON_SAVE))
+    notebook = window.write("saved.ipynb", json.dumps(programs.notebook((ATTENTION, []), (HALVED.lstrip(), []))))
+    try:
+        window.open("saved.ipynb")
+        window.problems().filter(has_text="attention-overflow").dblclick()
+        window.run("Show or Focus Hover")
+        expect(window.page.locator(".monaco-hover:visible")).to_contain_text("cell 2: ")
+        window.page.keyboard.press("Escape")
+        window.page.locator(".notebookOverlay .view-line").first.click()
+        window.page.keyboard.press("End")
+        window.page.keyboard.insert_text("  # saved")
+        window.page.keyboard.press("Control+s")
+        window.until(lambda: "# saved" in notebook.read_text())
+        assert "float" in notebook.read_text()
+        expect(window.page.locator(".tab.dirty")).to_have_count(0)
+    finally:
+        settings.unlink()
+
+
+def test_the_projects_warnings_are_listed_explained_and_turned_off(window):
+    settings = window.folder / "pyproject.toml"
+    before = settings.read_text()
+    window.write("pyproject.toml", f"# ours\n{before}")
+    window.write("unopened.py", ATTENTION + HALVED)
+    window.write("third_party/theirs.py", ATTENTION + HALVED)
+    try:
+        window.run("firstfault: Check the Whole Project")
+        window.toast("found 1 warning in 1 file")
+        warning = window.problems().filter(has_text="attention-overflow")
+        expect(warning).to_have_count(1)
+        expect(window.page.locator(".tab")).to_have_count(0)
+
+        warning.get_by_text("attention-overflow").click()
+        expect(window.report.locator("header .chip")).to_have_text("attention-overflow")
+        warning.dblclick()
+        window.apply_quick_fix("Turn off attention-overflow")
+        expect(warning).to_have_count(0)
+        assert settings.read_text() == f'# ours\n{before}ignore = ["attention-overflow"]\n'
+    finally:
+        window.run("firstfault: Check Only Open Files")
+        settings.write_text(before)
+
+
+def test_a_wrong_setting_is_named_and_opened_and_the_server_goes_on(window, tmp_path):
+    wrong = {"firstfault.python": 3, "firstfault.asumeFp16": True, "firstfault.ignore": ["layernorm"]}
+    settings = window.write(".vscode/settings.json", json.dumps(wrong, indent=2))
+    try:
+        expect(window.toast("must be a path in quotes, not 3")).to_contain_text(".vscode/settings.json")
+        window.toast("did you mean layernorm-half?")
+        window.toast("did you mean firstfault.assumeFp16?").get_by_role("button", name="Open Setting").click()
+        expect(window.code).to_contain_text("asumeFp16")
+        expect(window.page.locator(".statusbar")).to_contain_text("Ln 3,")
+        window.wait_for_server()
+        window.clear_toasts()
+
+        settings.write_text(json.dumps({"firstfault.python": "/bin/true"}))
+        window.toast("it is not a Python: /bin/true")
+        window.wait_for_server()
+
+        python, ran = tmp_path / "bin" / "python", tmp_path / "ran"
+        python.parent.mkdir()
+        python.write_text(f'#!/bin/sh\ntouch "{ran}"\nexec "{sys.executable}" "$@"\n')
+        python.chmod(0o755)
+        settings.write_text(json.dumps({"firstfault.python": str(tmp_path)}))  # an environment's folder
+        window.until(ran.exists)
+        window.wait_for_server()
     finally:
         settings.unlink()

@@ -13,7 +13,7 @@ from editor import programs
 from firstfault.samples import SAMPLES
 from lsp.helpers import ATTENTION, HALVED
 
-pytestmark = [pytest.mark.editor, pytest.mark.xdist_group("editor"), pytest.mark.flaky(reruns=1)]
+pytestmark = [pytest.mark.editor, pytest.mark.xdist_group("editor")]
 
 SHAPE_ERROR = re.compile("shape|size|features", re.I)
 OWN_PAGE = "iframe.webview.ready[src*='extensionId=firstfault']"  # a notebook and a walkthrough have pages too

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from editor import programs
 
-pytestmark = [pytest.mark.editor, pytest.mark.xdist_group("editor"), pytest.mark.flaky(reruns=1)]
+pytestmark = [pytest.mark.editor, pytest.mark.xdist_group("editor")]
 
 STAND_IN = """
 const vscode = require("vscode");
@@ -77,7 +77,7 @@ def test_with_no_usable_python_a_button_leads_to_the_setting_and_no_change_needs
 
         setting.fill("/no/such/python")
         setting.press("Enter")
-        expect(window.toast("cannot use /no/such/python")).to_contain_text(f"using {sys.executable} instead")
+        expect(window.toast("no such file: /no/such/python")).to_contain_text(f"using {sys.executable} instead")
         window.wait_for_server()
 
 

@@ -5,12 +5,14 @@ import re
 import time
 from urllib.parse import quote, urlencode
 
+from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect
 
 PATIENCE_MS = 120_000  # the machine may be busy with other tests
 STARTING_MS = 300_000
 STEP_MS = 20_000
+LOADS = 3
 expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -19,15 +21,13 @@ class Window:
         self.page = page
         self.folder = path
         page.set_default_timeout(PATIENCE_MS)
-        page.goto(f"{address}/?{urlencode({'folder' if path.is_dir() else 'workspace': path})}", wait_until="commit")
         self.report = page.frame_locator("iframe.webview.ready:visible").frame_locator("#active-frame")
         self.toasts = page.locator(".notifications-toasts .notification-list-item")
         self.code = page.locator(".editor-instance .view-lines").first
         self.terminal = page.locator(".terminal-wrapper.active .xterm-rows")
         self.picks = page.locator(".quick-input-list .monaco-list-row")
         self.sidebar = page.locator(".part.sidebar")
-        if not path.is_dir():
-            self._wait_for_folders()
+        self._load(f"{address}/?{urlencode({'folder' if path.is_dir() else 'workspace': path})}")
 
     def wait_for_server(self, state="is running"):
         self.page.locator(f'.statusbar a[aria-label^="firstfault {state}"]').wait_for(timeout=STARTING_MS)
@@ -128,15 +128,19 @@ class Window:
                 if not holds():
                     self.page.wait_for_timeout(200)
 
-    def _wait_for_folders(self):
-        """Now and then VS Code's first load of a remote workspace file loses its folders. A reload finds them."""
-        folders = self.page.locator(".explorer-folders-view .monaco-list-row")
-        self.page.locator(".part.statusbar").wait_for(timeout=STARTING_MS)
-        try:
-            folders.first.wait_for(timeout=STEP_MS)
-        except PlaywrightTimeout:
-            self.page.reload(wait_until="commit")
-            folders.first.wait_for(timeout=STARTING_MS)
+    def _load(self, address):
+        """Tries VS Code's own start-up again if it fails. Nothing of firstfault's is waited for, or ever retried."""
+        for attempts_left in reversed(range(LOADS)):
+            try:
+                self.page.goto(address, wait_until="commit")
+                self.page.locator(".part.statusbar").wait_for()
+                if not self.folder.is_dir():  # now and then the first load of a remote workspace file loses its folders
+                    folders = self.page.locator(".explorer-folders-view .monaco-list-row")
+                    folders.first.wait_for(timeout=STEP_MS if attempts_left else STARTING_MS)
+                return
+            except PlaywrightError:
+                if not attempts_left:
+                    raise
 
     def _ask(self, text):
         box = self.page.locator(".quick-input-box input")

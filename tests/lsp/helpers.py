@@ -43,6 +43,7 @@ class Editor:
         self.versions = {}
         self.client.feature(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)(lambda p: self.published.update({p.uri: p}))
         self.client.feature(types.WINDOW_SHOW_MESSAGE)(lambda p: self.messages.append(p.message))
+        self.client.feature("firstfault/activity")(lambda params: None)
         self.client.feature(types.CLIENT_REGISTER_CAPABILITY)(lambda p: self.registrations.extend(p.registrations))
 
     def open(self, uri, text):
@@ -69,6 +70,12 @@ class Editor:
             await asyncio.sleep(0.02)
         raise AssertionError(f"the last diagnostics were {self.published.get(uri)}")
 
+    def write(self, file, text):
+        """Writes the file, or with None deletes it, and tells the server as a watcher would."""
+        file.unlink() if text is None else file.write_text(text)
+        change = types.FileEvent(file.as_uri(), types.FileChangeType.Changed)
+        self.client.workspace_did_change_watched_files(types.DidChangeWatchedFilesParams([change]))
+
     async def actions(self, uri, at, only=None):
         context = types.CodeActionContext([], only=only)
         params = types.CodeActionParams(types.TextDocumentIdentifier(uri), at, context)
@@ -77,11 +84,11 @@ class Editor:
 
 @contextlib.asynccontextmanager
 async def editor_in(
-    folder, command=(sys.executable, "-m", "firstfault", "server"), capabilities=CAPABILITIES, **options
+    folder, command=(sys.executable, "-m", "firstfault", "server"), capabilities=CAPABILITIES, roots=(), **options
 ):
     editor = Editor()
     await editor.client.start_io(*command)
-    folders = [types.WorkspaceFolder(folder.as_uri(), folder.name)]
+    folders = [types.WorkspaceFolder(root.as_uri(), root.name) for root in roots or [folder]]
     await editor.client.initialize_async(
         types.InitializeParams(capabilities, workspace_folders=folders, initialization_options=options)
     )

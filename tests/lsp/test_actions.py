@@ -99,5 +99,6 @@ async def test_a_client_that_runs_commands_is_offered_verify_and_probe(tmp_path)
         actions = await editor.actions(path.as_uri(), span(5, 0))
         assert [(action.command.command, list(action.command.arguments)) for action in actions if action.command] == [
             ("firstfault.verifyFix", [str(path), 6]),
+            ("firstfault.turnOffRule", ["attention-overflow", str(path)]),
             ("firstfault.probeFile", [str(path)]),
         ]

@@ -74,8 +74,8 @@ async def test_changes_on_disk_and_in_settings_are_picked_up(tmp_path):
         await editor.diagnostics(model.as_uri(), until=lambda found: not found)
         write("pyproject.toml", "[tool.firstfault]\nignore = 3\n")
         await editor.diagnostics(model.as_uri(), until=warned)
-        assert len(editor.messages) == 1
-        assert "pyproject.toml: [tool.firstfault] ignore" in editor.messages[0]
+        [message] = editor.messages
+        assert message.startswith("The setting ignore must be a list of rules")
 
 
 async def test_an_untrusted_workspace_gives_no_settings_and_runs_nothing(tmp_path):

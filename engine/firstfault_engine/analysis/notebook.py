@@ -31,6 +31,15 @@ def notebook_module(path: Path, cells: Sequence[str]) -> tuple[Module, list[str]
     return Module(path, "".join(f"{text}\n" for text in texts), starts), problems
 
 
+def is_python(cell: str) -> bool:
+    """Whether the cell parses, its magics aside."""
+    try:
+        _as_python(cell)
+    except InputError:
+        return False
+    return True
+
+
 def _as_python(cell: str) -> str:
     magic = _CELL_MAGIC.match(cell)
     if magic and magic[1] not in _PYTHON_CELL_MAGICS:

@@ -1,12 +1,12 @@
 """Loads the failure catalogue, with a project's own entries."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from firstfault_engine.catalogue.entries import Catalogue
 from firstfault_engine.errors import InputError
-from firstfault_engine.settings import find_project, load_settings
+from firstfault_engine.settings import Settings, find_project, load_settings
 from firstfault_rules.failures import forgo_caches, load_catalogue
 
 
@@ -22,7 +22,7 @@ def keep_no_caches() -> None:
     forgo_caches()
 
 
-def catalogue_for(folders: Iterable[Path]) -> Catalogue:
+def catalogue_for(folders: Iterable[Path], settings_of: Callable[[Path], Settings] = load_settings) -> Catalogue:
     """Returns the built-in entries, and those of the projects around these folders."""
     projects = sorted({project for folder in folders if (project := find_project(folder))})
-    return load_catalogue([project / name for project in projects for name in load_settings(project).catalogue])
+    return load_catalogue([project / name for project in projects for name in settings_of(project).catalogue])

@@ -47,7 +47,9 @@ class _Group(NamedTuple):
         from firstfault_engine.analysis.linter import Linter
         from firstfault_rules.lint_rules import load_rules
 
-        return Linter(self.project, load_rules(), self.settings, python)
+        rules = load_rules()
+        load_settings(self.project, [rule.name for rule in rules])  # raises for a wrong rule, with its line
+        return Linter(self.project, rules, self.settings, python)
 
     def lint(self, progress: Callable[[int, int], None] | None, fixes_of: Collection[Severity]) -> LintResult:
         from firstfault_engine.analysis.rule import WantedFixes
@@ -152,7 +154,7 @@ def _groups(
         projects.setdefault(find_project(path) or default_project or Path.cwd(), []).append(path)
     groups = []
     for project, group in projects.items():
-        settings = load_settings(project, [rule.name for rule in load_rules()])
+        settings = load_settings(project)
         if select is not None:
             settings.select = list(select)
             settings.ignore = [name for name in settings.ignore if name not in select]

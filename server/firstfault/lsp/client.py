@@ -14,8 +14,9 @@ _Result = TypeVar("_Result")
 
 
 class Client:
-    def __init__(self, connection: LanguageServer, trusted: bool) -> None:
+    def __init__(self, connection: LanguageServer, trusted: bool, is_own_extension: bool) -> None:
         self.trusted = trusted  # whether the user trusts the workspace
+        self.is_own_extension = is_own_extension
         self._connection = connection
 
     def positions(self, text: str) -> Positions:
@@ -34,8 +35,26 @@ class Client:
         notice = {"message": message, "level": "warning" if is_bad else "info"}
         self._connection.protocol.notify("firstfault/noticed", {"id": record_id, **notice} if record_id else notice)
 
+    def tell_extension(self, name: str, params: dict[str, object]) -> None:
+        """Sends a notification that only our own extension knows."""
+        if self.is_own_extension:
+            self._connection.protocol.notify(f"firstfault/{name}", params)
+
     def warn(self, message: str) -> None:
-        self._connection.window_show_message(types.ShowMessageParams(types.MessageType.Warning, message))
+        self._connection.window_show_message(types.ShowMessageParams(types.MessageType.Warning, _unlinked(message)))
+
+    async def warn_of_line(self, message: str, file: Path, line: int) -> None:
+        """Shows a warning, with a button that opens the line if the client can do so."""
+        window = self._connection.client_capabilities.window
+        if not (window and window.show_message and window.show_document and window.show_document.support):
+            self.warn(message)
+            return
+        button = types.MessageActionItem(f"Open {file.name}")
+        question = types.ShowMessageRequestParams(types.MessageType.Warning, _unlinked(message), [button])
+        if await self._connection.window_show_message_request_async(question):
+            at = types.Position(line - 1, 0)
+            place = types.ShowDocumentParams(file.as_uri(), take_focus=True, selection=types.Range(at, at))
+            await self._connection.window_show_document_async(place)
 
     async def show_file(self, file: Path, otherwise: str) -> None:
         """Opens the file. A client that cannot do so shows the message `otherwise`."""
@@ -48,3 +67,8 @@ class Client:
     async def with_progress(self, title: str, run: Callable[[Work], _Result]) -> _Result:
         """Returns the result of `run`, which runs in a thread. Raises Cancelled if the user cancels the progress."""
         return await with_progress(self._connection, title, run)
+
+
+def _unlinked(message: str) -> str:
+    """VS Code turns `[label](command:…)` in a message into a link, and the text may come from a file."""
+    return message.replace("](", "] (")

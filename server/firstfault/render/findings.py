@@ -1,16 +1,18 @@
 """Lint findings as underlined source, as JSON and as GitHub annotations."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePath
 
 from firstfault.render.terminal import Row, wrapped
 from firstfault.render.words import count, printable
-from firstfault_engine.model.findings import Finding, LintResult, Related, WithheldFix
+from firstfault_engine.model.findings import Finding, Fix, LintResult, Related, WithheldFix
 
 _RELATED_SHOWN = 3
 _TAB = "    "
+_SHORT_TITLE_CHARACTERS = 60
 
 
 def findings_rows(
@@ -53,6 +55,11 @@ def path_from(root: Path, path: str) -> PurePath:
 
 def position(place: Finding | Related) -> str:
     return f"{place.path}{'' if place.cell is None else f':cell {place.cell}'}:{place.line}"
+
+
+def short_title(fix: Fix) -> str:
+    """Returns the title for a menu: a long one without the notes that follow in brackets or after a semicolon."""
+    return fix.title if len(fix.title) <= _SHORT_TITLE_CHARACTERS else re.split(r" \(|; ", fix.title)[0]
 
 
 def why_not(fix: WithheldFix) -> str:

@@ -52,7 +52,7 @@ def autocast_fix(context: Context, precision: Precision) -> Fix:
     unscaled = [call for call in backward_calls if not is_scaled(call)]
     for backward in unscaled:
         add_scaler(changes, backward, flag, device="cuda" if _is_on_cuda(casts) else None)
-    title = f"Keep fp32 weights and inputs, and run under torch.autocast{' with a GradScaler' if unscaled else ''}"
+    title = f"Run under torch.autocast{' with a GradScaler' if unscaled else ''} (weights and inputs stay fp32)"
     edits, remark = checked(context, changes.edits(), flag)
     return Fix(id="autocast", title=title + remark, safety="unsafe", edits=edits)
 

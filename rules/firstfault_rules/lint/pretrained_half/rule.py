@@ -78,7 +78,7 @@ def _cast_on_loading_fix(context: Context, call: ast.Call, family: Family, preci
     rewrite = changes.rewrite(context, call)
     rewrite.replace(last, last, f", torch_dtype={rewrite.names.library('torch.float16')}")
     remove_casts(changes, [cast], is_optional=True, still_read=set(), keeps_models=True)
-    title = f"Let from_pretrained cast to fp16, which keeps `{family.kept_in_fp32}` in fp32, also when saved"
+    title = f"Let from_pretrained cast to fp16 (it keeps `{family.kept_in_fp32}` in fp32, also when saved)"
     return Fix(id="keep-in-fp32", title=title, safety="unsafe", edits=changes.edits())
 
 

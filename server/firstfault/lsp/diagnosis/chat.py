@@ -37,7 +37,8 @@ class ChatTools:
     def _run(self, params: ToolCall, work: Work) -> results.Result:
         session = self._checker.session
         folder = next(iter(session.folders), Path.home())
-        tools = Toolbox(folder, work.progress, session.assume_fp16, session.setup().selected_python).by_name()
+        settings = session.settings_for(folder)
+        tools = Toolbox(folder, work.progress, settings.assume_fp16, settings.python).by_name()
         if params.name not in tools:
             raise InputError(f"firstfault has no tool {params.name}.")
         try:

@@ -133,7 +133,7 @@ class Run(Item):
 
 
 class PageAddress(Message):
-    kind: Literal["report", "entry"]
+    kind: Literal["report", "entry", "rule"]
     id: str
     nonce: str = Field(pattern=r"^[A-Za-z0-9]+$")
 

@@ -88,7 +88,9 @@ class ReportActions:
         folder = session.root_of(params.path if params.path.is_dir() else params.path.parent)
         if folder is None:
             raise InputError(f"{params.path.name} belongs to no project. Open its folder first.")
-        return self._type(f"firstfault lint . --fix{' --assume-fp16' if session.assume_fp16 else ''}", folder)
+        settings = session.settings_for(params.path)
+        flags = ["--assume-fp16"] * settings.assume_fp16 + [f"--ignore {rule}" for rule in settings.ignore]
+        return self._type(" ".join(["firstfault lint . --fix", *flags]), folder)
 
     async def _open_code(self, record: Record, click: Click) -> Effect:
         def clicked() -> Location | None:

@@ -1,5 +1,6 @@
 """Builds what the editor shows: the lists of the sidebar and the pickers, and the pages."""
 
+from firstfault.api.explaining import lint_rules
 from firstfault.api.history.repairs import with_current_repairs
 from firstfault.api.history.store import History, Record, write_privately
 from firstfault.api.recent_logs import find_recent_logs
@@ -11,10 +12,11 @@ from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.messages import Item, Message, Page, PageAddress, Query, Run
 from firstfault.lsp.diagnosis.standing import marks_of, row_of, sequel_of, tone_of, when
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
-from firstfault.render.article import one_line
+from firstfault.render.article import one_line, rule_article
 from firstfault.render.brief.report import report_brief
 from firstfault.render.html.entry import entry_html
 from firstfault.render.html.report import report_html
+from firstfault.render.html.rule import rule_html
 from firstfault.render.words import plain_headline
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.entry import Entry
@@ -49,6 +51,11 @@ class Views:
         return [Item(id=str(log.path), label=log.name, description=f"{when(log.time)} · {log.size}") for log in logs]
 
     async def page(self, params: PageAddress) -> Page:
+        if params.kind == "rule":
+            rule = next((rule for rule in lint_rules() if rule.name == params.id), None)
+            if rule is None:
+                raise InputError(f"There is no rule {params.id}.")
+            return Page(title=rule.name, html=rule_html(rule_article(rule), params.nonce))
         if params.kind == "entry":
             entry = (await in_thread(self._checker.session.catalogue)).get(params.id)
             if entry is None:
