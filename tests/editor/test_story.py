@@ -10,6 +10,7 @@ from editor import programs
 
 pytestmark = [pytest.mark.editor, pytest.mark.xdist_group("editor")]
 
+MARKED = "[class*=TextEditorDecorationType]"
 OWN_PAGE = "iframe.webview.ready[src*='extensionId=firstfault']"  # a notebook has a page too
 
 
@@ -22,7 +23,7 @@ def shared_window(code_server, tmp_path_factory):
 
 def marked_with(window):
     """The texts after the marked lines, which are in the style sheet."""
-    spans = window.page.locator(".editor-instance .view-line [class*=TextEditorDecorationType]")
+    spans = window.page.locator(f".editor-instance .view-line {MARKED}")
     return " ".join(spans.evaluate_all("spans => spans.map(span => getComputedStyle(span, '::after').content)"))
 
 
@@ -57,13 +58,13 @@ def test_diagnose_selection_takes_the_one_with_the_focus_and_run_hands_its_repor
     window.page.locator(".editor-instance .view-line").first.click()
     window.page.keyboard.press("Control+a")
     window.new_terminal()
-    window.type_command("firstfault run -- python pick.py; echo 'KeyError:' \"'lr'\"; false")
+    window.type_command("firstfault run -- python pick.py")
     window.toast("pick.py").get_by_role("button", name="Show Report").click()
     expect(window.report.locator("main")).to_contain_text("Observed")
 
     window.page.locator(".editor-instance .view-line").first.click()
     window.page.keyboard.press("Control+a")
-    row = window.terminal_row(re.compile(r"^KeyError:\s'lr'"))
+    row = window.terminal_row(re.compile(r"end\sof\sfirstfault"))
     window.page.mouse.click(row["x"] + 40, row["y"] + row["height"] / 2, click_count=3)
     window.run("firstfault: Diagnose Selection")
     expect(window.report.locator("nav")).to_contain_text("terminal")
@@ -87,4 +88,5 @@ def test_a_link_opens_its_cell(window):
     expect(window.page.locator(".statusbar")).to_contain_text("Cell 1 of 4")
     report.get_by_role("button", name="Cell In[2]:2").click()
     expect(window.page.locator(".statusbar")).to_contain_text("Cell 3 of 4")
-    expect(window.page.locator(".statusbar")).to_contain_text("Ln 2,")
+    marked = window.page.locator(".notebookOverlay .view-line").filter(has=window.page.locator(MARKED))
+    expect(marked).to_contain_text("torch.ones")

@@ -14,7 +14,7 @@ _ORDINARY = {
     "emacs", "export", "find", "gh", "git", "grep", "head", "jq", "kill", "less", "ln", "ls", "man", "mkdir", "more",
     "mv", "mypy", "nano", "nvim", "pip", "pip3", "pkill", "printf", "pyright", "pytest", "Remove-Item", "rg", "rm",
     "rmdir", "rsync", "ruff", "sacct", "sbatch", "scancel", "scp", "sed", "sleep", "sort", "squeue", "tail", "tee",
-    "touch", "type", "unittest", "vi", "vim", "wc", "wget", "zcat", "zgrep", "zless",
+    "touch", "true", "type", "unittest", "vi", "vim", "wc", "wget", "zcat", "zgrep", "zless",
 }  # fmt: skip
 _RUNNERS = {"conda", "mamba", "micromamba", "pixi", "poetry", "uv"}  # ordinary but for their `run`
 _PREFIXES = {"command", "env", "exec", "nice", "nohup", "sudo", "time"}

@@ -15,6 +15,7 @@ from firstfault.render.reruns import label_of, said_of_earlier, said_of_later
 from firstfault_engine.errors import InputError
 
 _MARK_CHARACTERS = 100
+_ROW_CHARACTERS = 60  # of a title, which the command follows
 _TONES: dict[str, Tone] = {"fixed": "fixed", "new": "superseded", "avoided": "superseded"}
 
 
@@ -42,7 +43,7 @@ def sequel_of(record: Record) -> Sequel | None:
 def row_of(record: Record, more: list[str]) -> Run:
     """`more` are further lines for its tooltip. The time leads, since a narrow sidebar cuts the row's end."""
     report, sequel = record.report, sequel_of(record)
-    title = words.shorten(words.plain_headline(report), 120)
+    title = words.shorten(words.plain_headline(report), _ROW_CHARACTERS)
     if sequel and not record.is_bad:
         title = sequel.label
     elif record.outcome and record.outcome.kind in _TONES:
