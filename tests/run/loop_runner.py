@@ -25,7 +25,8 @@ class Kept(Findings):
         fields = {name: str(value) for name, value in record.fields}
         origin = fields.get("origin")
         line = origin and int(origin.split(" in ")[0].rpartition(":")[2])
-        self.sent.append({"check": record.kind, "level": record.level, "line": line, "summary": record.summary})
+        found = {"check": record.kind, "level": record.level, "line": line, "summary": record.summary}
+        self.sent.append(found | {"fields": list(fields)})
 
 
 def execute(path):

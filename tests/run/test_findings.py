@@ -12,6 +12,8 @@ import firstfault
 from run.helpers import RUN, run, write
 
 NEVER_CLEARED = "gradients-never-cleared"
+DROPOUT = "dropout-in-eval-mode"
+METHOD = "import torch.nn.functional as F\ndef forward(self, h):\n    return "
 TELLS = f"""
     import os, sys
     from firstfault_probe.channel import Channel
@@ -62,22 +64,23 @@ def patched(folder, check, code, newline="\n", **facts):
         ("ddp-bypassed", "y = net.module(x,  # why\n  k=1)  # at origin", None),
         ("ddp-bypassed", "y = net.module.encode(x)  # at origin", None),
         ("ddp-bypassed", "y = a.module(x) + b.module(x)  # at origin", None),
-        (
-            "dropout-in-eval-mode",
-            "h = F.dropout(h, p=0.5)  # at origin",
-            "F.dropout(h, p=0.5, training=self.training)\n",
-        ),
+        (DROPOUT, f"{METHOD}F.dropout(h, p=0.5)  # at origin", "F.dropout(h, p=0.5, training=self.training)\n"),
+        (DROPOUT, f"{METHOD}nn.functional.dropout(h)  # at origin", "functional.dropout(h, training=self.training)\n"),
+        (DROPOUT, f"{METHOD}F.dropout2d(self.dropout(h))  # at origin", None),
+        (DROPOUT, f"{METHOD.replace('self, ', '')}F.dropout(h)  # at origin", None),
     ],
 )
 def test_a_patch_is_offered_only_where_it_is_exact(tmp_path, check, code, result):
-    found = patched(tmp_path, check, code)
+    found = patched(tmp_path, check, code, can_clear_after_step=True)
     assert found is None if result is None else found.endswith(result)
 
 
 def test_a_patch_keeps_line_ends_and_needs_the_names_that_it_uses(tmp_path):
-    assert patched(tmp_path, NEVER_CLEARED, "o.step()  # at optimizer_step", "\r\n") == "o.step()\r\no.zero_grad()\r\n"
+    step = "o.step()  # at optimizer_step"
+    assert patched(tmp_path, NEVER_CLEARED, step, "\r\n", can_clear_after_step=True) == "o.step()\r\no.zero_grad()\r\n"
+    assert patched(tmp_path, NEVER_CLEARED, step) is None
     layers = "self.all = [Block(n) for n in sizes]  # at origin"
-    check = {"check": "layers-not-registered", "container": "nn.ModuleList"}
+    check = {"check": "layers-not-registered", "container": "nn.ModuleList", "fits_container": True}
     assert patched(tmp_path, code=f"import torch\n{layers}", **check) is None
     assert "nn.ModuleList([Block(n) for n in sizes])" in patched(
         tmp_path, code=f"from torch import nn\n{layers}", **check
@@ -87,6 +90,7 @@ def test_a_patch_keeps_line_ends_and_needs_the_names_that_it_uses(tmp_path):
 def test_a_line_that_has_changed_gets_no_patch(tmp_path):
     write(tmp_path, "other.step()\n")
     log = printed(NEVER_CLEARED, optimizer_step="train.py:1 in main", optimizer_step_code="optimizer.step()")
+    log += "firstfault-probe |   can clear after step: True\n"
     assert firstfault.diagnose_text(log, source=tmp_path).cause.patch is None
 
 

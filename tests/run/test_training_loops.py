@@ -11,6 +11,7 @@ import pytest
 FOLDER = Path(__file__).with_name("loops")
 PRELUDE = (FOLDER / "prelude.txt").read_text()
 MARK = re.compile(r"  # <- (\S+)")
+PATCHABLE = {"can clear after step", "fits container"}
 CASES = {
     name: PRELUDE + code
     for path in sorted(FOLDER.glob("*.txt"))
@@ -40,3 +41,7 @@ def test_a_loop_gets_its_one_finding_at_the_line_to_change(name, results):
     assert not result["errors"], "\n".join(result["errors"])
     assert [(each["check"], each["line"]) for each in result["findings"]] == expected, result["findings"]
     assert result["is_same"]
+    for each in result["findings"]:
+        if name.endswith(("a patch", "no patch")):
+            assert bool(PATCHABLE & set(each["fields"])) == name.endswith("a patch")
+        assert each["level"] == "warning" or not name.startswith("doubtful: ")

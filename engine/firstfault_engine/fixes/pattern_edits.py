@@ -28,11 +28,18 @@ def pattern_edit(module: Module, line: int, edit: PatternEdit, text: str) -> Tex
     if len(found) != 1 or any(module.imports.get(name) != _USUAL_IMPORTS[name] for name in used):
         return None
     node, holes = found[0]
+    if "self." in text and not _has_self(module, node):
+        return None
     code = _HOLE.sub(lambda hole: _filled(module, hole, holes | {"_": [node]}), text)
     if edit.action in ("replace", "complete"):
         is_kept = module.source(node).count("#") <= code.count("#")  # a comment within it
         return module.edit(module.start(node), module.end(node), code) if is_kept else None
     return _line_edit(module, module.statement_of(node), code if edit.action == "follow" else None)
+
+
+def _has_self(module: Module, node: ast.AST) -> bool:
+    function = module.function_of(node)
+    return function is not None and any(each.arg == "self" for each in function.args.args[:1])
 
 
 def _is_simple_at(node: ast.AST, line: int) -> bool:

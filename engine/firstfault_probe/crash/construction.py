@@ -28,11 +28,12 @@ def watch_construction(torch: ModuleType) -> Undo:
     is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
     def on_tensor(module: Any, name: str, tensor: Any) -> None:
-        if not is_compiling():  # The compiler traces this too, and must find nothing to break its graph.
+        # The compiler traces this too, and must find nothing to break its graph.
+        if not (is_compiling() or is_replica(module)):
             _note(module)
 
     def on_child(module: Any, name: str, child: Any) -> None:
-        if not is_compiling():
+        if not (is_compiling() or is_replica(module)):
             _note(module)
             _note(child)
 
@@ -70,6 +71,11 @@ def watch_construction(torch: ModuleType) -> Undo:
             torch.nn.Module.__setstate__ = set_state
 
     return undo
+
+
+def is_replica(module: Any) -> bool:
+    """Whether it is one of the copies that DataParallel makes of every module in every step."""
+    return "_is_replica" in vars(module)
 
 
 def built_modules() -> list[Any]:

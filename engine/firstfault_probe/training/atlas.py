@@ -62,10 +62,12 @@ class Atlas:
         """Such as "`encoder` and `head`": a parent stands for its layers where all that have weights are meant."""
         meant = set(map(id, modules))
         tops: dict[int, nn.Module] = {}
+        left_out = (each for each in self.modules if id(each) not in meant and registered(each, "_parameters"))
+        mixed = {id(each) for module in left_out for each in self.lineage(module)}
         for module in modules:
             top, *parents = self.lineage(module)
             for parent in parents:
-                if not all(id(each) in meant for each in parent.modules() if registered(each, "_parameters")):
+                if id(parent) in mixed:
                     break
                 top = parent
             tops[id(top)] = top

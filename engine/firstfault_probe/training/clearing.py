@@ -13,7 +13,7 @@ from firstfault_probe.training.atlas import Atlas
 from firstfault_probe.training.history import History
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
-from firstfault_probe.training.order import STRIKES, Mark, mark_of
+from firstfault_probe.training.order import STRIKES, Mark, can_clear_after, mark_of
 from firstfault_probe.training.readings import Readings, held_by, is_torchs, leaves_of, nodes_under
 
 CHECK = "gradients-never-cleared"
@@ -37,6 +37,7 @@ class Clearing(Observer):
         self._history = history
         self._leftovers: ById[_Leftovers] = ById()
         self._is_following = False
+        self._has_closure = False
         self._backward: Site | None = None
         self._cleared_at: Site | None = None
         self._by_hand = Readings()
@@ -64,6 +65,9 @@ class Clearing(Observer):
                 if (now := mark_of(parameter)) and now[0] == mark[0] and now != mark:
                     left.marks[parameter] = now
                     left.added_to.add(id(parameter))
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        self._has_closure = has_closure
 
     def after_step(self, optimizer: Optimizer) -> None:
         if not (self._is_following or self.loop.is_inspecting):
@@ -95,7 +99,8 @@ class Clearing(Observer):
         misplaced = self._cleared_at if is_alone else None
         called = source.if_it_says(step, "step")
         origin = misplaced or (called and (source.uncalled(called, "zero_grad") or called))
-        facts = {"optimizer_step": step, "backward": self._backward, "zero_grad": misplaced}
+        facts: dict[str, object] = {"optimizer_step": step, "backward": self._backward, "zero_grad": misplaced}
+        facts["can_clear_after_step"] = (not self._has_closure and can_clear_after(step, self._history)) or None
         self.findings.tell(CHECK, summary, origin=origin, at=step, step=self.loop.step, is_certain=True, **facts)
 
     def _follow_hand_updates(self, roots: list[Tensor]) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from firstfault_probe.crash.construction import built_sites
+from firstfault_probe.crash.construction import built_sites, is_replica
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.files import is_users
 from firstfault_probe.training import source
@@ -140,7 +140,7 @@ class History(Observer):
                 self.loop.inspect()
 
     def _on_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is None:
+        if child is None or is_replica(parent):
             return
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__", "").startswith(("torch.nn.modules.", "firstfault_probe.")):

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from firstfault_probe.crash.construction import is_replica
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.files import is_users
 from firstfault_probe.patching import Undo, when_imported
@@ -80,6 +81,7 @@ class Loop:
         self._step_depth = 0  # A wrapper's step holds another.
         self._changes: Counter[Hashable] = Counter()
         self._thread = threading.local()
+        self._trainers: list[int] = []  # the threads that have started backward passes, in order
         self._handles: list[Any] = []
         self._undo = contextlib.ExitStack()
         self._until_compiled = self._undo.enter_context(contextlib.ExitStack())
@@ -153,6 +155,13 @@ class Loop:
         self._unhook()
         self._undo.close()
 
+    def _give_up(self) -> None:
+        """Tell the checks nothing more. Unlike `stop`, it is safe while torch runs through its hooks."""
+        self._is_stopped = True
+        self._unhook()
+        for listeners in self._listeners.values():
+            listeners.clear()
+
     def end(self) -> None:
         if getattr(sys, "last_value", None) is None:
             self._emit("job_ended")
@@ -164,41 +173,42 @@ class Loop:
     def _hook(self, passes: int, calls: int) -> None:
         self._passes_left, self._calls_left = max(self._passes_left, passes), max(self._calls_left, calls)
         if not (self.is_hooked or self.is_compiled or self._is_stopped):
+            self.is_hooked = True  # first, since DataParallel's threads come here together
             hooks = nn.modules.module
             self._thread = threading.local()
-            self._handles = [
-                hooks.register_module_forward_pre_hook(hook(self._before_module)),
-                hooks.register_module_forward_hook(hook(self._after_module), always_call=True),
-            ]
-            self.is_hooked = True
+            self._handles.append(hooks.register_module_forward_pre_hook(hook(self._before_module)))
+            self._handles.append(hooks.register_module_forward_hook(hook(self._after_module), always_call=True))
             self._emit("hooks_changed", True)
 
     def _unhook(self) -> None:
         self._passes_left = self._calls_left = 0
         if self.is_hooked:
-            for handle in self._handles:
-                handle.remove()
+            while self._handles:
+                self._handles.pop().remove()
             self._thread = threading.local()
             self.is_hooked = False
             self._emit("hooks_changed", False)
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         # A checkpoint runs its modules again in the backward pass, and DataParallel runs replicas in threads.
-        if self._backward_depth or "_is_replica" in vars(module) or not is_real():
+        if self._backward_depth or is_replica(module):
             return
-        running = self.running
-        if not running:
-            if torch.utils.data.get_worker_info() is not None:
-                self._is_stopped = True
-                self._unhook()
-                return
-            calls = _module_calls()
-            if len(calls) > 1:  # The hooks came on within a call.
+        running, calls = self.running, _frames_running(nn.Module._call_impl.__code__, at_most=2)
+        is_outermost = len(calls) == 1
+        if is_outermost:
+            running.clear()  # torch calls no hook after a Ctrl-C.
+        if not is_real():
+            if is_outermost:
                 self._count_call()
-                return
-            self._emit("model_called", module, args, calls[0].f_locals.get("kwargs", {}))
-        running.append(module)
-        self._emit("module_called", module, args)
+        elif torch.utils.data.get_worker_info() is not None:
+            self._give_up()
+        elif is_outermost or running:
+            if is_outermost:
+                self._emit("model_called", module, args, calls[0].f_locals.get("kwargs", {}))
+            running.append(module)
+            self._emit("module_called", module, args)
+        else:  # The hooks came on within a call.
+            self._count_call()
 
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         running = self.running
@@ -207,7 +217,9 @@ class Loop:
             running.pop()
             if not running:
                 self._emit("model_returned", module, args, output)
-                self._count_call()
+                # After an error torch is iterating over its hooks, and would raise another if ours were removed.
+                if output is not None or sys.exc_info()[1] is None:
+                    self._count_call()
 
     def _count_call(self) -> None:
         self._calls_left -= 1
@@ -216,9 +228,18 @@ class Loop:
 
     def _before_backward(self, tensors: Any = (), *args: Any, **kwargs: Any) -> None:
         self._backward_depth += 1
+        if torch._C._current_graph_task_id() < 0:  # not one of autograd's threads, within a backward pass
+            self._note_trainer(threading.get_ident())
         if self._backward_depth == 1 and is_real():
             roots = tensors if isinstance(tensors, (list, tuple)) else [tensors]
             self._emit("before_backward", [root for root in roots if isinstance(root, Tensor)])
+
+    def _note_trainer(self, thread: int) -> None:
+        """Threads that train side by side, as a search's trials do, would be taken for one loop with mistakes."""
+        if thread not in self._trainers:
+            self._trainers.append(thread)
+        elif thread != self._trainers[-1]:
+            self._give_up()
 
     def _after_backward(self, *args: Any, **kwargs: Any) -> None:
         self._backward_depth -= 1
@@ -264,7 +285,8 @@ class Loop:
                 self.inspect(FIRST_STEPS)
 
     def _on_clear(self, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> None:
-        self._emit("gradients_cleared", owner)
+        if not self._backward_depth:  # where each parameter may have an optimizer of its own
+            self._emit("gradients_cleared", owner)
 
     def _on_mode(self, module: nn.Module, mode: bool = True) -> None:
         if self._backward_depth:
@@ -309,18 +331,15 @@ def users_line() -> Site | None:
     return frame and (frame.f_code, frame.f_lineno)
 
 
-def _frames_running(code: Any) -> list[Any]:
-    found = []
+def _frames_running(code: Any, at_most: int = sys.maxsize) -> list[Any]:
+    """The frames of this code that are under way, innermost first."""
+    found: list[Any] = []
     frame: Any = sys._getframe(1)
-    while frame is not None:
+    while frame is not None and len(found) < at_most:
         if frame.f_code is code:
             found.append(frame)
         frame = frame.f_back
     return found
-
-
-def _module_calls() -> list[Any]:
-    return _frames_running(nn.Module._call_impl.__code__)
 
 
 _HOOKED_STEP = Optimizer.profile_hook_step(Optimizer.step).__code__

@@ -25,7 +25,7 @@ from firstfault_probe.training import source
 from firstfault_probe.training.loop import Loop, Observer, is_sparse
 from firstfault_probe.training.readings import leaves_of, nodes_under
 
-CHECK = "graphs-kept"
+CHECKS = GRAPHS, TENSORS = "graphs-kept", "tensors-kept"
 FIRST_LOOKS = (4, 8, 12)  # steps, and then the sparse ones
 MAX_SECONDS = 0.1  # for one look
 MAX_KEYS = 32  # of a dictionary that is looked at by key
@@ -64,7 +64,7 @@ class Memory(Observer):
             self._look(self.loop.passes + 1)
 
     def _look(self, step: int) -> None:
-        if not (step in FIRST_LOOKS or is_sparse(step)) or self._is_told or not self.findings.wants(CHECK):
+        if not (step in FIRST_LOOKS or is_sparse(step)) or self._is_told or not any(map(self.findings.wants, CHECKS)):
             return
         earlier, self._looks = self._looks, {}
         growing = []
@@ -75,18 +75,29 @@ class Memory(Observer):
             before = earlier.get(holder.name)
             if time.process_time() < deadline and (look := _measure(holder.value, step, before)):
                 self._looks[holder.name] = look
-                if before and before.size and look.size and _is_harmful(holder.value, look.size):
+                if before and before.size and look.size and self._is_harmful(holder.value, look.size):
                     growing.append(((look.size - before.size) / (step - before.step), holder, before))
         if growing:
             self._tell(*max(growing, key=lambda each: each[0]), codes)
 
+    def _is_harmful(self, value: Any, size: float) -> bool:
+        """A graph is of no use once the weights have changed. Plain tensors may be a replay buffer or a cache."""
+        tensor = _newest(value)[0]
+        if tensor.grad_fn is not None:
+            return self.findings.wants(GRAPHS)
+        free = _free_memory(tensor.device)
+        return free is not None and size > FULL_SHARE * (free + size) and self.findings.wants(TENSORS)
+
     def _tell(self, slope: float, holder: _Holder, first: _Look, codes: list[CodeType]) -> None:
         last, slope = self._looks[holder.name], max(slope, NODE_BYTES)
-        tensor = _newest(holder.value)[0]
-        has_graph = tensor.grad_fn is not None
+        tensors = _newest(holder.value)
+        has_graph = tensors[0].grad_fn is not None
+        # After a backward pass only a graph's nodes are left, and they are never on a GPU.
+        in_tensors, in_nodes = _sizes_of(tensors)
+        device = tensors[0].device if in_tensors > in_nodes else torch.device("cpu")
         what = "each step's autograd graph" if has_graph else "tensors from each step"
         summary = f"`{holder.name}` keeps {what}, so memory grows by about {size_text(slope)} a step."
-        if (free := _free_memory(tensor)) is not None:
+        if (free := _free_memory(device)) is not None:
             steps = free / slope
             seconds = steps * (last.time - first.time) / (last.step - first.step)
             summary += (
@@ -94,7 +105,7 @@ class Memory(Observer):
             )
         self._is_told = True
         origin = _keeping_line(holder, codes)
-        check = CHECK if has_graph else "tensors-kept"
+        check = GRAPHS if has_graph else TENSORS
         self.findings.tell(check, summary, origin=origin, step=last.step, holder=holder.name)
 
 
@@ -165,31 +176,24 @@ def _measure(value: Any, step: int, before: _Look | None) -> _Look | None:
         count = length(value) or 0
         measured = min(count, MAX_MEASURED)
     has_grown = before is not None and before.oldest == oldest and before.length < count
-    return _Look(step, time.monotonic(), count, oldest, _size_of(tensors) * count / measured if has_grown else None)
+    size = sum(_sizes_of(tensors)) * count / measured if has_grown else None
+    return _Look(step, time.monotonic(), count, oldest, size)
 
 
-def _size_of(tensors: list[Tensor]) -> int:
+def _sizes_of(tensors: list[Tensor]) -> tuple[int, int]:
+    """The bytes that they keep alive in tensors, and in their graphs' nodes."""
     nodes = nodes_under(each.grad_fn for each in tensors)
     ledger = Ledger()
     ledger.book("weights", leaves_of(nodes))
     ledger.book("kept", tensors)
-    return sum(sizes["kept", ""] for sizes in ledger.sizes.values()) + NODE_BYTES * len(nodes)
+    return sum(sizes["kept", ""] for sizes in ledger.sizes.values()), NODE_BYTES * len(nodes)
 
 
-def _is_harmful(value: Any, size: float) -> bool:
-    """A graph is of no use once the weights have changed. Plain tensors may be a replay buffer or a cache."""
-    tensor = _newest(value)[0]
-    if tensor.grad_fn is not None:
-        return True
-    free = _free_memory(tensor)
-    return free is not None and size > FULL_SHARE * (free + size)
-
-
-def _free_memory(tensor: Tensor) -> int | None:
-    if tensor.is_cuda:
-        reserved = torch.cuda.memory_reserved(tensor.device) - torch.cuda.memory_allocated(tensor.device)
-        return int(torch.cuda.mem_get_info(tensor.device)[0] + reserved)
-    if tensor.is_cpu and os.path.exists("/proc/meminfo"):
+def _free_memory(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        reserved = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + reserved)
+    if device.type == "cpu" and os.path.exists("/proc/meminfo"):
         with open("/proc/meminfo") as file:
             found = re.search(r"MemAvailable:\s*(\d+)", file.read())
         return int(found[1]) * 1024 if found else None

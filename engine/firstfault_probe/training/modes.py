@@ -122,7 +122,9 @@ class Modes(Observer):
 
     def before_backward(self, roots: list[Tensor]) -> None:
         passes, self._passes = self._passes, []
-        if passes or any(call.has_grad for call, _ in self._suspects):
+        # Without an optimizer's steps, suspects wait until the job ends.
+        is_awaited = (self.loop.steps or self.loop.is_hooked) and any(call.has_grad for call, _ in self._suspects)
+        if passes or is_awaited:
             nodes = nodes_under(root.grad_fn for root in roots)
             leaves = set(map(id, leaves_of(nodes)))
             numbers = {node._sequence_nr() for node in nodes}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,7 +14,7 @@ from firstfault_probe.training import source
 from firstfault_probe.training.history import History
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
-from firstfault_probe.training.readings import Readings, Values, held_by, spread
+from firstfault_probe.training.readings import Readings, held_by, spread
 
 STRIKES = 3
 PROBES = 4  # parameters of each optimizer that stand for the others
@@ -58,12 +58,23 @@ class _Ledger:
     last_pass: Stack = ()
     emptied: int = 0  # steps in a row whose gradients had all been cleared
     wasted: list[int] = field(default_factory=list)  # for the last steps, the passes cleared before each
-    start: dict[Any, Values] | None = None  # samples of the weights, while it has not stepped
+    samples: Readings = field(default_factory=Readings)  # of the weights, read only if it seems never to step
     is_excused: bool = False
     told: Site | None = None
 
     def parameters(self) -> list[Tensor]:
         return [each for reference in self.probes if (each := reference()) is not None]
+
+    def sample_weights(self) -> None:
+        for parameter in self.parameters():
+            self.samples.sample((id(parameter), self.passes), parameter)
+
+    def have_weights_stayed(self) -> bool:
+        """Whether all samples of each weight are the same. Something other than the optimizer may update them."""
+        self.sample_weights()
+        first: dict[int, list[float]] = {}
+        samples = self.samples.read().items()
+        return bool(samples) and all(first.setdefault(weight, values) == values for (weight, _), values in samples)
 
 
 class Order(Observer):
@@ -93,10 +104,8 @@ class Order(Observer):
                 ledger.round.fresh = ledger.last_pass = self._stack
                 ledger.round.is_used = False
                 ledger.passes += 1
-                if not ledger.steps and ledger.passes == 2:
-                    ledger.start = _samples(ledger)
-                elif not ledger.steps and ledger.passes in (ALONE, LONGEST_ACCUMULATION):
-                    self._check_updates(ledger)
+                if not ledger.steps and ledger.passes in (2, ALONE):
+                    ledger.sample_weights()
                 if ledger.passes == LONGEST_ACCUMULATION:
                     self._tell_no_step(ledger)
 
@@ -121,7 +130,6 @@ class Order(Observer):
                 ledger.round.dropped.append((fresh, users_line()))
             ledger.drops += 1
             if not ledger.steps and ledger.drops == (AMONG_OTHERS if self.loop.steps else ALONE):
-                self._check_updates(ledger)
                 self._tell_no_step(ledger)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -173,18 +181,17 @@ class Order(Observer):
         origin, at = source.if_it_says(clearing, "zero_grad"), users_line()
         if at and stack and at[0] is stack[-1][0] and source.loops_around([at]) < source.loops_around(stack[-1:]):
             origin = at  # The step stands after the loop over batches.
-        facts = {"backward": stack[-1] if stack else None, "optimizer_step": at, "zero_grad": clearing}
+        facts: dict[str, object] = {
+            "backward": stack[-1] if stack else None,
+            "optimizer_step": at,
+            "zero_grad": clearing,
+        }
+        facts["can_clear_after_step"] = (is_certain and can_clear_after(at, self._history)) or None
         self.findings.tell(check, summary, origin=origin, at=at, step=self.loop.step, is_certain=is_certain, **facts)
-
-    def _check_updates(self, ledger: _Ledger) -> None:
-        """Excuse an optimizer whose weights change without it."""
-        ledger.is_excused |= not ledger.start or _samples(ledger) != ledger.start
 
     def job_ended(self) -> None:
         for ledger in self._ledgers:
             if ledger.passes >= ALONE and not ledger.steps:
-                if ledger.parameters():
-                    self._check_updates(ledger)
                 self._tell_no_step(ledger, is_over=True)
 
     def _tell_no_step(self, ledger: _Ledger, is_over: bool = False) -> None:
@@ -201,10 +208,13 @@ class Order(Observer):
         # A step may be waiting for the end of an epoch. A loss scaler may skip it, and the compiler may hide it.
         is_due = is_over or ledger.passes >= LONGEST_ACCUMULATION
         is_hidden = self.loop.is_compiled or "scale" in source.text_at(ledger.last_pass[-1])
-        if (is_hidden or not is_due) and any(map(_may_step, ledger.last_pass)):
-            return
         at = ledger.last_pass[-1]
-        backward = source.if_it_says(at, "backward")
+        backward = source.if_it_says(at, "backward")  # Otherwise a trainer runs the loop.
+        if (is_hidden or not is_due) and (not backward or any(map(_may_step, ledger.last_pass))):
+            return
+        if not ledger.have_weights_stayed():
+            ledger.is_excused = True
+            return
         origin = backward and (source.uncalled(backward, "step") or backward)
         ledger.told = origin or at
         summary = f"After {ledger.passes:,} backward passes the optimizer has not stepped, so its weights never change."
@@ -222,11 +232,9 @@ def _clears(owner: Optimizer | nn.Module, ledger: _Ledger) -> bool:
     return optimizer is not None and optimizer.param_groups is owner.param_groups  # as a wrapper's are
 
 
-def _samples(ledger: _Ledger) -> dict[Any, Values]:
-    readings = Readings()
-    for at, parameter in enumerate(ledger.parameters()):
-        readings.sample(at, parameter)
-    return readings.read()
+def can_clear_after(step: Site | None, history: History) -> bool:
+    """Whether a `zero_grad()` just after the step is right: no later line reads gradients or adds to them."""
+    return step is not None and len(history.optimizers) == 1 and not _uses_gradients((step,))
 
 
 def _uses_gradients(stack: Stack) -> bool:
@@ -235,6 +243,7 @@ def _uses_gradients(stack: Stack) -> bool:
 
 
 def _may_step(site: Site) -> bool:
-    """Whether the site's function has a call that could step an optimizer later, or leaves that to a library."""
-    texts = (source.head_of(each).lower() for each in source.statements_in(source.scope_of(site)))
-    return any("trainer." in text or (".step(" in text and "sched" not in text) for text in texts)
+    """Whether the site's file has a call that could step an optimizer later."""
+    calls = (each.func for each in ast.walk(source.tree_of(site[0].co_filename)) if isinstance(each, ast.Call))
+    steps = (ast.unparse(each) for each in calls if isinstance(each, ast.Attribute) and each.attr == "step")
+    return any("sched" not in text.lower() for text in steps)

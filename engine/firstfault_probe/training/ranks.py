@@ -16,12 +16,12 @@ from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.training import source
 from firstfault_probe.training.history import History
 from firstfault_probe.training.identity import ById
-from firstfault_probe.training.loop import Loop, Observer, is_sparse
+from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import Step
 from firstfault_probe.training.readings import is_torchs, spread
 
 TOPIC = "weights"
-COMPARED_STEPS = (1, 3, 6)  # of each optimizer, and then the sparse ones
+COMPARED_STEPS = (1, 3, 6)  # of each optimizer, and then 16, 32, 64 and so on, so that the board stays small
 MAX_TENSORS = 12
 MAX_VALUES = 8
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "recv", "broadcast")
@@ -37,7 +37,7 @@ class Ranks(Observer):
         self._numbers: ById[int] = ById()
         self._count = 0
         self._first_key: list[Any] = []
-        self._is_told = False
+        self._is_done = False
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if _is_distributed() and model.training:
@@ -45,7 +45,8 @@ class Ranks(Observer):
 
     def judge(self, step: Step) -> None:
         count = step.making.steps
-        if self._is_told or not _is_distributed() or not (count in COMPARED_STEPS or is_sparse(count)):
+        is_due = count in COMPARED_STEPS or (count >= 16 and count & (count - 1) == 0)
+        if self._is_done or not is_due or not _is_distributed():
             return
         if step.optimizer not in self._numbers:
             self._count += 1
@@ -62,7 +63,7 @@ class Ranks(Observer):
         self._first_key = key if count == 1 else self._first_key
         self.loop.board.post(TOPIC, key=key, **own)
         for note in self.loop.board.read(TOPIC):
-            if note["key"] == key and note["rank"] != dist.get_rank() and not self._is_told:
+            if note["key"] == key and note["rank"] != dist.get_rank() and not self._is_done:
                 self._compare(step, weights, own, note)
                 if any(map(_differ, own["after"], note["after"])):
                     break  # The next rank would be explained in the same way.
@@ -87,7 +88,7 @@ class Ranks(Observer):
             is_first
             and _is_plain(step)
             and not _exchanges_weights()
-            and (not began_apart or _says("DistributedSampler"))
+            and (not began_apart or source.is_said("DistributedSampler("))
         ):
             summary = f"{ranks} have different weights after a step: nothing averages their gradients."
             built = built_sites(step.atlas.root(owners[0]))
@@ -97,6 +98,7 @@ class Ranks(Observer):
     def _explain_wrapped(self, step: Step, wrapper: Any, owners: list[nn.Module], ranks: str) -> None:
         is_whole = dist.get_world_size(wrapper.process_group) == dist.get_world_size()
         if not is_whole or wrapper.parameters_to_ignore or not is_torchs(step.optimizer) or _averages_weights():
+            self._is_done = True  # The ranks are meant to differ.
             return
         inner = (self._calls.get(each) for owner in owners for each in reversed(step.atlas.lineage(owner)))
         site = next(filter(None, inner), None)
@@ -124,7 +126,7 @@ class Ranks(Observer):
         return any(any(map(_differ, note["before"], first[0]["before"])) for note in first)
 
     def _tell(self, check: str, summary: str, step: Step, origin: Site | None, **facts: Any) -> None:
-        self._is_told = True
+        self._is_done = True
         if not self.loop.board.read(check):
             self.loop.board.post(check)
             self.findings.tell(check, summary, origin=origin, at=step.site, step=step.making.steps, **facts)
@@ -154,13 +156,15 @@ def _is_plain(step: Step) -> bool:
         for module in step.atlas.modules
     )
     is_own = source.if_it_says(step.backward_site, "backward") and source.if_it_says(step.site, "step")
-    return bool(step.calls and is_own and is_torchs(step.optimizer) and not is_parallel and not _says("ensemble"))
+    return bool(
+        step.calls and is_own and is_torchs(step.optimizer) and not is_parallel and not source.is_said("ensemble")
+    )
 
 
 def _blocks_with_collectives() -> list[tuple[set[str], set[str]]]:
     """For each of the user's collectives, its name and the words of its statement, loop and small function."""
     found = []
-    for path in source.users_files():
+    for path in source.files_matching("|".join(_COLLECTIVES)):
         for block in ast.walk(source.tree_of(path)):
             if isinstance(block, (*source.FUNCTIONS, ast.For, ast.Expr, ast.Assign)):
                 names = {each.rpartition(".")[2] for each in source.names_in(block)} | {getattr(block, "name", "")}
@@ -180,15 +184,10 @@ def _exchanges_weights() -> bool:
 
 def _averages_weights() -> bool:
     """Whether the ranks are meant to drift between averagings, as in local SGD."""
-    if _says("localsgd", "local_sgd", "averager", "average_parameters", "diloco"):
+    if source.is_said("localsgd", "local_sgd", "averager", "average_parameters", "diloco"):
         return True
     blocks = _blocks_with_collectives()
     return any("all_reduce" in calls and names & _WEIGHT_WORDS and "grad" not in names for calls, names in blocks)
-
-
-def _says(*words: str) -> bool:
-    texts = (ast.unparse(source.tree_of(path)).lower() for path in source.users_files())
-    return any(word.lower() in text for text in texts for word in words)
 
 
 def _last_in_loop_scope(built: list[Site]) -> Site | None:

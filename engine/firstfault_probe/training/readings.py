@@ -36,13 +36,15 @@ class Readings:
                 self._parts[key] = torch.linalg.vector_norm(values, float("inf")).float().reshape(1)
 
     def read(self) -> dict[Any, Values]:
+        """Return all that was taken since the last reading, with one read-back for each device."""
         parts, self._parts = self._parts, {}
-        if not parts:
-            return {}
+        found = {}
         with torch._C.DisableTorchFunction():
-            device = next(iter(parts.values())).device
-            values = iter(torch.cat([part.to(device) for part in parts.values()]).tolist())
-            return {key: [next(values) for _ in range(len(part))] for key, part in parts.items()}
+            for device in {part.device for part in parts.values()}:  # Each copy between devices would wait too.
+                there = {key: part for key, part in parts.items() if part.device == device}
+                values = iter(torch.cat(list(there.values())).tolist())
+                found |= {key: [next(values) for _ in range(len(part))] for key, part in there.items()}
+        return found
 
 
 def _values_of(tensor: Tensor | None) -> Tensor | None:

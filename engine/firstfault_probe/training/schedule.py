@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ast
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -186,15 +186,12 @@ def _cause_of_zero(optimizer: Optimizer, course: _Course, made: Site | None) -> 
 
 def _says_rate_is_set() -> bool:
     """Whether the user's code sets rates by hand, as a warm-up of its own does."""
-    return any("['lr'] =" in ast.unparse(source.tree_of(path)) for path in source.users_files())
+    return bool(source.files_matching(r"""\[['"]lr['"]\]\s*=(?!=)"""))
 
 
 def _is_stepped_somewhere() -> bool:
     """Whether the running code steps a scheduler, or leaves that to a trainer."""
-    texts = [
-        source.head_of(each).lower() for site in running_sites() for each in source.statements_in(source.scope_of(site))
-    ]
-    return any(
-        "trainer." in text or (".step(" in text and ("sched" in text or "warm" in text or "lr" in text))
-        for text in texts
-    )
+    sites = running_sites()
+    texts = (source.head_of(each).lower() for site in sites for each in source.statements_in(source.scope_of(site)))
+    is_own_loop = bool(sites and source.if_it_says(sites[-1], "step"))
+    return not is_own_loop or any(".step(" in text and re.search("sched|warm|lr", text) for text in texts)

@@ -126,18 +126,30 @@ def uncalled(site: Site, method: str) -> Site | None:
     return None
 
 
-def methods_of(kind: type) -> Iterator[CodeType]:
+@functools.lru_cache(maxsize=256)
+def methods_of(kind: type) -> tuple[CodeType, ...]:
     """The code of the methods that the user wrote, the constructor first."""
-    for base in kind.__mro__:
-        for _, method in sorted(vars(base).items(), key=lambda each: each[0] != "__init__"):
-            code = getattr(stored(method).get("__wrapped__", method), "__code__", None)
-            if type(code) is CodeType and is_users(code.co_filename):
-                yield code
+    codes = (
+        getattr(stored(method).get("__wrapped__", method), "__code__", None)
+        for base in kind.__mro__
+        for _, method in sorted(vars(base).items(), key=lambda each: each[0] != "__init__")
+    )
+    return tuple(code for code in codes if type(code) is CodeType and is_users(code.co_filename))
 
 
 def statements_of(code: CodeType) -> Iterator[tuple[ast.stmt, Site]]:
     scope = tree_of(code.co_filename) if code.co_name == "<module>" else scope_of((code, code.co_firstlineno))
     return ((each, (code, each.lineno)) for each in statements_in(scope))
+
+
+def is_said(*words: str) -> bool:
+    """Whether one of the user's files has one of the words, in any case."""
+    return bool(files_matching("(?i)" + "|".join(map(re.escape, words))))
+
+
+def files_matching(pattern: str) -> list[str]:
+    """The user's files whose text has it. A framework's checkout has hundreds, too many to parse."""
+    return [path for path in users_files() if re.search(pattern, "".join(linecache.getlines(path)))]
 
 
 def users_files() -> list[str]:

@@ -31,10 +31,18 @@ safely = _call
 
 
 def tap(
-    owner: Any, name: str, before: Listener | None = None, after: Listener | None = None, *, is_recursive: bool = False
+    owner: Any,
+    name: str,
+    before: Listener | None = None,
+    after: Listener | None = None,
+    *,
+    returned: Listener | None = None,
+    raised: Listener | None = None,
+    is_recursive: bool = False,
 ) -> Undo:
     """Call the listeners with the arguments of each call of `owner.name`. `after` also runs if the call raises.
 
+    `returned` is given the result before the arguments, and `raised` the exception's class.
     Of a function that `is_recursive`, only the outermost call is told, and the others cost next to nothing.
     """
     original = getattr(owner, name)
@@ -50,14 +58,19 @@ def tap(
         if before is not None:
             safely(before, *args, **kwargs)
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
         except BaseException as error:
+            if raised is not None:
+                safely(raised, type(error), *args, **kwargs)
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # drops this frame
             raise
         finally:
             is_inside = False
             if after is not None:
                 safely(after, *args, **kwargs)
+        if returned is not None:
+            safely(returned, result, *args, **kwargs)
+        return result
 
     def undo() -> None:
         if vars(owner).get(name) is tapped:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from firstfault_probe.training.history import History
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
-from firstfault_probe.training.parameters.membership import FIXED_WORDS
+from firstfault_probe.training.parameters.intent import UNTRAINED_WORDS
 
 
 class Frozen:
@@ -44,13 +45,13 @@ class Frozen:
         """A layer with random weights that was frozen along with the old ones around it."""
         calls = sorted(step.calls.values(), key=lambda each: each[1].order)
         layers = [module for module, call in calls if call.has_grad and registered(module, "_parameters")]
-        for layer in layers:
+        for layer in layers if self._loop.findings.wants("new-layer-frozen") else ():
             weights = list(registered(layer, "_parameters").values())
             sites = {self._history.of(each).frozen_at for each in weights}
             if any(each.requires_grad for each in weights) or None in sites or all(each.dim() < 2 for each in weights):
                 continue
             new = self._new_part(step, layer, is_last=layer is layers[-1])
-            if new is None or step.atlas.words(layer) & FIXED_WORDS - {"features", "backbone", "base", "body"}:
+            if new is None or step.atlas.words(layer) & UNTRAINED_WORDS:
                 continue
             inside = set(map(id, new.parameters()))
             others = (each for each in step.atlas.root(layer).parameters() if id(each) not in inside)
@@ -63,9 +64,9 @@ class Frozen:
     def _new_part(self, step: Step, layer: nn.Module, is_last: bool) -> nn.Module | None:
         """The wholly frozen part with this layer that was put into a finished model, or is its only unloaded head."""
         for part in step.atlas.lineage(layer):
-            if any(each.requires_grad for each in part.parameters()):
-                break
             if attachment := self._history.attachments.get(part):
+                if any(each.requires_grad for each in part.parameters()):
+                    break
                 root = built_line(step.atlas.root(layer))
                 sites = built_sites(layer)
                 # A wrapper around an old layer is attached too.
@@ -78,12 +79,9 @@ class Frozen:
         is_old = [self._history.of(each).is_loaded for each in step.atlas.root(layer).parameters()]
         return layer if any(is_old) or (states and not any(states)) else None
 
-    def _tell(self, check: str, summary: str, step: Step, weights: list[Tensor], **facts: object) -> None:
+    def _tell(self, check: str, summary: str, step: Step, weights: list[Tensor], **facts: Any) -> None:
         sites = Counter(self._history.of(each).frozen_at for each in weights)
         origin = sites.most_common(1)[0][0]
         for weight in weights:
             self._told[weight] = check, origin or step.site
-        is_certain = bool(facts.pop("is_certain", False))
-        self._loop.findings.tell(
-            check, summary, origin=origin, at=step.site, step=self._loop.step, is_certain=is_certain, **facts
-        )
+        self._loop.findings.tell(check, summary, origin=origin, at=step.site, step=self._loop.step, **facts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import weakref
 from typing import Any
 
@@ -16,14 +17,14 @@ from firstfault_probe.training.history import History
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
-from firstfault_probe.training.parameters.membership import FIXED_WORDS
+from firstfault_probe.training.parameters.intent import BACKBONE_WORDS, UNTRAINED_WORDS
 from firstfault_probe.training.parameters.tracing import FLAT, NO_GRAD, Cut, Tracer
 from firstfault_probe.training.readings import is_torchs
 
 CHECK = "graph-cut"
 MAX_TRACES = 4
 STOPS = {"detach", "detach_", "data", NO_GRAD}  # the ways in which people stop gradients on purpose
-STOP_WORDS = FIXED_WORDS | {"stop", "probe", "probing"}
+STOP_WORDS = UNTRAINED_WORDS | {"stop", "probe", "probing"}
 # These take a faster path, with other rounding, unless a torch function mode is on.
 FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -44,6 +45,8 @@ class Gradients(Observer):
         self._traces = 0
         self._paused_in: int | None = None
         loop.on_stop(self._stop, or_compile=True)
+        if hasattr(os, "register_at_fork"):  # A DataLoader's worker would be traced for as long as it lives.
+            os.register_at_fork(after_in_child=self._stop)
 
     def judge(self, step: Step) -> None:
         tracer = self._tracer
@@ -58,7 +61,8 @@ class Gradients(Observer):
                 if told := self._told.pop(parameter):
                     self.findings.withdraw(*told, "These weights get gradients after all.")
         if step.backward_site is None:
-            return self._no_backward(step, trainable)
+            self._no_backward(step, trainable)
+            return
         self._idle.count(step.optimizer, False)
         # What the backward pass reached and has no gradient now was cleared, which another check tells.
         starved = [each for each in trainable if each not in self._cleared]
@@ -66,7 +70,6 @@ class Gradients(Observer):
         due = [each for each in starved if self._starved.count(each, True) >= STRIKES - 1]
         if due and step.is_direct and not step.is_differentiated and self._tracer is None:
             self._trace(step, [each for each in due if not step.has_gradient or step.call_of(each)])
-        return None
 
     def _no_backward(self, step: Step, trainable: list[Tensor]) -> None:
         is_idle = not (step.has_gradient or step.has_moved or step.is_differentiated) and is_torchs(step.optimizer)
@@ -158,11 +161,12 @@ class Gradients(Observer):
             return False
         words = atlas.words(owner) | source.words_in(source.comments_at(cut.site), cut.site[0].co_name)
         if cut.how not in STOPS:
-            return bool(words & (STOP_WORDS - {"features", "backbone", "base", "body", "trunk", "extractor"}))
+            return bool(words & STOP_WORDS)
         is_switched = any(isinstance(each, ast.If) for each in source.enclosing(cut.site))
         is_switched |= "set_grad_enabled" in source.text_at(cut.site) or " if " in source.text_at(cut.site)
         is_resting = not owner.training and any(each.training for each in trained)
-        return bool(words & STOP_WORDS) or is_switched or is_resting or not self._history.is_fresh(weight, owner)
+        is_named = bool(words & (STOP_WORDS | BACKBONE_WORDS))
+        return is_named or is_switched or is_resting or not self._history.is_fresh(weight, owner)
 
     def _tell(self, check: str, summary: str, origin: Site | None, weights: list[Tensor], **facts: Any) -> None:
         for weight in weights:

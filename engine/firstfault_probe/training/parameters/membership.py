@@ -18,15 +18,9 @@ from firstfault_probe.training.history import History
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
+from firstfault_probe.training.parameters.intent import FIXED_WORDS, PARTIAL_WORDS, UNTRAINED_WORDS
 from firstfault_probe.training.readings import leaves_of, nodes_under
 
-# What people call a part that they do not mean to train.
-FIXED_WORDS = {
-    *("backbone", "base", "body", "trunk", "features", "extractor", "pretrained", "frozen", "freeze", "fixed"),
-    *("teacher", "target", "ema", "momentum", "reference", "ref", "prior", "random", "reservoir", "perceptual", "vgg"),
-}
-# And what they call a part that is trained on top of such a one.
-PARTIAL_WORDS = {"probe", "readout", "prompt", "prefix", "adapter", "adapters", "lora"}
 MAX_NESTING = 2
 _REGISTRIES = ("_parameters", "_modules")
 
@@ -61,11 +55,12 @@ class Membership(Observer):
         if not len(self._newborn):
             return
         leaves = leaves_of(nodes_under(root.grad_fn for root in roots))
-        for key in {found for leaf in leaves if (found := self._newborn.get(leaf))}:
-            self._rebuilt[key] += 1
-            if self._rebuilt[key] == STRIKES and self.loop.steps:
-                summary = f"A new {key[1]} is built in each forward pass, so its weights never learn."
-                self._tell("layer-built-in-forward", summary, key[0], [], layer=key[1])
+        for site, kind in {found for leaf in leaves if (found := self._newborn.get(leaf))}:
+            self._rebuilt[site, kind] += 1
+            if self._rebuilt[site, kind] == STRIKES and self.loop.steps:
+                summary = f"A new {kind} is built in each forward pass, so its weights never learn."
+                is_random = "Norm" not in kind and kind != "PReLU"  # These start with weights that do no harm.
+                self._tell("layer-built-in-forward", summary, site, [], layer=kind, is_certain=is_random)
         self._newborn = ById()
 
     def judge(self, step: Step) -> None:
@@ -116,12 +111,14 @@ class Membership(Observer):
                 if not (origin and under and all(id(each) in wanted for each in under)):
                     continue
                 if container and isinstance(value, nn.Parameter):
-                    self._tell_unregistered(step, holder, name, container, origin, under, "Parameter")
-                else:
+                    self._tell_unregistered(holder, name, container, origin, under, "Parameter")
+                elif not source.is_said(f".{name}.grad"):  # as a mask is whose gradient rates the heads
                     summary = (
                         f"`self.{name}` gets gradients but is no registered Parameter, so no optimizer updates it."
                     )
-                    self._tell("tensor-not-a-parameter", summary, origin, under, attribute=name)
+                    # A plain tensor may have an optimizer of its own later, or be a constant with a needless flag.
+                    is_certain = all(isinstance(each, nn.Parameter) for each in under)
+                    self._tell("tensor-not-a-parameter", summary, origin, under, attribute=name, is_certain=is_certain)
 
     def _unregistered(self, step: Step, strays: list[Tensor]) -> list[Tensor]:
         """Tell of the layers in plain containers, and return the other strays."""
@@ -132,23 +129,29 @@ class Membership(Observer):
                 if not (container and is_module(value) and step.atlas.root(value) is value):
                     continue
                 weights = [left.pop(id(each)) for each in value.parameters() if id(each) in left]
-                # A model that was made elsewhere is put in a list to hide it.
                 is_own = any(code in own for code, _ in built_sites(value))
-                is_meant_to_learn = value.training and not source.words_in(name) & FIXED_WORDS
-                if weights and (is_own or (is_meant_to_learn and self._history.is_fresh(weights[0], value))):
+                if weights and not self._is_hidden(value, name, weights[0], is_own):
                     origin = _assignment(holder, name) or built_line(value)
-                    self._tell_unregistered(step, holder, name, container, origin, weights, "Module")
+                    self._tell_unregistered(holder, name, container, origin, weights, "Module")
         return list(left.values())
 
+    def _is_hidden(self, model: nn.Module, name: str, weight: Tensor, is_built_by_holder: bool) -> bool:
+        """Whether it is in a list on purpose, to keep it out of the optimizer and the checkpoint."""
+        words = source.words_in(name)
+        if not model.training or words & UNTRAINED_WORDS or self._history.of(weight).is_loaded:
+            return True
+        return not is_built_by_holder and bool(words & FIXED_WORDS or not self._history.is_fresh(weight, model))
+
     def _tell_unregistered(
-        self, step: Step, holder: nn.Module, name: str, kind: str, origin: Site | None, weights: list[Tensor], of: str
+        self, holder: nn.Module, name: str, kind: str, origin: Site | None, weights: list[Tensor], of: str
     ) -> None:
         summary = (
             f"`self.{name}` of {type(holder).__name__} is a plain {kind}, so the weights in it are not among the "
             "model's parameters: they are never updated or saved."
         )
         container = f"nn.{of}{'Dict' if kind == 'dict' else 'List'}"
-        self._tell("layers-not-registered", summary, origin, weights, attribute=name, container=container)
+        facts = {"attribute": name, "container": container, "fits_container": _fits(stored(holder)[name]) or None}
+        self._tell("layers-not-registered", summary, origin, weights, **facts)
 
     def _late(self, step: Step, strays: list[Tensor]) -> list[Tensor]:
         """Tell of the layers that joined the optimizer's model after it was made, and return the other strays."""
@@ -162,6 +165,8 @@ class Membership(Observer):
             attached = (self._history.attachments.get(each) for each in lineage)
             late = [each for each in attached if each and each.time > step.making.time]
             is_of_model = id(lineage[-1]) in models or (self.loop.is_compiled and not is_idle and len(lineage) > 1)
+            if late and _is_never_trained(step, lineage[0], stray, self._history):
+                continue
             if late and (is_of_model or is_idle):
                 groups.setdefault((late[-1].site, "replaced" if late[-1].has_replaced else "added"), []).append(stray)
             elif is_of_model and past.born > step.making.time and not past.is_loaded:
@@ -213,7 +218,7 @@ class Membership(Observer):
         is_list = len(groups) > 1 or source.text_at(step.making.site).count(".parameters()") > 1
         is_most = sum(map(Tensor.numel, step.held)) > sum(map(Tensor.numel, strays))
         is_for_all = (is_list and is_most) or not all(group["params"] for group in groups)
-        last = max(call.order for _, call in trained)
+        first = min(call.order for _, call in trained)  # What is frozen on purpose comes before what is trained.
         originals = [(built_sites(atlas.owner(each)), each.shape) for each, _ in trained]
         forgotten = []
         for stray in strays:
@@ -227,7 +232,7 @@ class Membership(Observer):
                 is_apart = id(atlas.root(owner)) not in models
                 if is_apart and (built_sites(owner), stray.shape) in originals:  # a copy, such as a target network
                     continue
-                forgotten += [stray] if is_apart or is_for_all or call.order > last else []
+                forgotten += [stray] if is_apart or is_for_all or call.order > first else []
         # Of a model that is tuned in part, such as by its biases or its adapters, much more is left out.
         within = [each for each in strays if id(atlas.root(atlas.owners([each])[0])) in models]
         is_split = bool(set(map(id, atlas.owners(within))) & set(map(id, atlas.owners(step.held))))
@@ -238,10 +243,31 @@ class Membership(Observer):
             self._tell("parameters-not-in-optimizer", summary, step.making.site, forgotten, **facts)
 
 
+def _is_never_trained(step: Step, owner: nn.Module, weight: Tensor, history: History) -> bool:
+    """Whether it is a teacher, a target network or the like. With random weights of its own, it is a head."""
+    if not source.words_in(step.atlas.path(owner)) & UNTRAINED_WORDS:
+        return False
+    is_copy = any(built_sites(each) == built_sites(owner) for each in step.atlas.owners(step.held))
+    return is_copy or not owner.training or not history.is_fresh(weight, owner)
+
+
 def _line_in_forward(module: nn.Module) -> Site | None:
-    """The line outside any constructor that built the module, unless that also sets weights, as of a filter."""
+    """The line outside any constructor that built the module, unless it is a fixed filter, or random on purpose."""
     site = next((each for each in reversed(built_sites(module)) if each[0].co_name != "__init__"), None)
-    return site if site and "weight" not in site[0].co_names else None
+    if site is None or "weight" in site[0].co_names:
+        return None
+    words = source.words_in(site[0].co_name, source.text_at(site), source.comments_at(site))
+    return None if words & {"random", "rand", "augment", "augmentation"} else site
+
+
+def _fits(container: Any) -> bool:
+    """Whether a ModuleList or ModuleDict would take all that is in it."""
+    is_dict = isinstance(container, dict)
+    return all(
+        is_module(each)
+        and (not is_dict or (type(key) is str and key.isidentifier() and not hasattr(nn.ModuleDict, key)))
+        for key, each in members(container)
+    )
 
 
 def _loose_members(module: nn.Module) -> Iterator[tuple[str, Any, str]]:

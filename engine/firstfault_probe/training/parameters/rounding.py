@@ -30,6 +30,7 @@ class _Trial:
     rate: float = 0.0
     peak: float = 0.0
     is_rising: bool = True
+    looks: int = 0  # steps that were inspected for it
     strikes: int = 0
 
 
@@ -46,7 +47,8 @@ class Rounding(Observer):
             trial.peak = max(trial.peak, rate)
             trial.is_rising = rate > trial.rate or rate < NEAR_PEAK * max(planned, trial.peak) or not rate
             trial.rate = rate
-            if not trial.is_rising:
+            if not trial.is_rising and trial.looks < STRIKES:
+                trial.looks += 1
                 self.loop.inspect(1)
 
     def judge(self, step: Step) -> None:

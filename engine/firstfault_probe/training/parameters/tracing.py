@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,8 +49,9 @@ class Tracer(TorchFunctionMode):
             self._taints[weight] = Taint(frozenset([id(weight)]))
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = _with_dropped_arguments(func, args, kwargs or {})
         try:
-            result = func(*args, **(kwargs or {}))
+            result = func(*args, **kwargs)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # drops this frame
             raise
@@ -74,7 +76,7 @@ class Tracer(TorchFunctionMode):
         cuts = {cut for root in roots if (taint := self._taints.get(root)) for cut in taint.cuts}
         self.in_loss.append(frozenset(cuts))
 
-    def _follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None, result: Any) -> None:
+    def _follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _NOT_VALUES or name.startswith("new_") or name.endswith("_like"):
             return
@@ -117,6 +119,16 @@ class Tracer(TorchFunctionMode):
             is_returned = any(isinstance(each, ast.Return) and not _is_bundle(each.value) for each in readers)
             if not (is_returned or site[0].co_name.endswith(("comp>", "expr>"))):
                 return
+
+
+def _with_dropped_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Add the arguments that torch's function was given and has not passed on, as `l1_loss` does not its `weight`."""
+    code: Any = getattr(func, "__code__", None)
+    frame = sys._getframe(2).f_back if code and sys._getframe(2).f_code.co_name == "handle_torch_function" else None
+    if frame is None or frame.f_code is not code:
+        return kwargs
+    names = code.co_varnames[min(len(args), code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
+    return {name: frame.f_locals[name] for name in names if name not in kwargs} | kwargs
 
 
 def _may_take_numbers(args: tuple[Any, ...], inputs: list[Tensor]) -> bool:
