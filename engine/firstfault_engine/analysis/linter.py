@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from firstfault_engine.analysis.call_stack import with_room_to_recurse
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES, patterns
 from firstfault_engine.analysis.documents import Texts
 from firstfault_engine.analysis.flow.core.cooperative import Pause, in_turns, never_pause
@@ -286,6 +287,7 @@ class Linter:
         if not self._index.has_paused:
             collect_what_is_new()
 
+    @with_room_to_recurse
     def _run_rules(
         self, rules: Sequence[Rule], module: Module, flow: FlowResults, fixes: WantedFixes, pause: Pause
     ) -> tuple[list[Finding], list[str]]:

@@ -1,6 +1,7 @@
 """Finds where a project's files name a class or function. It searches their texts, and parses nothing."""
 
 import re
+from bisect import bisect_right
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
 from firstfault_engine.analysis.project_files import ProjectFiles
 from firstfault_engine.errors import InputError
 
-_TOP_LEVEL = re.compile(r"^(?:(?:class|def|async def) +(\w+)|[^\s#)\]}@])", re.MULTILINE)
+_TOP_LEVEL = re.compile(r"\n(?:(class|def|async def) +(\w+)|[^\s#)\]}@])")
 _REGISTRATION = re.compile(r"\n@[\w.]*register")
 _IMPORT = re.compile(r"\s*(?:from|import) ")
 
@@ -20,17 +21,29 @@ class Mention(NamedTuple):
     is_import: bool
 
 
+class _Outline(NamedTuple):
+    """A file's top-level statements."""
+
+    starts: list[int]
+    names: list[str]  # that each defines, or ""
+    defined: frozenset[str]
+
+
 class Mentions:
     """Reads each file when it is first searched, and again once it has changed."""
 
     def __init__(self, workspace: ProjectFiles) -> None:
         self._workspace = workspace
         self._texts: dict[Path, str] = {}
+        self._outlines: dict[Path, _Outline] = {}
         self._holders: dict[str | re.Pattern[str], list[Path]] = {}
+        self._found: dict[tuple[str, Path], list[Mention]] = {}
 
     def changed(self, path: Path) -> None:
         self._texts.pop(path, None)
+        self._outlines.pop(path, None)
         self._holders.clear()
+        self._found.clear()
 
     def text(self, path: Path) -> str:
         if path not in self._texts:
@@ -67,21 +80,32 @@ class Mentions:
 
         A file that has a top-level definition of that name means its own.
         """
+        if (name, home) not in self._found:
+            self._found[name, home] = self._search(name, home)
+        return self._found[name, home]
+
+    def _search(self, name: str, home: Path) -> list[Mention]:
         word = re.compile(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})")
         found: list[Mention] = []
         for path in sorted(self.files_with(name), key=lambda path: path != home):
             text = self.text(path)
-            if path == home or not any(f"\n{kind} {name}{end}" in text for kind in ("class", "def") for end in "(:"):
-                found += filter(None, (_mention(path, text, match.start()) for match in word.finditer(text)))
+            if path == home or name not in self._outline(path).defined:
+                found += filter(None, (self._mention(path, match.start()) for match in word.finditer(text)))
         return [each for each in dict.fromkeys(found) if (each.path, each.within) != (home, name)]
 
+    def _mention(self, path: Path, position: int) -> Mention | None:
+        """Returns what a word at this position is a part of. None in a comment."""
+        text, outline = self.text(path), self._outline(path)
+        line = text[text.rfind("\n", 0, position) + 1 : position]
+        if "#" in line:
+            return None
+        top = bisect_right(outline.starts, position) - 1
+        return Mention(path, outline.names[top], bool(_IMPORT.match(line) or _IMPORT.match(text, outline.starts[top])))
 
-def _mention(path: Path, text: str, position: int) -> Mention | None:
-    """Returns what a word at this position is a part of. None in a comment."""
-    start = text.rfind("\n", 0, position) + 1
-    line = text[start:position]
-    if "#" in line:
-        return None
-    while not (top := _TOP_LEVEL.match(text, start)) and start:
-        start = text.rfind("\n", 0, start - 1) + 1
-    return Mention(path, (top and top[1]) or "", bool(_IMPORT.match(line) or _IMPORT.match(text, start)))
+    def _outline(self, path: Path) -> _Outline:
+        if path not in self._outlines:
+            tops = list(_TOP_LEVEL.finditer("\n" + self.text(path)))
+            defined = frozenset(top[2] for top in tops if top[1] in ("class", "def"))
+            starts, names = [top.start() for top in tops], [top[2] or "" for top in tops]
+            self._outlines[path] = _Outline([0, *starts], ["", *names], defined)
+        return self._outlines[path]

@@ -49,6 +49,7 @@ class Workspace:
         self._by_name: dict[str, list[Path]] = {}
         self._configuration: Configuration | None = None
         self._found: dict[tuple[Path, str], Path | None] = {}
+        self._on_roots: dict[tuple[Path, Path, str], list[Path]] = {}
 
     def texts(self, path: Path) -> Texts:
         """Returns the text of a file, or of each cell.
@@ -85,7 +86,7 @@ class Workspace:
         if (old := self._parsed.get(path)) and old.module:
             self._last_good[path] = old.module
         if path not in self._known:
-            self._found.clear()
+            self._forget_modules()
         self._unsaved[path] = texts
         self.mentions.changed(path)
         self.drop_tree(path)
@@ -98,7 +99,7 @@ class Workspace:
         self._unsaved.pop(path, None)
         self._last_good.pop(path, None)
         self.mentions.changed(path)
-        self._found.clear()
+        self._forget_modules()
         if path.suffix in SOURCE_SUFFIXES:
             self.file_set_version += 1  # it may be back before a walk has seen it go
         else:
@@ -149,7 +150,9 @@ class Workspace:
             return (importer.parents[level - 1], names) if level <= len(importer.parents) else None
         if names[0] in _NEVER_LOCAL:
             return None
-        found = [path for root in self._roots(importer, script) if (path := self.module_in(root, names[0]))]
+        if (found := self._on_roots.get((importer, script, names[0]))) is None:
+            found = [path for root in self._roots(importer, script) if (path := self.module_in(root, names[0]))]
+            self._on_roots[importer, script, names[0]] = found
         # A folder with no __init__.py counts only if it holds the next name: it may be data, called `datasets`.
         for path in found:
             if (
@@ -170,6 +173,10 @@ class Workspace:
             is_package = _kind_of(package) == "folder" and (not has_file or _kind_of(package / "__init__.py") == "file")
             self._found[folder, name] = package if is_package else file if has_file else None
         return self._found[folder, name]
+
+    def _forget_modules(self) -> None:
+        self._found.clear()
+        self._on_roots.clear()
 
     def _roots(self, importer: Path, script: Path) -> list[Path]:
         roots = []

@@ -30,6 +30,7 @@ from firstfault_engine.analysis.flow.core.values import (
     weights_of,
 )
 from firstfault_engine.analysis.flow.decorators import call_decorated, decorators
+from firstfault_engine.analysis.flow.glue import unless_glue
 from firstfault_engine.analysis.flow.parameters import bind, unknown_argument
 from firstfault_engine.analysis.flow.stubs import dispatch
 from firstfault_engine.analysis.flow.stubs.autocast import entered
@@ -152,9 +153,13 @@ def _sets_up(function: Function) -> bool:
 
 
 def _enter(state: State, function: Function, arguments: Call) -> Value:
-    caller, node, module = state.frame, function.node, function.scope.module
     if is_too_deep(state, function) or is_beside_the_point(state, function, arguments):
         return _left_out(state, function, arguments)
+    return unless_glue(state, function, arguments, partial(_run_body, state, function, arguments))
+
+
+def _run_body(state: State, function: Function, arguments: Call) -> Value:
+    caller, node, module = state.frame, function.node, function.scope.module
     state.recording.reached.add(EntryPoint(module.path, node.lineno))
     call_site = state.place(arguments.node) if arguments.node else None
     scope = Scope(module, function.scope, bind(state, function, arguments))

@@ -7,6 +7,7 @@ one, with its parts, losses and helpers, unless it is dead code, lies beside the
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from firstfault_engine.analysis.discovery import holds_training_script
@@ -26,6 +27,7 @@ _MAX_HELPER_DEPTH = 3
 _RUN_BY_OTHERS = ("forward", "__call__", "training_step", "validation_step")
 _SETS_UP = re.compile(r"^_*(?:init|reset|load|save|build|from_|convert|fuse|configure|register)")
 _LOSS = re.compile(r"(?i)loss|criterion")
+_REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
 _IMPORTS_BY_NAME = ("import_module", "__import__", "spec_from_file_location")
 
 Definition = FunctionNode | ast.ClassDef
@@ -146,8 +148,7 @@ class Candidates:
         if (path, name) in tried:
             return False
         tried.add((path, name))
-        text = self._workspace.mentions.text(path)
-        if re.search(rf"(?im)^@[\w.]*register.*\n(?:[@\s)].*\n)*(?:class|def) {name}\b", text):
+        if name in _registered_in(self._workspace.mentions.text(path)):
             return True
         users = self._users_of(path, name)
         if not users:
@@ -175,6 +176,11 @@ class Candidates:
             self.files_read.update(mention.path for mention in found)
             self._users[path, name] = [each for each in found if not each.is_import or each.path.stem == "__init__"]
         return self._users[path, name]
+
+
+@lru_cache(maxsize=64)
+def _registered_in(text: str) -> frozenset[str]:
+    return frozenset(_REGISTERED.findall("\n" + text))
 
 
 def _start(module: Module, top: Definition, function: FunctionNode, takes_activations: bool) -> Start:

@@ -15,6 +15,7 @@ from firstfault_engine.analysis.flow.core.values import (
     NONE,
     NUMBER,
     RANK,
+    Class,
     Const,
     DictValue,
     DType,
@@ -32,6 +33,7 @@ from firstfault_engine.analysis.flow.core.values import (
     elements,
     join_all,
     options,
+    rounds_over,
     seen_as_tensor,
 )
 from firstfault_engine.analysis.flow.names import look_up
@@ -45,45 +47,60 @@ from firstfault_engine.analysis.module import span_of
 from firstfault_engine.analysis.precision import join_facts
 
 _MAX_OBSERVATIONS = 16  # of one expression; beyond them, only another dtype is news
+_NEVER_RECORDED = frozenset({Library, Method, Function})
+_new = tuple.__new__  # these are the hottest functions: a named tuple's own constructor would take much of their time
 _PRECISION_KEYWORDS = ("fp16", "fp16_full_eval", "precision")
 
 
 def evaluate(state: State, node: ast.expr) -> Value:
     if type(node) is ast.Constant:
         names_fp16 = type(node.value) is str and node.value in HALF_WORDS
-        return Const(node.value, state.place(node) if names_fp16 else None)
+        return _new(Const, (node.value, state.place(node) if names_fp16 else None))
     state.spend()
-    handler = _HANDLERS.get(type(node))
-    value = handler(state, node) if handler else NUMBER
-    record(state, node, value)
+    if type(node) is ast.Name:
+        value = look_up(state, state.frame.scope, node.id)
+    elif type(node) is ast.Attribute:
+        value = state.attribute(evaluate(state, node.value), node.attr, node)
+    else:
+        handler = _HANDLERS.get(type(node))
+        value = handler(state, node) if handler else NUMBER
+    if type(value) not in _NEVER_RECORDED:
+        record(state, node, value)
     return value
 
 
 def record(state: State, node: ast.expr, value: Value) -> None:
-    # The interpreter's hottest function: a named tuple's own constructor would take much of its time.
     if state.audit:
         return
     frame = state.frame
     kind = type(value)
     if kind is Tensor:
+        state.effects += 1
         fields: tuple[object, ...] = (value, (), frame.call_context, False)
-    elif kind is Library or kind is Method or kind is Function or (value is NUMBER and not state.is_local):
+    elif kind in _NEVER_RECORDED or (value is NUMBER and not state.is_local):
         return
     elif kind is Const:
         fields = (INTEGERS, (value,), frame.call_context, False)
     elif type(value) is OneOf:
-        known = tuple(option for option in value.options if type(option) is Const)
-        fields = (_seen_as_tensor(value), known, frame.call_context, RANK in value.options)
+        tensor, known, is_rank = value.as_seen or _see_options(state, value)
+        fields = (tensor, known, frame.call_context, is_rank)
+    elif type(value) is Instance:
+        state.effects += 1
+        fields = (parameter_of(value) if value.is_module else INTEGERS, (), frame.call_context, False)
     else:
-        fields = (_seen_as_tensor(value), (), frame.call_context, value is RANK)
-    observation = tuple.__new__(Observation, fields)
+        state.effects += kind is DType or kind is Class or (kind is ListValue and _is_global(state, node))
+        fields = (seen_as_tensor(value), (), frame.call_context, value is RANK)
+    observation = _new(Observation, fields)
     if frame.observations is None:
         frame.observations = state.recording.observations[frame.scope.module.path]
-    earlier = frame.observations.setdefault(span_of(node), [])
-    if not earlier or (earlier[-1] != observation and len(earlier) < _MAX_OBSERVATIONS):
-        earlier.append(observation)
+    span = span_of(node)
+    if (earlier := frame.observations.get(span)) is None:
+        frame.observations[span] = [observation]
+    elif len(earlier) >= _MAX_OBSERVATIONS:
+        if earlier[0].tensor is not observation.tensor and earlier[-1] != observation:
+            _fold_in(observation, earlier)
     elif earlier[-1] != observation:
-        _fold_in(observation, earlier)
+        earlier.append(observation)
 
 
 def _fold_in(new: Observation, earlier: list[Observation]) -> None:
@@ -96,14 +113,27 @@ def _fold_in(new: Observation, earlier: list[Observation]) -> None:
     earlier.append(new)
 
 
-def _seen_as_tensor(value: Value) -> Tensor:
-    return parameter_of(value) if type(value) is Instance and value.is_module else seen_as_tensor(value)
+def _is_global(state: State, node: ast.expr) -> bool:
+    """Whether it may name a value from outside the function. A list is changed without `State.write`."""
+    return type(node) is ast.Attribute or (type(node) is ast.Name and node.id not in state.frame.scope.names)
+
+
+def _see_options(state: State, value: OneOf) -> tuple[Tensor, tuple[Const, ...], bool]:
+    known = tuple(option for option in value.options if type(option) is Const)
+    seen = seen_as_tensor(value), known, RANK in value.options
+    kinds = set(map(type, value.options))
+    if not kinds.isdisjoint((Tensor, Instance, DType, Class)):
+        state.effects += 1
+    elif ListValue not in kinds:
+        value.as_seen = seen
+    return seen
 
 
 def _call(state: State, node: ast.Call) -> Value:
     if isinstance(node.func, ast.Attribute):
         callee = state.method(evaluate(state, node.func.value), node.func.attr, node.func)
-        record(state, node.func, callee)
+        if type(callee) not in _NEVER_RECORDED:
+            record(state, node.func, callee)
     else:
         callee = evaluate(state, node.func)
     positional = _spread(state, node.args)
@@ -121,7 +151,7 @@ def _call(state: State, node: ast.Call) -> Value:
             is_open |= not table.exact
             if state.audit and (unnamed := [item for key, item in table.entries.items() if type(key) is not str]):
                 keywords["**"] = ListValue(unnamed, exact=False)
-    return state.call(callee, Call(node, positional.items, keywords, is_open))
+    return state.call(callee, _new(Call, (node, positional.items, keywords, is_open)))
 
 
 def _as_table(state: State, value: Value) -> DictValue:
@@ -189,7 +219,7 @@ def _rounds(state: State, loops: Sequence[ast.comprehension], made: ListValue) -
         return
     source = elements(evaluate(state, loops[0].iter))
     made.exact &= source.exact and len(source.items) <= MAX_ITEMS
-    for item in source.items[:MAX_ITEMS]:
+    for item in rounds_over(source)[:MAX_ITEMS]:
         state.assign(loops[0].target, item)
         truths = [condition(state, test).truth for test in loops[0].ifs]
         made.exact &= None not in truths
@@ -293,8 +323,6 @@ def _yield(state: State, node: ast.Yield | ast.YieldFrom) -> Value:
 
 
 _HANDLERS: dict[type, Callable[[State, Any], Value]] = {
-    ast.Name: lambda state, node: look_up(state, state.frame.scope, node.id),
-    ast.Attribute: lambda state, node: state.attribute(evaluate(state, node.value), node.attr, node),
     ast.Call: _call,
     ast.BinOp: _binary,
     ast.UnaryOp: _unary,

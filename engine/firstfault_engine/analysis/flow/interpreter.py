@@ -4,6 +4,7 @@ import ast
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from firstfault_engine.analysis.call_stack import with_room_to_recurse
 from firstfault_engine.analysis.flow import attributes, calls, expressions, names, statements
 from firstfault_engine.analysis.flow.core.cooperative import Pause
 from firstfault_engine.analysis.flow.core.ledger import Audit
@@ -131,6 +132,7 @@ def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, paus
     return state.recording
 
 
+@with_room_to_recurse
 def _run(state: Interpreter, definitions: Definitions, autocast: Autocast | None = None) -> None:
     try:
         if definitions:

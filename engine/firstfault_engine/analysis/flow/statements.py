@@ -27,6 +27,7 @@ from firstfault_engine.analysis.flow.core.values import (
     facts_of,
     join_all,
     options,
+    rounds_over,
 )
 from firstfault_engine.analysis.flow.expressions import record
 from firstfault_engine.analysis.flow.names import is_registration
@@ -209,7 +210,7 @@ def _for(state: State, node: ast.For | ast.AsyncFor) -> Exit:
     if not known.exact:
         mutation.widen(state, node)
     for _ in range(2):
-        for item in list(known.items):
+        for item in rounds_over(known):
             assign(state, node.target, item)
             if (ending := _iterate(state, node.body)) and known.exact:
                 return ending

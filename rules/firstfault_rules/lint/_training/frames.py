@@ -1,13 +1,13 @@
 """One call of a function: what its variables stand for, and its conditions as formulas."""
 
 import ast
-import copy
 import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from firstfault_engine.analysis.module import FunctionNode, argument, last_name
 from firstfault_engine.analysis.rule import Context
@@ -42,6 +42,8 @@ _OPPOSITES: dict[type, type[ast.cmpop]] = {
 }
 _IS_DISTRIBUTED = re.compile(r"(?i)(?!_?no)(?:\w*_)?(?:distributed|ddp)|is_(?:dist\w*_)?(?:initialized|available)")
 _WORLD_SIZE = re.compile(r"(?i)_?(?:get_)?(?:world_size|num_processes)")
+
+_stores: WeakKeyDictionary[ScopeNode, dict[str, list[ast.Name]]] = WeakKeyDictionary()
 
 
 class Frame:
@@ -87,7 +89,7 @@ class Frame:
     def spelling(self, node: ast.expr) -> Flag:
         """Returns an expression in the outermost caller's names, which is equal for equal values."""
         owners: set[ScopeNode] = set()
-        return Flag(ast.unparse(self._respelled(copy.deepcopy(node), owners)), frozenset(owners))
+        return Flag(ast.unparse(self._respelled(_copied(node), owners)), frozenset(owners))
 
     def _condition(self, test: ast.expr, depth: int) -> Formula:
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
@@ -147,7 +149,7 @@ class Frame:
             def visit_Name(self, name: ast.Name) -> ast.expr:
                 found = frame._given(name.id) if name.id not in frame._stores else None
                 if found and found[0] is frame.caller:
-                    return found[0]._respelled(copy.deepcopy(found[1]), owners)
+                    return found[0]._respelled(_copied(found[1]), owners)
                 if name.id in frame._stores or name.id in frame._parameters:
                     owners.add(frame.scope)
                 return name
@@ -179,15 +181,7 @@ class Frame:
 
     @cached_property
     def _stores(self) -> dict[str, list[ast.Name]]:
-        stores = defaultdict(list)
-        pending: list[ast.AST] = list(self.scope.body)
-        while pending:
-            node = pending.pop()
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                stores[node.id].append(node)
-            elif not isinstance(node, FunctionNode | ast.ClassDef):
-                pending += ast.iter_child_nodes(node)
-        return dict(stores)
+        return _stores_in(self.scope)
 
     @cached_property
     def _parameters(self) -> set[str]:
@@ -215,6 +209,27 @@ class Frame:
             elif (default := defaults.get(name)) and not is_open and self._outer:
                 given[name] = self._outer, default
         return given
+
+
+def _stores_in(scope: ScopeNode) -> dict[str, list[ast.Name]]:
+    if scope not in _stores:
+        stores = defaultdict(list)
+        pending: list[ast.AST] = list(scope.body)
+        while pending:
+            node = pending.pop()
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                stores[node.id].append(node)
+            elif not isinstance(node, FunctionNode | ast.ClassDef):
+                pending += ast.iter_child_nodes(node)
+        _stores[scope] = dict(stores)
+    return _stores[scope]
+
+
+def _copied(node: Any) -> Any:
+    """Returns a copy of a tree without its positions, which `deepcopy` is slow to make."""
+    if isinstance(node, ast.AST):
+        return type(node)(*(_copied(getattr(node, name, None)) for name in node._fields))
+    return list(map(_copied, node)) if isinstance(node, list) else node
 
 
 def _are_comparable(kind: type, left: object, right: object) -> bool:

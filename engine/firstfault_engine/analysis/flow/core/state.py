@@ -17,11 +17,13 @@ from firstfault_engine.analysis.flow.core.values import (
     WEIGHTS,
     Autocast,
     Class,
+    Const,
     DType,
     Function,
     Import,
     Instance,
     Library,
+    OneOf,
     Scope,
     Switches,
     Value,
@@ -140,6 +142,9 @@ class State(ABC):
         self.is_library = False  # it starts in a package, where it gives up early unless it meets fp16
         self.pause: Pause = never_pause  # gives way to other work
         self.call_counts: Counter[tuple[ast.AST, bool]] = Counter()  # of each function, with fp16 and without
+        self.effects = 0  # grows when a tensor or object is met, or more than a function's own variables is changed
+        self.settings_version = 0  # grows when such a change is to a constant or dtype, or is undone
+        self.glue: dict[object, tuple[int, int, Value]] = {}  # for calls without effects: times, steps and result
         self.cycles = Cycles([scope.names])
         self.steps = 0
         self._next_check = _STEPS_PER_CHECK
@@ -213,16 +218,22 @@ class State(ABC):
         if self._undo_log is not None:
             self._undo_log.append((store, key, store.get(key)))
         store[key] = value
+        if store is not self.frame.scope.names and store is not self.flags:
+            self.effects += 1
+            self.settings_version += type(value) in (Const, DType, OneOf)
 
     def attempt(self, branch: Callable[[], Exit]) -> tuple[Exit, Changes]:
         """Runs a branch, undoes it, and gives what it changed."""
-        outer = self._undo_log
+        outer, version = self._undo_log, self.settings_version
         undo_log = self._undo_log = []
         try:
             ending = branch()
         finally:
             self._undo_log = outer
+        self.settings_version += self.settings_version != version
         self.spend(len(undo_log) // 4)
+        if not undo_log:
+            return ending, {}
         changes = {(id(store), key): (store, key, store[key]) for store, key, _ in undo_log}
         for store, key, old in reversed(undo_log):
             if old is None:
@@ -262,7 +273,7 @@ class State(ABC):
     def place(self, node: Located | None) -> Place:
         """Returns where a node of the running function is; without one, the nearest call that is in view."""
         if node is not None:
-            return Place(self.frame.scope.module.path, span_of(node))
+            return tuple.__new__(Place, (self.frame.scope.module.path, span_of(node)))  # twice as quick
         calls = self.frame.call_context.calls
         return calls[-1] if calls else Place(self.entry_path, (1, 0, 1, 0))
 

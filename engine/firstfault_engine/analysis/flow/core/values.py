@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -106,6 +106,7 @@ class Unknown:
 @dataclass(eq=False, slots=True)
 class OneOf:
     options: tuple["Value", ...]
+    as_seen: tuple[Tensor, tuple[Const, ...], bool] | None = None  # how a recording sees it, if all options are plain
 
 
 @dataclass(eq=False, slots=True)
@@ -174,6 +175,7 @@ class Instance:
     library: str = ""  # its class, or its first base, outside the project
     is_module: bool = False
     attributes: dict[Any, "Value"] = field(default_factory=dict)
+    parameter: tuple[DType, Tensor] | None = None  # the last answer of `parameter_of`, with the weights that it is for
 
 
 class Method(NamedTuple):
@@ -210,6 +212,7 @@ INTEGERS = Tensor("other")
 MASK = Tensor("other", facts=Facts(ZERO_OR_ONE, made_by="mask"))
 FP32 = DType("fp32")
 ANY_DTYPE = DType("unknown")
+_FACTS = Tensor._fields.index("facts")
 
 WEIGHTS = "<weights>"  # the DType of a module's parameters
 LAYERS = "<layers>"  # the ListValue or DictValue in a container module
@@ -241,10 +244,11 @@ def join(one: Value, other: Value, is_nested: bool = False) -> Value:
         return one
     if type(one) is OneOf and len(one.options) > MAX_OPTIONS and type(other) not in (Tensor, DType, OneOf):
         return one
-    merged = list(options(one))
-    for new in options(other):
+    merged = list(one.options) if type(one) is OneOf else [one]
+    for new in other.options if type(other) is OneOf else (other,):
+        kind = type(new)
         for index, old in enumerate(merged):
-            if (both := _merge(old, new, is_nested)) is not None:
+            if type(old) is kind and (both := _merge(old, new, is_nested)) is not None:
                 merged[index] = both
                 break
         else:
@@ -254,8 +258,6 @@ def join(one: Value, other: Value, is_nested: bool = False) -> Value:
 
 
 def _merge(one: Value, other: Value, is_nested: bool) -> Value | None:
-    if type(one) is not type(other):
-        return None
     if one == other:
         return one
     if type(one) is Tensor and type(other) is Tensor:
@@ -311,7 +313,7 @@ def as_tensor(value: Value | None) -> Tensor | None:
         found = [item for item in value.items if type(item) is Tensor]
     else:
         return None
-    merged = join_all(found)
+    merged = join_all(found) if found else None
     return merged if type(merged) is Tensor else None
 
 
@@ -319,14 +321,29 @@ def seen_as_tensor(value: Value) -> Tensor:
     """Returns the tensor that stands for a value in a recording. A number is one of no floating dtype."""
     if type(value) is Tensor:
         return value
+    if type(value) is Unknown:
+        return UNKNOWN_TENSOR if value.facts is NO_FACTS else _with_facts(UNKNOWN_TENSOR, value.facts)
+    if type(value) is Plain:
+        return _with_facts(INTEGERS, value.facts)
     if type(value) is DType:
         return Tensor(value.dtype, value.origin, varies=value.varies)
+    if type(value) is not OneOf and type(value) is not ListValue and type(value) is not Const:
+        return INTEGERS
     tensor = as_tensor(value)
-    if tensor and type(value) is ListValue:
-        return tensor._replace(guessed=True)
+    if type(value) is ListValue:
+        return tensor._replace(guessed=True) if tensor else INTEGERS
     tensor = tensor or (UNKNOWN_TENSOR if any(type(option) is Unknown for option in options(value)) else INTEGERS)
     facts = facts_of(value)
-    return tensor if facts is tensor.facts else tensor._replace(facts=facts)
+    return tensor if facts is tensor.facts else _with_facts(tensor, facts)
+
+
+def _with_facts(tensor: Tensor, facts: Facts) -> Tensor:
+    return tuple.__new__(Tensor, (*tensor[:_FACTS], facts, *tensor[_FACTS + 1 :]))  # `_replace` takes thrice as long
+
+
+@lru_cache(maxsize=1024)
+def _facts_of_number(number: float) -> Facts:
+    return Facts(exactly(number), ())
 
 
 def facts_of(value: Value | None) -> Facts:
@@ -334,7 +351,7 @@ def facts_of(value: Value | None) -> Facts:
         return value.facts
     if type(value) is Const:
         is_number = type(value.value) is float or (isinstance(value.value, int) and value.value.bit_length() < 1000)
-        return Facts(exactly(float(value.value)), ()) if is_number else NO_FACTS
+        return _facts_of_number(float(value.value)) if is_number else NO_FACTS
     if type(value) is ListValue:
         return tensor.facts if (tensor := as_tensor(value)) else NO_FACTS
     if type(value) is not OneOf:
@@ -350,6 +367,26 @@ def facts_of(value: Value | None) -> Facts:
 def weights_of(instance: Instance) -> DType:
     weights = instance.attributes.get(WEIGHTS)
     return weights if type(weights) is DType else ANY_DTYPE
+
+
+def rounds_over(source: ListValue) -> list[Value]:
+    """Returns the items that a loop is followed for. Where each stands for any number of its kind, one is enough."""
+    if source.exact:
+        return list(source.items)
+    kinds: dict[object, Value] = {}
+    for item in source.items:
+        kinds.setdefault(_kind_of_item(item), item)
+    return list(kinds.values())
+
+
+def _kind_of_item(item: Value) -> object:
+    if type(item) is Unknown and all(type(part) is Unknown for part in item.attributes.values()):
+        return Unknown, item.name, item.is_installed, item.facts
+    if type(item) is OneOf:
+        return OneOf, *map(_kind_of_item, item.options)
+    if type(item) is ListValue and not any(type(part) in (ListValue, OneOf) for part in item.items):
+        return ListValue, item.exact, *map(_kind_of_item, item.items)
+    return type(item), item
 
 
 def elements(value: Value) -> ListValue:

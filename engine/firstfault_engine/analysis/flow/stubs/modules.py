@@ -121,7 +121,10 @@ def as_parameter(state: State, value: Value | None, is_learned: bool) -> Value:
 
 def parameter_of(module: Instance) -> Tensor:
     weights = weights_of(module)
-    return Tensor(weights.dtype, weights.origin, learned=True, guessed=True, owner=module.number, varies=weights.varies)
+    if module.parameter is None or module.parameter[0] is not weights:
+        known = Tensor(weights.dtype, weights.origin, learned=True, guessed=True, varies=weights.varies)
+        module.parameter = weights, known._replace(owner=module.number)
+    return module.parameter[1]
 
 
 def module_attribute(instance: Instance, name: str) -> Value:
