@@ -1,10 +1,13 @@
 """How quickly the language server answers the editor, beside a request that does nothing.
 
-python bench/editor.py [--files N]
+python bench/editor.py [--files N] [--repos FOLDER]
+
+With a folder that holds a checkout of yolov5, also a save and the light bulb in its train.py.
 """
 
 import argparse
 import asyncio
+import re
 import statistics
 import sys
 import tempfile
@@ -17,16 +20,18 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from editor import programs
 from editor.client import extension_in
 from firstfault.samples import SAMPLES
-from lsp.helpers import warned
+from lsp.helpers import span, warned
 
 REPORT_TARGET_SECONDS = 0.1
 WARNING_TARGET_SECONDS = 2.0
+ACTION_TARGET_SECONDS = 0.1
+SECONDS_TO_INDEX, SECONDS_FROM_KEY_TO_SAVE = 30, 0.3
 REPEATS = 21
 STARTS = 5
 LOG_LINES = 3_000_000
 
 
-async def main(files):
+async def main(files, repos):
     with tempfile.TemporaryDirectory() as scratch:
         project = make_project(Path(scratch) / "project", files)
         cold = [await first_warning_after_start(project) for _ in range(STARTS)]
@@ -49,6 +54,8 @@ async def main(files):
         ("first warning, running server", opened, WARNING_TARGET_SECONDS),
         ("first warning, while a long log is read", busy, WARNING_TARGET_SECONDS),
     ]
+    if repos:
+        rows += [(name, seconds, ACTION_TARGET_SECONDS) for name, seconds in await code_actions(repos / "yolov5")]
     missed = False
     for name, seconds, target in rows:
         median = statistics.median(seconds)
@@ -111,7 +118,36 @@ async def warnings_during_a_long_diagnosis(editor, project, log):
     return seconds
 
 
+async def code_actions(project):
+    """Seconds for each kind of request in train.py. An edit adds a line to `train`, and its check is not waited for."""
+    uri, text = (project / "train.py").as_uri(), (project / "train.py").read_text("utf-8")
+    line = text.count("\n", 0, re.search(r"(?m)^    callbacks\.run\(", text).start())
+    cursor = span(line, 0)
+    saves, bulbs, saves_after_edit, bulbs_after_edit = [], [], [], []
+    async with extension_in(project) as editor:
+        editor.open(uri, text)
+        await editor.diagnostics(uri)
+        await asyncio.sleep(SECONDS_TO_INDEX)
+        places = [item.range for item in await editor.diagnostics(uri)] or [cursor]
+        for number in range(STARTS):
+            saves.append(await timed(editor.actions(uri, cursor, ["source.fixAll"])))
+            bulbs.append(await timed(editor.actions(uri, places[number % len(places)])))
+        for number in range(2 * STARTS):
+            editor.edit(uri, f"    typed = {number}\n", cursor)
+            await asyncio.sleep(SECONDS_FROM_KEY_TO_SAVE)
+            waits, only = (bulbs_after_edit, None) if number % 2 else (saves_after_edit, ["source.fixAll"])
+            waits.append(await timed(editor.actions(uri, cursor, only)))
+    return [
+        ("train.py: a save with nothing to fix", saves),
+        ("  just after an edit", saves_after_edit),
+        ("train.py: the light bulb", bulbs),
+        ("  just after an edit", bulbs_after_edit),
+    ]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=200)
-    sys.exit(asyncio.run(main(max(parser.parse_args().files, 2 * STARTS))))
+    parser.add_argument("--repos", type=Path)
+    arguments = parser.parse_args()
+    sys.exit(asyncio.run(main(max(arguments.files, 2 * STARTS), arguments.repos and arguments.repos.absolute())))

@@ -1,6 +1,9 @@
 """How fast lint is, and how much memory it takes. Exits 1 if a target is missed.
 
-    python bench/lint_speed.py [--package FOLDER] [--only package|real-edits|dense-edits|memory]...
+    python bench/lint_speed.py [--package FOLDER] [--repos FOLDER] [--only PART]...
+
+`--repos` holds checkouts of yolov5 and open_clip. The whole command is timed there on the clock,
+in turns with that of an earlier commit of this repository.
 
 The package is the installed transformers by default, and is timed in CPU time. Edits go to the real server over stdio
 and are timed on the clock, so they need a quiet machine. Linux only.
@@ -29,11 +32,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from firstfault_engine.analysis.linter import Linter
-from firstfault_engine.settings import Settings
-from firstfault_rules.lint_rules import load_rules
-
-MAX_RATIO = 5.0
+BASELINE = "fb96538"
+REPOSITORIES, REPEATS = ("yolov5", "open_clip"), 2
+MAX_OF_BASELINE, MAX_OF_BASELINE_UNCHANGED = 0.5, 0.1
+MAX_RATIO = 4.0
 MAX_MEGABYTES = 1000
 MAX_EDIT_MS = 100.0
 MAX_GROWTH = 1.1
@@ -77,8 +79,13 @@ def main() -> int:
     parts = {"package": whole_package, "real-edits": real_edits, "dense-edits": dense_edits, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--package", type=Path, default=Path(importlib.util.find_spec("transformers").origin).parent)
-    parser.add_argument("--only", action="append", choices=parts)
+    parser.add_argument("--repos", type=Path)
+    parser.add_argument("--only", action="append", choices=["repos", *parts])
     arguments = parser.parse_args()
+    if arguments.repos:
+        parts = {"repos": lambda _, folder: repositories(arguments.repos, folder), **parts}
+    elif "repos" in (arguments.only or ()):
+        parser.error("--only repos needs --repos")
     missed = False
     for part in arguments.only or parts:
         with tempfile.TemporaryDirectory() as folder:
@@ -88,14 +95,48 @@ def main() -> int:
     return int(missed)
 
 
-def whole_package(package: Path, _: Path) -> Iterator[Result]:
-    linter = Linter(package, load_rules(), Settings())
-    files = linter.files([package])
+def repositories(repos: Path, folder: Path) -> Iterator[Result]:
+    """The best of a few runs each. An untimed one comes first, which compiles the code."""
+    packages = ["server", "rules", "engine"]
+    archive = subprocess.check_output(["git", "archive", BASELINE, *packages], cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    baseline = {"PYTHONPATH": os.pathsep.join(str(folder / name) for name in packages)}
+    for environment in (baseline, {"XDG_CACHE_HOME": str(folder)}):
+        timed_lint(folder / "server" / "firstfault" / "sample_project", ".", environment)
+    for name in REPOSITORIES:
+        rounds = []
+        for count in range(REPEATS):
+            ours = {"XDG_CACHE_HOME": str(folder / f"cache{count}")}
+            rounds.append([timed_lint(repos / name, ".", environment) for environment in (baseline, ours, ours)])
+        old, first, again = map(min, zip(*rounds, strict=True))
+        for label, (clock, cpu) in {BASELINE: old, "now": first, "unchanged": again}.items():
+            print(f"{name}, {label}: {clock:.2f} s, {cpu:.2f} s of CPU")
+        yield f"{name} / {BASELINE}", first[0] / old[0], MAX_OF_BASELINE
+        yield f"{name}, unchanged / {BASELINE}", again[0] / old[0], MAX_OF_BASELINE_UNCHANGED
+
+
+def whole_package(package: Path, folder: Path) -> Iterator[Result]:
+    """The whole command: in a copy that is its own project, and on the package where it is, from another folder."""
+    copy = shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    files = list(copy.rglob("*.py"))
     parsing = cpu_seconds(lambda: sum(ast.parse(path.read_bytes()) is None for path in files))
-    linting = cpu_seconds(lambda: linter.lint_paths([package]))
-    print(f"{package.name}: {len(files)} files, ast.parse {parsing:.1f} s, lint with its index {linting:.1f} s")
-    yield "lint / ast.parse", linting / parsing, MAX_RATIO
-    yield "peak memory, MB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6, MAX_MEGABYTES
+    print(f"{package.name}: {len(files)} files, ast.parse {parsing:.1f} s")
+    (elsewhere := folder / "elsewhere").mkdir()
+    for label, start, path in (("lint .", copy, "."), ("lint from another folder", elsewhere, str(package))):
+        _, cpu = timed_lint(start, path, {"XDG_CACHE_HOME": str(folder / "cache")})
+        print(f"{label}: {cpu:.1f} s")
+        yield f"{label} / ast.parse", cpu / parsing, MAX_RATIO
+    yield "peak memory, MB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6, MAX_MEGABYTES
+
+
+def timed_lint(folder: Path, path: str, environment: dict[str, str]) -> tuple[float, float]:
+    """Seconds on the clock, and of CPU."""
+    command = [sys.executable, "-m", "firstfault", "lint", path]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment
+    start, cpu = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+    assert run.returncode < 2 and "arning" in run.stdout, run.stderr
+    return time.perf_counter() - start, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu
 
 
 def real_edits(package: Path, folder: Path) -> Iterator[Result]:
