@@ -25,7 +25,7 @@ CASES = {
 def results(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("inputs")
     items = [item for item in request.session.items if item.path == Path(__file__) and hasattr(item, "callspec")]
-    names = [item.callspec.params["name"] for item in items]
+    names = list(dict.fromkeys(item.callspec.params["name"] for item in items))
     paths = [folder / f"case{at}.py" for at in range(len(names))]
     for name, path in zip(names, paths, strict=True):
         path.write_text(MARK.sub("", CASES[name]))
@@ -55,6 +55,14 @@ def test_a_job_gets_its_one_finding_at_the_line_to_change(name, results):
     assert result["is_same"]
 
 
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [("a broadcast with a weight for each sample", "mistake"), ("a broadcast in one term of several", "warning")],
+)
+def test_only_the_whole_loss_is_a_certain_mistake(name, level, results):
+    assert [each["level"] for each in results[name]["records"]] == [level]
+
+
 def test_each_check_has_a_catalogue_entry():
     checks = {check for code in CASES.values() for check in MARK.findall(code)}
     assert checks <= {entry.id for entry in project_catalogue().entries}
@@ -82,6 +90,13 @@ def test_ranks_with_the_same_batches_are_told_so_and_a_copy_sends_nothing(tmp_pa
             optimizer.zero_grad()
             nn.functional.mse_loss(model(x), y).backward()
             optimizer.step()
+        head = nn.parallel.DistributedDataParallel(nn.Linear(4, 3))
+        optimizer = torch.optim.SGD(head.parameters(), lr=0.1)
+        labels = torch.full((8,), 0 if dist.get_rank() else -100)  # as where the ranks split each sequence
+        for _ in range(8):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(head(x), labels, reduction="sum").backward()
+            optimizer.step()
         dist.barrier()
         dist.destroy_process_group()
     """
@@ -90,6 +105,7 @@ def test_ranks_with_the_same_batches_are_told_so_and_a_copy_sends_nothing(tmp_pa
     command = [*RUN, "--deep", "--report", "report.json", "--", *torchrun, "train.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240, check=False)
     assert done.returncode == 0, done.stderr
+    assert "labels-all-ignored" not in done.stderr
     [warning] = json.loads((tmp_path / "report.json").read_text())["warnings"]
     assert warning["origin"]["line"] == line_of(script, "loader = ")
     assert "DistributedSampler" in warning["fix"][0]

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from firstfault_probe.crash.frames import Site
 from firstfault_probe.training.findings import Findings
-from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs import search
 from firstfault_probe.training.inputs.graph import Graph, Node, kind_of, maker, operands, shape_of, signed
 from firstfault_probe.training.inputs.timeline import Timeline, built_site
 
 _NO_REDUCTION = 0
 _LINEAR = ("Addmm", "Mm", "Convolution", "Relu")
 _CALLS = {
-    "Softmax": source.calls("softmax", "Softmax"),
-    "Sigmoid": source.calls("sigmoid", "Sigmoid", "expit"),
-    "LogSoftmax": source.calls("log_softmax", "LogSoftmax", "cross_entropy", "CrossEntropyLoss"),
-    "BinaryCrossEntropyWithLogits": source.calls("binary_cross_entropy_with_logits", "BCEWithLogitsLoss"),
-    "NllLoss": source.calls("nll_loss", "NLLLoss", "cross_entropy", "CrossEntropyLoss"),
+    "Softmax": search.calls("softmax", "Softmax"),
+    "Sigmoid": search.calls("sigmoid", "Sigmoid", "expit"),
+    "LogSoftmax": search.calls("log_softmax", "LogSoftmax", "cross_entropy", "CrossEntropyLoss"),
+    "BinaryCrossEntropyWithLogits": search.calls("binary_cross_entropy_with_logits", "BCEWithLogitsLoss"),
+    "NllLoss": search.calls("nll_loss", "NLLLoss", "cross_entropy", "CrossEntropyLoss"),
 }
 
 
@@ -52,7 +52,7 @@ class Activations:
                 is_layer=self.timeline.layer_of(activation) is not None or None,
             )
 
-    def _expect_log_probabilities(self, node: Node, given: Node, loss: str, test: source.Test) -> None:
+    def _expect_log_probabilities(self, node: Node, given: Node, loss: str, test: search.Test) -> None:
         is_softmax = kind_of(given) == "Softmax"
         if is_softmax or (kind_of(given) in _LINEAR and not _takes_logarithms(given)):
             what = "probabilities" if is_softmax else "logits"
@@ -62,13 +62,10 @@ class Activations:
                 origin=self._origin(given) if is_softmax else self.timeline.origin_of(self.graph, node, test),
                 at=self.timeline.line_of(self.graph, node, test),
                 step=self.step,
-                is_certain=not is_softmax and loss == "nll_loss" and self._is_the_loss(node),
+                is_certain=not is_softmax and loss == "nll_loss" and self.graph.is_whole_loss([node]),
                 given=what,
                 loss=loss,
             )
-
-    def _is_the_loss(self, node: Node) -> bool:
-        return not self.graph.users[node]
 
     def _expect_class_axis(self, loss: Node) -> None:
         node = operands(loss)[0]
@@ -79,7 +76,7 @@ class Activations:
                 self.findings.tell(
                     "softmax-over-batch",
                     f"`log_softmax` runs over axis 0 of {list(shape)}, which the loss takes for the samples.",
-                    origin=self._origin(node, source.calls("log_softmax", "LogSoftmax")),
+                    origin=self._origin(node, search.calls("log_softmax", "LogSoftmax")),
                     step=self.step,
                 )
             node = operands(node)[0]
@@ -95,17 +92,17 @@ class Activations:
         given = maker(given) if kind_of(given) in ("View", "ToCopy", "Index") else given
         if kind_of(given) not in ("Softmax", *_LINEAR):
             return
-        layer, test = self.timeline.layer_of(node), source.calls("kl_div", "KLDivLoss")
+        layer, test = self.timeline.layer_of(node), search.calls("kl_div", "KLDivLoss")
         if type(layer).__name__ == "KLDivLoss" or (layer is None and self._is_only_divergence(node, test)):
             self._expect_log_probabilities(node, given, "kl_div", test)
 
-    def _is_only_divergence(self, node: Node, test: source.Test) -> bool:
+    def _is_only_divergence(self, node: Node, test: search.Test) -> bool:
         """Whether a `kl_div` ran about then, and no `log_softmax` can have been its input."""
         products = [user for each in self.graph.of_kind("LogSoftmax", "Log") for user in self.graph.users[each]]
         has_right_one = any(kind_of(each) in ("Mul", "Sub") for each in products)
         return not has_right_one and self.timeline.line_of(self.graph, node, test) is not None
 
-    def _origin(self, node: Node, test: source.Test | None = None) -> Site | None:
+    def _origin(self, node: Node, test: search.Test | None = None) -> Site | None:
         layer = self.timeline.layer_of(node)
         if layer is not None:  # One that is made and called in one expression was never registered.
             return built_site(layer) or self.timeline.line_of(self.graph, node, _CALLS[kind_of(node)])

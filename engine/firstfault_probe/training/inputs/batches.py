@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import is_of
-from firstfault_probe.training.inputs import seeds, source
+from firstfault_probe.training.inputs import search, seeds
 from firstfault_probe.training.inputs.loaders import Loaders
 from firstfault_probe.training.inputs.reads import Reads, fingerprint, joined, plain_tensors, samples_of
 from firstfault_probe.training.loop import Loop, Observer
@@ -86,16 +86,16 @@ class Batches(Observer):
 
     def _sharding_site(self) -> Site | None:
         """A sampler that is there and does not do its work is the mistake, and otherwise the loader that has none."""
-        statement = self._loader_site and source.statement_at(self._loader_site)
+        statement = self._loader_site and search.statement_at(self._loader_site)
         if statement and "sampler" in ast.unparse(statement.node):
-            samplers = source.matching(source.beside(statement), source.calls("DistributedSampler"))
-            return source.only(samplers) or self._loader_site
+            samplers = search.matching(search.beside(statement), search.calls("DistributedSampler"))
+            return search.only(samplers) or self._loader_site
         return self._loader_site
 
     def _seed_site(self) -> Site | None:
         loops = seeds.loops_around(self._sites)
-        feeding = source.called_from([each for loop in loops for each in (loop.header, *loop.before)])
-        return seeds.seeding_for_all_ranks(feeding) or seeds.seeding_for_all_ranks(source.nearby_statements())
+        feeding = search.called_from([each for loop in loops for each in (loop.header, *loop.before)])
+        return seeds.seeding_for_all_ranks(feeding) or seeds.seeding_for_all_ranks(search.nearby_statements())
 
 
 _ONE_BATCH = "Every step is given the same batch."

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from firstfault_probe.training.findings import Findings
-from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs import search
 from firstfault_probe.training.inputs.graph import Graph, Node, kind_of, operands, shape_of
 from firstfault_probe.training.inputs.reads import Reads
 from firstfault_probe.training.inputs.timeline import Timeline
 
 CHECK = "loss-broadcast"
 _LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
-_LOSS_CALLS = source.calls("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_LOSS_CALLS = search.calls("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _ROUNDING = 8  # units in the last place
 
 
 def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, graph: Graph, step: int) -> None:
-    """The mean over all pairs is least where every prediction is the same, so nobody can mean it.
+    """The mean over all pairs is least where every prediction is the same, so nobody can mean it as the whole loss.
 
     A pairwise loss that is meant weighs its pairs, takes their minimum, or also compares predictions with each other.
     """
@@ -34,7 +34,7 @@ def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, gra
         if len(operands(node)) != 1 and not is_library:
             continue
         error = node if is_library else _magnitude(graph, node)
-        if error is None or not _is_averaged(graph, error):
+        if error is None or (weights := _weights_in_mean(graph, error)) is None:
             continue
         given = operands(node)[0]
         is_expanded = kind_of(given) == "Expand"
@@ -45,13 +45,17 @@ def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, gra
         own = tuple(given._saved_self_sym_sizes) if is_expanded else shape_of(given)
         if values is None or own is None or (axes := _crossed_axes(whole := tuple(values.shape), own)) is None:
             continue
+        size = whole[axes[0]]
+        if any(shape.count(size) > 1 for shape in weights):  # one for each pair
+            continue
         site = timeline.line_of(graph, node, _LOSS_CALLS if is_library or is_expanded else _is_error_term)
         summary = (
             f"Predictions of shape {list(own)} and their targets are broadcast to {list(whole)}, so the loss "
             "compares each prediction with every target."
         )
+        is_certain = graph.is_whole_loss([node])
         tell = functools.partial(
-            findings.tell, CHECK, summary, origin=site, step=step, is_certain=True, shape=list(own), size=whole[axes[0]]
+            findings.tell, CHECK, summary, origin=site, step=step, is_certain=is_certain, shape=list(own), size=size
         )
         reads.ask([_is_outer(values, *axes)], lambda answer, tell=tell: tell() if answer[0] else None)  # type: ignore[misc]
 
@@ -68,16 +72,21 @@ def _magnitude(graph: Graph, difference: Node) -> Node | None:
     return user if is_square or kind_of(user) in ("Pow", "Abs") else None
 
 
-def _is_averaged(graph: Graph, node: Node) -> bool:
+def _weights_in_mean(graph: Graph, node: Node) -> list[torch.Size] | None:
+    """The shapes of the constants by which the errors are scaled. None if more is done to them than to average them."""
+    shapes = []
     while not _is_reduced(node):
         users = graph.users[node]
         if len(users) != 1:
-            return False
+            return None
         node = users[0]
-        is_scaled = kind_of(node) in ("Mul", "Div") and _has_constant_factor(graph, node)
-        if kind_of(node) not in ("Mean", "Sum") and not is_scaled:
-            return False
-    return True
+        if (factor := _constant_factor(graph, node)) is not None:
+            shapes.append(factor.shape)
+        elif kind_of(node) not in ("Mean", "Sum", "View", "Squeeze", "ToCopy"):
+            return None
+        elif kind_of(node) == "View" and not all(map(_is_reduced, graph.users[node])):
+            return None  # A weight's shape would no longer tell whether it is one for each pair.
+    return shapes
 
 
 def _is_reduced(node: Node) -> bool:
@@ -85,9 +94,12 @@ def _is_reduced(node: Node) -> bool:
     return is_total or bool(getattr(node, "_saved_reduction", 0)) or shape_of(node) == ()
 
 
-def _has_constant_factor(graph: Graph, node: Node) -> bool:
-    factor = graph.saved(node, "other") if hasattr(node, "_raw_saved_other") else None
-    return factor is not None and factor.numel() == 1
+def _constant_factor(graph: Graph, node: Node) -> Tensor | None:
+    if kind_of(node) not in ("Mul", "Div") or len(operands(node)) != 1 or not hasattr(node, "_raw_saved_other"):
+        return None
+    if node.next_functions[0][0] is not None:
+        return graph.saved(node, "other")
+    return graph.saved(node, "self") if kind_of(node) == "Mul" else None
 
 
 def _crossed_axes(whole: tuple[int, ...], own: tuple[int, ...]) -> tuple[int, int] | None:
@@ -110,4 +122,4 @@ def _is_outer(values: Tensor, repeated: int, own: int) -> Tensor:
 def _is_error_term(node: ast.AST) -> bool:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
         return not isinstance(node.left, ast.Constant) and not isinstance(node.right, ast.Constant)
-    return source.called_name(node) in ("sub", "subtract")
+    return search.called_name(node) in ("sub", "subtract")

@@ -13,8 +13,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from firstfault_probe.crash.frames import Call, calls_of, running_sites
 from firstfault_probe.crash.objects import is_a
 from firstfault_probe.crash.statements import named_values
-from firstfault_probe.training.inputs import seeds, source
-from firstfault_probe.training.inputs.source import Statement
+from firstfault_probe.training.inputs import search, seeds
+from firstfault_probe.training.inputs.search import Statement
 from firstfault_probe.training.loop import Observer
 
 _ONE_SHOT: tuple[type, ...] = (
@@ -44,14 +44,14 @@ class Exhaustion(Observer):
         if not is_a(iterator, _ONE_SHOT) or _rounds(epochs.header) < 2:
             return
         # The loop of epochs must hold that very iterator, under a name that it does not assign to.
-        body = [each for each in source.beside(epochs.header) if epochs.header.node in each.around]
+        body = [each for each in search.beside(epochs.header) if epochs.header.node in each.around]
         held = {key for each in body for key, value in _values_at(each).items() if value is iterator}
         if held and not any(held & set(each.bound) for each in (epochs.header, *body)):
-            makers = [each.site for each in source.beside(epochs.header) if held & set(each.bound)]
+            makers = [each.site for each in search.beside(epochs.header) if held & set(each.bound)]
             self.findings.tell(
                 "loader-exhausted",
                 f"The batches come from one `{type(iterator).__name__}`, which the first epoch uses up.",
-                origin=source.only(makers),
+                origin=search.only(makers),
                 at=batches.header.site,
                 step=self.loop.step,
             )
@@ -60,7 +60,7 @@ class Exhaustion(Observer):
 def _iterated(header: Statement) -> str:
     """What a `for` reads to its end, as text."""
     node = getattr(header.node, "iter", None)
-    while isinstance(node, ast.Call) and source.called_name(node) in ("enumerate", "tqdm") and node.args:
+    while isinstance(node, ast.Call) and search.called_name(node) in ("enumerate", "tqdm") and node.args:
         node = node.args[0]
     return ast.unparse(node) if node else ""
 
@@ -68,7 +68,7 @@ def _iterated(header: Statement) -> str:
 def _rounds(header: Statement) -> int:
     """How often a `for` over a `range` goes round, or 0 where that is not plain."""
     node = getattr(header.node, "iter", None)
-    if not (isinstance(node, ast.Call) and source.called_name(node) == "range"):
+    if not (isinstance(node, ast.Call) and search.called_name(node) == "range"):
         return 0
     values = _values_at(header)
 

@@ -19,7 +19,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from firstfault_probe.crash.frames import Site, place
 from firstfault_probe.crash.objects import is_a, is_of, members, stored
 from firstfault_probe.files import is_users
-from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs import search
 from firstfault_probe.training.loop import Loop
 from firstfault_probe.training.taps import tap
 
@@ -41,9 +41,9 @@ class Held(NamedTuple):
     def site(self) -> Site | None:
         """The line that made it."""
         if not isinstance(self.owner, dict):
-            return source.attribute_site(self.owner, self.name)
-        statements = source.statements_in(str(self.owner.get("__file__")))
-        return source.only([each.site for each in statements if each.scope is None and self.name in each.bound])
+            return search.attribute_site(self.owner, self.name)
+        statements = search.file_statements(str(self.owner.get("__file__")))
+        return search.only([each.site for each in statements if each.scope is None and self.name in each.bound])
 
 
 class WorkerGenerators:
@@ -123,8 +123,8 @@ def _functions_of(owner: object) -> list[FunctionType]:
 
 def _calls_reseed(function: FunctionType) -> bool:
     """`self.seed` may be only a number. A library's code is given the benefit of the doubt."""
-    body = source.body_of(function)
-    return not body or bool(source.matching(body, source.calls(*_RESEEDS)))
+    body = search.body_of(function)
+    return not body or bool(search.matching(body, search.calls(*_RESEEDS)))
 
 
 def _global_generators() -> list[Held]:

@@ -23,7 +23,8 @@ class Graph:
     def __init__(self, roots: list[Tensor], may_have_hooks: bool) -> None:
         self._may_have_hooks = may_have_hooks
         self._by_kind: dict[str, list[Node]] = {}
-        self.users: dict[Node, list[Node]] = {root.grad_fn: [] for root in roots if root.grad_fn is not None}
+        self._roots = [root.grad_fn for root in roots if root.grad_fn is not None]
+        self.users: dict[Node, list[Node]] = {root: [] for root in self._roots}
         waiting = list(self.users)
         while waiting:
             node = waiting.pop()
@@ -35,6 +36,17 @@ class Graph:
 
     def of_kind(self, *kinds: str) -> list[Node]:
         return [node for kind in kinds for node in self._by_kind.get(kind, ())]
+
+    def is_whole_loss(self, terms: list[Node]) -> bool:
+        """Whether no gradient reaches a weight but through these nodes."""
+        seen, waiting = set(terms), list(self._roots)
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                if not operands(node):
+                    return False
+                seen.add(node)
+                waiting += operands(node)
+        return True
 
     def saved(self, node: Node, name: str) -> Tensor | None:
         """A tensor that the node saved, unless to unpack it would run a hook, as that of a checkpoint."""

@@ -11,23 +11,26 @@ import torch
 from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
-from firstfault_probe.training.findings import Findings
-from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs import search
 from firstfault_probe.training.inputs.graph import Graph, Node, kind_of, maker, path_to_maker, signed
 from firstfault_probe.training.inputs.reads import Reads, plain_tensors
 from firstfault_probe.training.inputs.timeline import Timeline
+from firstfault_probe.training.loop import Loop
+from firstfault_probe.training.source import head_of, words_in
 
+TOPIC = "labels"
 IGNORED_PASSES = 6  # in a row from the start, before it is no longer chance
 MIN_TOKENS = 12  # that a label must follow, before it is no longer chance
 MAX_LOOKUPS = 8
-MAX_LOSSES = 4
+MAX_LOSSES = 4  # whose labels are compared with the tokens
 MASKED = -1e3  # added to an attention score
 SHIFTS = (0, 1, 2)
 MAX_STEPS_TO_SHIFT = 4
 
 _ALIGNED = ("Add", "Mul", "NativeDropout", "ToCopy", "Transpose", "Permute", "View", "Relu")
 _SHIFTING = ("Cat", "Roll", "ConstantPadNd", "CopySlices", "Slice")
-_LOSS_CALLS = source.calls("cross_entropy", "nll_loss")
+_LABELS = frozenset({"label", "labels", "target", "targets", "y"})
+_LOSS_CALLS = search.calls("cross_entropy", "nll_loss")
 
 
 class Lookup(NamedTuple):
@@ -45,8 +48,8 @@ class NextToken(NamedTuple):
 
 
 class Labels:
-    def __init__(self, findings: Findings, reads: Reads, timeline: Timeline) -> None:
-        self.findings, self.reads, self.timeline = findings, reads, timeline
+    def __init__(self, loop: Loop, reads: Reads, timeline: Timeline) -> None:
+        self.findings, self.board, self.reads, self.timeline = loop.findings, loop.board, reads, timeline
         self.next_token: NextToken | None = None
         self.ignored_passes: int | None = 0  # None once a label has counted
         self._told_at: Site | None = None
@@ -67,17 +70,18 @@ class Labels:
 
     def check(self, graph: Graph, step: int) -> None:
         self._check_series(graph)
-        nodes = graph.of_kind("NllLoss")[:MAX_LOSSES]
+        nodes = graph.of_kind("NllLoss")  # A loss may be taken in chunks, most of which are padding.
         targets = [target for node in nodes if (target := graph.saved(node, "target")) is not None]
         if not nodes or len(targets) < len(nodes):
             return
         counted = [target != signed(node._saved_ignore_index) for node, target in zip(nodes, targets)]
         at = self.timeline.line_of(graph, nodes[0], _LOSS_CALLS)  # By the time of the answer, the graph is gone.
         if self.ignored_passes is not None:
-            judge = functools.partial(self._judge_ignored, signed(nodes[0]._saved_ignore_index), at, step)
+            index = signed(nodes[0]._saved_ignore_index)
+            judge = functools.partial(self._judge_ignored, index, at, step, graph.is_whole_loss(nodes))
             self.reads.ask([each.any() for each in counted], judge)
         pairings, numbers = [], []
-        for node, target, counts in zip(nodes, targets, counted):
+        for node, target, counts in zip(nodes[:MAX_LOSSES], targets, counted):
             for lookup in self._lookups if _starts_at_first_token(node) else ():
                 for axis in (1, 0):
                     if misses := _misses(lookup.ids, target, counts, axis):
@@ -100,10 +104,14 @@ class Labels:
     def _judge_series(self, next_token: NextToken, is_next: list[float]) -> None:
         self.next_token = next_token if is_next[0] else self.next_token
 
-    def _judge_ignored(self, index: int, at: Site | None, step: int, counts: list[float]) -> None:
+    def _judge_ignored(self, index: int, at: Site | None, step: int, is_whole: bool, counts: list[float]) -> None:
         if self.ignored_passes is None:
             return
-        if any(counts):
+        # Ranks that split each sequence between them may have only its prompt, or only its padding.
+        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if is_shared and any(counts):
+            self.board.post(TOPIC)
+        if any(counts) or (is_shared and self.board.read(TOPIC)):
             self.findings.withdraw("labels-all-ignored", self._told_at, "A later batch had labels that count.")
             self.ignored_passes = None
             return
@@ -113,7 +121,7 @@ class Labels:
             self._told_at = origin or at
             summary = f"Every label in each of the first {IGNORED_PASSES} batches is {index}, which the loss ignores."
             self.findings.tell(
-                "labels-all-ignored", summary, origin=origin, at=at, step=step, is_certain=True, ignore_index=index
+                "labels-all-ignored", summary, origin=origin, at=at, step=step, is_certain=is_whole, ignore_index=index
             )
 
     def _judge_shift(self, pairings: list[NextToken], at: Site | None, step: int, values: list[float]) -> None:
@@ -191,7 +199,7 @@ def _misses(ids: Tensor, target: Tensor, counted: Tensor, time_axis: int) -> lis
 
 
 def _masking_site(index: int) -> Site | None:
-    statements = source.nearby_statements()
+    statements = search.nearby_statements()
     constants = [
         each for each in statements if isinstance(each.node, ast.Assign) and _is_number(each.node.value, index)
     ]
@@ -200,17 +208,17 @@ def _masking_site(index: int) -> Site | None:
     def is_index(node: ast.AST) -> bool:
         return _is_number(node, index) or (isinstance(node, ast.Name) and node.id in names)
 
-    def masks(statement: source.Statement) -> bool:
+    def masks(statement: search.Statement) -> bool:
         tests = [each for each in statement.parts if isinstance(each, ast.Compare) or _is_setting(each)]
         passive = {id(node) for each in tests for node in ast.walk(each)}
         is_definition = statement in constants and set(statement.bound) <= names
         return not is_definition and any(is_index(each) and id(each) not in passive for each in statement.parts)
 
     if index >= 0:  # Such a number stands in too many places to say anything.
-        return source.only(source.matching(statements, _is_setting))
+        return search.only(search.matching(statements, _is_setting))
     masking = [each for each in statements if masks(each)]
     overwriting = [each for each in masking if any("[" in name for name in each.bound)]
-    return source.only([each.site for each in masking]) or source.only([each.site for each in overwriting])
+    return search.only([each.site for each in masking]) or search.only([each.site for each in overwriting])
 
 
 def _is_setting(node: ast.AST) -> bool:
@@ -228,7 +236,10 @@ def _shifting_site() -> Site | None:
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and "argv" not in ast.unparse(node):
             starts = [each.lower for each in ast.walk(node.slice) if isinstance(each, ast.Slice) and each.lower]
             return any(ast.unparse(each) == "1" or ast.unparse(each).endswith("+ 1") for each in starts)
-        return source.called_name(node) == "roll"
+        return search.called_name(node) == "roll"
 
-    sites = source.matching(source.nearby_statements(), shifts)
+    statements = search.nearby_statements()
+    sites = search.matching(statements, shifts)
+    if len(sites) > 2:
+        sites = search.matching((each for each in statements if _LABELS & words_in(head_of(each.node))), shifts)
     return sites[0] if 0 < len(sites) <= 2 else None

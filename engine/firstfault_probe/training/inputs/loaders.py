@@ -14,9 +14,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import stored
 from firstfault_probe.training.identity import ById
-from firstfault_probe.training.inputs import generators, seeds, source
+from firstfault_probe.training.inputs import generators, search, seeds
 from firstfault_probe.training.inputs.reads import fingerprint, joined, plain_tensors, samples_of
-from firstfault_probe.training.inputs.results import tap_result
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.taps import tap
 
@@ -60,8 +59,8 @@ class Loaders(Observer):
             tap(data.DataLoader, "__init__", after=self._on_loader),
             tap(_BaseDataLoaderIter, "__init__", self._on_start),
             tap(_BaseDataLoaderIter, "_reset", self._on_start),
-            tap_result(_BaseDataLoaderIter, "_next_index", self._on_index),
-            tap_result(_BaseDataLoaderIter, "__next__", self._on_batch, self._on_end),
+            tap(_BaseDataLoaderIter, "_next_index", returned=self._on_index),
+            tap(_BaseDataLoaderIter, "__next__", returned=self._on_batch, raised=self._on_end),
         ):
             loop.on_stop(undo)
 
@@ -116,8 +115,8 @@ class Loaders(Observer):
         if is_ready or epoch.batches >= MAX_BATCHES:
             self._judge(epoch, iterator)
 
-    def _on_end(self, iterator: Any) -> None:
-        if epoch := self._epochs.get(iterator):
+    def _on_end(self, error: type, iterator: Any) -> None:
+        if error is StopIteration and (epoch := self._epochs.get(iterator)):
             epoch.has_ended = True
             if not epoch.is_judged:
                 self._judge(epoch, iterator)
@@ -125,7 +124,7 @@ class Loaders(Observer):
     def _judge(self, epoch: Epoch, iterator: Any) -> None:
         """The iterator is asked, as its loader may be gone by now."""
         epoch.is_judged = True
-        if epoch.trains and (site := seeds.constant_in(source.body_of(epoch.dataset_type, "__getitem__"))):
+        if epoch.trains and (site := seeds.constant_in(search.body_of(epoch.dataset_type, "__getitem__"))):
             summary = "The data set sets the same seed for every sample, so all get the same random numbers."
             self.findings.tell("seed-reset-in-loop", summary, origin=site, at=epoch.built_at, step=self.loop.step)
             return
@@ -142,13 +141,12 @@ class Loaders(Observer):
         shared = epoch.indices[: len(earlier.indices)] if earlier else []
         if earlier is None or len(set(shared)) < MIN_INDICES or shared != earlier.indices[: len(shared)]:
             return False
-        if (
-            earlier.dataset_id != epoch.dataset_id and earlier.prints[0] != epoch.prints[0]
-        ):  # the same order of other data
+        is_same_batch = epoch.prints[0] is not None and earlier.prints[0] == epoch.prints[0]
+        if earlier.dataset_id != epoch.dataset_id and not is_same_batch:  # the same order of other data
             return False
         if is_distributed:
             loops = [each.header for each in seeds.loops_around(epoch.sites)]
-            taking = source.statement_at(epoch.sites[-1]) if epoch.sites else None
+            taking = search.statement_at(epoch.sites[-1]) if epoch.sites else None
             self.findings.tell(
                 "sampler-epoch-not-set",
                 "The `DistributedSampler` shuffled two epochs into the same order.",
@@ -171,7 +169,7 @@ class Loaders(Observer):
         if count < 2 or not isinstance(dataset, data.IterableDataset) or None in first:
             return
         if len(first) == 1 and first != second and len(second) <= 1 and len(epoch.prints) >= count:
-            body = [each for each in source.body_of(type(dataset), "__iter__") if not _is_docstring(each)]
+            body = [each for each in search.body_of(type(dataset), "__iter__") if not _is_docstring(each)]
             held = [each.site for each in generators.held_by(dataset)]
             self.findings.tell(
                 "workers-repeat-batches",
@@ -194,15 +192,15 @@ class Loaders(Observer):
             in_workers = len(twins & set(epoch.pids)) > 1
             if not in_workers and not any(twins & set(each.pids) for each in repeating):
                 continue
-            seedings = seeds.seedings(source.body_of(init))
+            seedings = seeds.seedings(search.body_of(init))
             if note["is_global"]:
                 if init is None:  # Torch seeded it, from a generator that was itself reset.
                     continue
                 origin = seedings[0] if seedings else epoch.built_at
             else:
-                is_set_there = any(note["name"] in ast.unparse(each.node) for each in source.body_of(init))
+                is_set_there = any(note["name"] in ast.unparse(each.node) for each in search.body_of(init))
                 origin = seedings[0] if seedings and is_set_there else None
-                origin = origin or (note["made_at"] and source.site_in(*note["made_at"].values()))
+                origin = origin or (note["made_at"] and search.site_in(*note["made_at"].values()))
             self.findings.tell(
                 "workers-share-generator",
                 f"`{note['name']}` gives the same random numbers in every {'worker' if in_workers else 'epoch'}.",
@@ -233,5 +231,5 @@ def _has_more(loader: Any, size: int) -> bool:
     return type(loader.sampler) is data.SequentialSampler and len(loader.sampler) > size
 
 
-def _is_docstring(statement: source.Statement) -> bool:
+def _is_docstring(statement: search.Statement) -> bool:
     return isinstance(statement.node, ast.Expr) and isinstance(statement.node.value, ast.Constant)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
 from firstfault_probe.training.identity import ById
-from firstfault_probe.training.inputs import source
-from firstfault_probe.training.inputs.results import tap_result
+from firstfault_probe.training.inputs import search
 from firstfault_probe.training.loop import Loop, Observer, users_line
+from firstfault_probe.training.taps import tap
 
 CHECK = "checkpoint-not-loaded"
 NEXT_TO_NOTHING = 0.1  # of the file's tensors, and of the model's
@@ -23,17 +23,18 @@ class Loading(Observer):
         super().__init__(loop)
         # For each module: the line that failed to load it if any did, and how many tensors would make up for that.
         self._loads: ById[tuple[Site | None, int]] = ById()
-        loop.on_stop(tap_result(nn.Module, "load_state_dict", self._on_load))
+        loop.on_stop(tap(nn.Module, "load_state_dict", returned=self._on_load))
 
     def _on_load(
         self, result: Any, module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
     ) -> None:
         missing, unexpected = result
         matched = max(len(state_dict) - len(unexpected), 0)
+        for other, (site, needed) in self._loads.items():
+            if site and matched >= needed and (_holds(other, module) or _holds(module, other)):
+                self.findings.withdraw(CHECK, site, "A later call loaded the model.")
+                self._loads[other] = None, 0
         failed_at, needed = self._loads.get(module) or (None, 0)
-        if failed_at and matched >= needed:
-            self.findings.withdraw(CHECK, failed_at, "A later call loaded the model.")
-            failed_at = None
         was_loaded = module in self._loads and not failed_at
         remedy, gain = _remedy(state_dict, set(missing), unexpected)
         is_misnamed = gain > matched and 2 * gain >= min(len(unexpected), len(missing))
@@ -53,9 +54,13 @@ class Loading(Observer):
         self._loads[module] = failed_at, needed
 
 
+def _holds(whole: nn.Module, part: nn.Module) -> bool:
+    return any(each is part for each in whole.modules())
+
+
 def _is_users_call() -> bool:
-    statement = (site := users_line()) and source.statement_at(site)
-    return bool(statement and source.matching([statement], source.calls("load_state_dict")))
+    statement = (site := users_line()) and search.statement_at(site)
+    return bool(statement and search.matching([statement], search.calls("load_state_dict")))
 
 
 def _remedy(state: Mapping[str, Any], missing: set[str], unexpected: list[str]) -> tuple[dict[str, Any], int]:

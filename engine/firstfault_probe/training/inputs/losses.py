@@ -26,7 +26,7 @@ class Losses(Observer):
         super().__init__(loop)
         self.reads = reads
         self.timeline = Timeline()
-        self.labels = Labels(self.findings, reads, self.timeline)
+        self.labels = Labels(loop, reads, self.timeline)
         self._passes_left = PASSES
         self._optimizers = 0
         self._may_have_hooks = False

@@ -15,7 +15,7 @@ from firstfault_probe.crash.frames import Site, calls_of, running_sites
 from firstfault_probe.crash.objects import is_of
 from firstfault_probe.files import is_users
 from firstfault_probe.record import number
-from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs import search
 from firstfault_probe.training.inputs.loaders import Loaders
 from firstfault_probe.training.inputs.reads import Reads, plain_tensors
 from firstfault_probe.training.loop import Loop, Observer
@@ -25,11 +25,11 @@ LARGE_INPUT = 100.0  # the largest magnitude; pixels reach 255
 LARGE_OUTPUT = 15.0  # the root mean square of the layer's result, which is near 1 where weights and inputs fit
 SMALL_INPUT = 0.005  # Pixels that were divided by 255 twice stay below it.
 MAX_LAYERS = 4
-MAX_SAMPLES = 64
+MAX_VALUES = 2**18  # of a result, which may be as large as a language model's logits
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
-_NORMS = source.calls("layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm")
-_CONVERSIONS = source.calls("float", "astype", "tensor", "as_tensor", "from_numpy", "FloatTensor", "Tensor")
+_NORMS = search.calls("layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm")
+_CONVERSIONS = search.calls("float", "astype", "tensor", "as_tensor", "from_numpy", "FloatTensor", "Tensor")
 
 
 class Scale(Observer):
@@ -60,13 +60,13 @@ class Scale(Observer):
         given, result = plain_tensors(args[:1]), plain_tensors(output)
         if not (given and result and result[0].requires_grad) or given[0].requires_grad:
             return
-        inputs = given[0][:MAX_SAMPLES].float()
+        inputs = given[0]
         if isinstance(module, nn.RNNBase):  # Its result is bounded, so that of its input weights is taken.
-            size = inputs.square().mean().sqrt() * next(module.parameters()).detach().float().norm(dim=1).mean()
+            size = _root_mean_square(inputs) * next(module.parameters()).detach().float().norm(dim=1).mean()
         else:
-            size = result[0].detach()[:MAX_SAMPLES].float().square().mean().sqrt()
-        is_raw = any(math.prod(shape) == given[0].numel() for shape in self._shapes)
-        self._measured.append((type(module).__name__, is_raw, [inputs.abs().amax(), size]))
+            size = _root_mean_square(result[0])
+        is_raw = any(math.prod(shape) == inputs.numel() for shape in self._shapes)
+        self._measured.append((type(module).__name__, is_raw, [inputs.amax().maximum(-inputs.amin()), size]))
         self._is_open = True
 
     def before_backward(self, roots: list[Tensor]) -> None:
@@ -82,8 +82,8 @@ class Scale(Observer):
         is_large = LARGE_INPUT <= largest < math.inf and size >= LARGE_OUTPUT
         if not (is_large or (is_raw and 0 < largest < SMALL_INPUT)):
             return
-        nearby = source.nearby_statements()
-        if source.matching(nearby, _NORMS):  # No hook sees where these come.
+        nearby = search.nearby_statements()
+        if search.matching(nearby, _NORMS):  # No hook sees where these come.
             return
         if is_large:
             summary = (
@@ -94,31 +94,31 @@ class Scale(Observer):
             tell(summary, origin=self._origin(), is_pixels=is_pixels or None)
         else:
             summary = f"No input of the first {layer} reaches {SMALL_INPUT}, where values of about 1 are usual."
-            tell(summary, origin=next(reversed(source.matching(nearby, _divides_by_255)), None), is_small=True)
+            tell(summary, origin=next(reversed(search.matching(nearby, _divides_by_255)), None), is_small=True)
 
     def _origin(self) -> Site | None:
         """The line that made the raw values: in the data set, or where the largest such array was assigned."""
         epoch = self.loaders.latest
         dataset, built_at = (epoch.dataset_type, epoch.built_at) if epoch else (object, None)
         for method in ("__getitem__", "__iter__"):
-            if body := source.body_of(dataset, method):
-                made = source.body_of(dataset, "__init__")
-                converted = source.matching(body, _CONVERSIONS) or source.matching(made, _CONVERSIONS)
+            if body := search.body_of(dataset, method):
+                made = search.body_of(dataset, "__init__")
+                converted = search.matching(body, _CONVERSIONS) or search.matching(made, _CONVERSIONS)
                 return converted[0] if converted else _result_site(body)
         holders = sorted(self._holders(), key=lambda each: -each[0])
         return next((_made_at(statement) for _, statement in holders), None) or _wrapped_tensor_site(built_at)
 
-    def _holders(self) -> list[tuple[float, source.Statement]]:
+    def _holders(self) -> list[tuple[float, search.Statement]]:
         """The user's variables whose arrays are shaped like a batch, each with its size and its last assignment."""
         found = []
         widths = {math.prod(shape[1:]) for shape in self._shapes}
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
-            here = is_users(frame.f_code.co_filename) and source.statement_at((frame.f_code, frame.f_lineno))
+            here = is_users(frame.f_code.co_filename) and search.statement_at((frame.f_code, frame.f_lineno))
             for name, value in calls_of([(frame, 0)])[0].locals.items() if here else ():
                 is_array = type(value) is Tensor or is_of(value, "numpy", "ndarray")
                 if here and is_array and math.prod(value.shape[1:]) in widths and _may_be_large(value):
-                    assigned = [each for each in source.beside(here) if name in each.bound]
+                    assigned = [each for each in search.beside(here) if name in each.bound]
                     assigned = [each for each in assigned if isinstance(each.node, (ast.Assign, ast.AnnAssign))]
                     is_float = "float" in str(value.dtype)
                     if assigned:  # Of two equal arrays, the one that was converted is the later.
@@ -128,14 +128,19 @@ class Scale(Observer):
         return found
 
 
+def _root_mean_square(tensor: Tensor) -> Tensor:
+    values = tensor.detach().reshape(-1)
+    return values[:: len(values) // MAX_VALUES | 1].float().square().mean().sqrt()
+
+
 def _wrapped_tensor_site(loader: Site | None) -> Site | None:
     """Where the first tensor of a loader's `TensorDataset` was made, in a function that has since returned."""
-    built = loader and source.statement_at(loader)
-    for statement in source.beside(built) if built else ():
+    built = loader and search.statement_at(loader)
+    for statement in search.beside(built) if built else ():
         for call in (each for each in statement.parts if isinstance(each, ast.Call) and each.args):
-            if source.called_name(call) == "TensorDataset":
+            if search.called_name(call) == "TensorDataset":
                 names = {each.id for each in ast.walk(call.args[0]) if isinstance(each, ast.Name)}
-                earlier = [each for each in source.beside(statement) if each.node.lineno < statement.node.lineno]
+                earlier = [each for each in search.beside(statement) if each.node.lineno < statement.node.lineno]
                 return next((_made_at(each) for each in reversed(earlier) if names & set(each.bound)), statement.site)
     return None
 
@@ -155,13 +160,13 @@ def _is_large(array: Any) -> bool:
     return bool(max(float(array.max()), -float(array.min())) >= LARGE_INPUT)
 
 
-def _made_at(statement: source.Statement) -> Site:
+def _made_at(statement: search.Statement) -> Site:
     """An array that a function of the user's returns was made there."""
     value = getattr(statement.node, "value", statement.node)
-    body = [each for each in source.called_from([statement], 1) if each.function == source.called_name(value)]
+    body = [each for each in search.called_from([statement], 1) if each.function == search.called_name(value)]
     return _result_site(body) or statement.site
 
 
-def _result_site(body: list[source.Statement]) -> Site | None:
+def _result_site(body: list[search.Statement]) -> Site | None:
     returns = [each.site for each in body if isinstance(each.node, ast.Return)]
-    return source.only(returns + source.matching(body, lambda node: isinstance(node, ast.Yield)))
+    return search.only(returns + search.matching(body, lambda node: isinstance(node, ast.Yield)))

@@ -7,17 +7,17 @@ import re
 from typing import NamedTuple
 
 from firstfault_probe.crash.frames import Site
-from firstfault_probe.training.inputs import source
-from firstfault_probe.training.inputs.source import Statement
+from firstfault_probe.training.inputs import search
+from firstfault_probe.training.inputs.search import Statement
 
 _SEEDS = re.compile(r"(^|_)seeds?($|_)|^(default_rng|RandomState|Random)$")
-_ORDERS = source.calls("randperm", "permutation", "shuffle")
+_ORDERS = search.calls("randperm", "permutation", "shuffle")
 _DRAWS = re.compile(r"^(rand|permut|shuffle|choice|sample|integers|normal|uniform|standard_normal|multinomial)")
 _NEW_RUN = re.compile(r"^(Adam|SGD|RMSprop|Adagrad|LBFGS|Trainer|load_state_dict|reset_parameters)|(?i:optimizer$)")
-_RESTORES = source.calls("fork_rng", "set_rng_state", "setstate", "set_state")
+_RESTORES = search.calls("fork_rng", "set_rng_state", "setstate", "set_state")
 
 
-class Loop(NamedTuple):
+class LoopBody(NamedTuple):
     header: Statement
     before: list[Statement]  # what runs in each round before the site, also in the calls that are under way
     after: list[Statement]
@@ -31,18 +31,18 @@ class Reset(NamedTuple):
     shuffles: bool
 
 
-def loops_around(sites: list[Site]) -> list[Loop]:
+def loops_around(sites: list[Site]) -> list[LoopBody]:
     """Innermost first, through all the running calls."""
-    loops: list[Loop] = []
+    loops: list[LoopBody] = []
     inner: list[Statement] = []
-    for statement in filter(None, map(source.statement_at, reversed(sites))):
-        own = source.beside(statement)
+    for statement in filter(None, map(search.statement_at, reversed(sites))):
+        own = search.beside(statement)
         line = statement.node.lineno
         for header in reversed(own):
             if isinstance(header.node, (ast.For, ast.While)) and header.node in (*statement.around, statement.node):
                 body = [each for each in own if header.node in each.around]
                 before = [each for each in body if each.node.lineno < line]
-                loops.append(Loop(header, before + inner, [each for each in body if each.node.lineno > line]))
+                loops.append(LoopBody(header, before + inner, [each for each in body if each.node.lineno > line]))
         inner = [each for each in own if each.node.lineno < line] + inner
     return loops
 
@@ -51,10 +51,10 @@ def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
     """The seeding that comes again in a loop around these lines, short of one whose every round is a new run."""
     for loop in loops_around(sites):
         own = loop.before + loop.after * or_after
-        called = source.called_from(own)
-        if any(_NEW_RUN.search(source.called_name(part)) for each in own + called for part in each.parts):
+        called = search.called_from(own)
+        if any(_NEW_RUN.search(search.called_name(part)) for each in own + called for part in each.parts):
             return None
-        if not any(_DRAWS.match(source.called_name(part)) for each in own + called for part in each.parts) | or_after:
+        if not any(_DRAWS.match(search.called_name(part)) for each in own + called for part in each.parts) | or_after:
             continue
         varying = {name for each in (loop.header, *loop.before, *loop.after) for name in each.bound}
         for statement in (each for each in own + called if seedings([each])):
@@ -64,9 +64,9 @@ def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
             local = _locals_of(statement) if is_elsewhere else set()
             found = _constant_seeding(statement, varying | local)
             if found and not any(isinstance(each, ast.If) for each in _blocks_within(statement, loop)):
-                if source.matching(source.beside(statement), _RESTORES):
+                if search.matching(search.beside(statement), _RESTORES):
                     continue
-                shuffles = bool(source.matching(source.beside(statement), _ORDERS))
+                shuffles = bool(search.matching(search.beside(statement), _ORDERS))
                 return Reset(found, statement in own, shuffles)
     return None
 
@@ -74,26 +74,26 @@ def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
 def constant_in(body: list[Statement]) -> Site | None:
     """The only seeding of a function, if every call makes it with the same seed."""
     found = [each for each in body if seedings([each])]
-    if len(found) != 1 or found[0].around[-1:] != (found[0].scope,) or source.matching(body, _RESTORES):
+    if len(found) != 1 or found[0].around[-1:] != (found[0].scope,) or search.matching(body, _RESTORES):
         return None
     return _constant_seeding(found[0], _locals_of(found[0]))
 
 
 def seedings(statements: list[Statement]) -> list[Site]:
-    return source.matching(statements, _is_seeding)
+    return search.matching(statements, _is_seeding)
 
 
 def seeding_for_all_ranks(statements: list[Statement]) -> Site | None:
     """The one seeding among these that does not know the rank. A helper's own calls are one with the helper's."""
     outer = [each for each in statements if not _SEEDS.search(each.function)]
-    return source.only(source.matching(outer, lambda node: _is_seeding(node) and "rank" not in ast.unparse(node)))
+    return search.only(search.matching(outer, lambda node: _is_seeding(node) and "rank" not in ast.unparse(node)))
 
 
 def _is_seeding(node: ast.AST) -> bool:
     return (
         isinstance(node, ast.Call)
         and bool(node.args or node.keywords)
-        and bool(_SEEDS.search(source.called_name(node)))
+        and bool(_SEEDS.search(search.called_name(node)))
     )
 
 
@@ -106,7 +106,7 @@ def _constant_seeding(statement: Statement, varying: set[str]) -> Site | None:
         is_counter = any(re.search(r"epoch|step|iter", name) for name in names)
         return not (names & varying or is_counter or any(isinstance(part, ast.Call) for part in parts))
 
-    return next(iter(source.matching([statement], is_constant)), None)
+    return next(iter(search.matching([statement], is_constant)), None)
 
 
 def _locals_of(statement: Statement) -> set[str]:
@@ -116,15 +116,15 @@ def _locals_of(statement: Statement) -> set[str]:
     names = [each.arg for each in arguments.args]
     required = set(names[: len(names) - len(arguments.defaults)]) - {"self", "args", "cfg", "config"}
     # One with a default is constant only if no call gives it.
-    calls = [part for each in source.nearby_statements() for part in each.parts if isinstance(part, ast.Call)]
-    calls = [call for call in calls if source.called_name(call) == statement.function]
+    calls = [part for each in search.nearby_statements() for part in each.parts if isinstance(part, ast.Call)]
+    calls = [call for call in calls if search.called_name(call) == statement.function]
     given = {name for call in calls for name in names[names[:1] == ["self"] :][: len(call.args)]}
     given |= {each.arg for call in calls for each in call.keywords if each.arg}
-    bound = {name for each in source.beside(statement) for name in each.bound}
+    bound = {name for each in search.beside(statement) for name in each.bound}
     return required | (given - {"args", "cfg", "config"}) | bound
 
 
-def _blocks_within(statement: Statement, loop: Loop) -> tuple[ast.stmt, ...]:
+def _blocks_within(statement: Statement, loop: LoopBody) -> tuple[ast.stmt, ...]:
     """The blocks around a statement that lie within the loop or within its own function."""
     outer = loop.header.node if loop.header.node in statement.around else statement.scope
     return statement.around[statement.around.index(outer) + 1 :] if outer else statement.around

@@ -15,7 +15,7 @@ from torch import nn
 
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site, running_sites
-from firstfault_probe.training.inputs import source
+from firstfault_probe.training.inputs import search
 from firstfault_probe.training.inputs.graph import Graph, Node, kind_of
 
 MAX_MARKS = 20_000
@@ -43,10 +43,10 @@ class Timeline:
     def layer_of(self, node: Node) -> nn.Module | None:
         """The module without children, from a library, that made the node."""
         module = self._running(node)
-        is_layer = module is not None and not module._modules and not source.body_of(type(module), "forward")
+        is_layer = module is not None and not module._modules and not search.body_of(type(module), "forward")
         return module if is_layer else None
 
-    def line_of(self, graph: Graph, node: Node, test: source.Test) -> Site | None:
+    def line_of(self, graph: Graph, node: Node, test: search.Test) -> Site | None:
         """The line that called the node's layer, or else the one whose operation passes the test."""
         before, after = self._around(node)
         if self.layer_of(node) is not None:
@@ -54,12 +54,12 @@ class Timeline:
         twins = [each._sequence_nr() for each in graph.of_kind(kind_of(node))]
         twins = sorted(number for number in twins if before.number <= number < after.number)
         for statements in self._stretches(node):
-            found = source.matching(statements, test) or source.matching(source.called_from(statements), test)
+            found = search.matching(statements, test) or search.matching(search.called_from(statements), test)
             if found:
-                return found[twins.index(node._sequence_nr())] if len(found) == len(twins) else source.only(found)
+                return found[twins.index(node._sequence_nr())] if len(found) == len(twins) else search.only(found)
         return None
 
-    def origin_of(self, graph: Graph, node: Node, test: source.Test) -> Site | None:
+    def origin_of(self, graph: Graph, node: Node, test: search.Test) -> Site | None:
         """The line that built the node's layer, or else the one whose operation passes the test."""
         layer = self.layer_of(node)
         return self.line_of(graph, node, test) if layer is None else built_site(layer)
@@ -74,7 +74,7 @@ class Timeline:
         later = next(at for at, mark in enumerate(marks) if mark.number > number)
         return marks[later - 1], marks[later]
 
-    def _stretches(self, node: Node) -> list[list[source.Statement]]:
+    def _stretches(self, node: Node) -> list[list[search.Statement]]:
         """The statements that may have run between the two marks: first those of the calls that began or ended."""
         before, after = (mark.sites for mark in self._around(node))
         shared = next((at for at, (a, b) in enumerate(zip(before, after)) if a != b), min(len(before), len(after)))
@@ -83,7 +83,7 @@ class Timeline:
             module = self._running(node)
             is_whole_call = module is not None and not any(module.children())
             if is_whole_call:
-                return [source.body_of(type(module), "forward")]
+                return [search.body_of(type(module), "forward")]
             return [_between(site, site[1], site[1]) for site in self._around(node)[0].sites[-1:]]
         statements = []
         if before and after and before[0][0] is after[0][0] and before[0][1] <= after[0][1]:
@@ -97,24 +97,24 @@ class Timeline:
 def built_site(module: Any) -> Site | None:
     """The user's line that built a layer. A layer that was made within `nn.Sequential(...)` has its own line."""
     sites = built_sites(module)
-    is_its_call = source.calls(type(module).__name__)
+    is_its_call = search.calls(type(module).__name__)
     # A layer without parameters is first seen when it is registered: in a list, or in a function that it was passed to.
     for site in reversed(sites) if not module._parameters else ():
-        if statement := source.statement_at(site):
+        if statement := search.statement_at(site):
             # Of equal activations in a row of layers, the last makes the output.
             if lines := [part.lineno for part in statement.parts if isinstance(part, ast.Call) and is_its_call(part)]:
                 return site[0], max(lines)
-            earlier = [each for each in source.beside(statement) if each.node.lineno < site[1]]
-            if found := source.only(source.matching(earlier, is_its_call)):
+            earlier = [each for each in search.beside(statement) if each.node.lineno < site[1]]
+            if found := search.only(search.matching(earlier, is_its_call)):
                 return found
     return next(reversed(sites), None)
 
 
-def _between(site: Site, first: int, last: int) -> list[source.Statement]:
-    statement = source.statement_at(site)
-    statements = source.beside(statement) if statement else []
+def _between(site: Site, first: int, last: int) -> list[search.Statement]:
+    statement = search.statement_at(site)
+    statements = search.beside(statement) if statement else []
     return [each for each in statements if each.node.lineno <= last and _last_line(each) >= first]
 
 
-def _last_line(statement: source.Statement) -> int:
+def _last_line(statement: search.Statement) -> int:
     return max([statement.node.lineno, *(getattr(part, "end_lineno", 0) for part in statement.parts)])

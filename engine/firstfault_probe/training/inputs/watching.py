@@ -9,7 +9,6 @@ from firstfault_probe.training.inputs.loaders import Loaders
 from firstfault_probe.training.inputs.loading import Loading
 from firstfault_probe.training.inputs.losses import Losses
 from firstfault_probe.training.inputs.reads import Reads
-from firstfault_probe.training.inputs.results import HiddenFromCompiler
 from firstfault_probe.training.inputs.scale import Scale
 from firstfault_probe.training.loop import Loop
 
@@ -18,7 +17,7 @@ def watch_inputs(loop: Loop) -> None:
     reads, loaders = Reads(loop), Loaders(loop)
     losses = Losses(loop, reads)
     checks = [Loading(loop), loaders, losses, Batches(loop, reads, loaders), Scale(loop, reads, loaders)]
-    for observer in (HiddenFromCompiler(loop), Exhaustion(loop), *checks, reads):
+    for observer in (Exhaustion(loop), *checks, reads):
         loop.add(observer)
     WorkerGenerators(loop)
     if loop.findings.is_deep:

@@ -8,6 +8,7 @@ import dis
 import io
 import random
 import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -16,21 +17,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from firstfault_probe.crash.objects import is_a, stored
 from firstfault_probe.files import is_users
 from firstfault_probe.tensors import is_dense
+from firstfault_probe.training.inputs.deep.guard import Guard, Unrepeatable
 from firstfault_probe.training.inputs.generators import state_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MUTATORS = frozenset({"append", "extend", "add", "update", "pop", "setdefault", "insert", "clear", "write", "log"})
 _STORES = frozenset({"STORE_GLOBAL", "STORE_SUBSCR", "STORE_ATTR", "STORE_DEREF"})
-
-
-class Unrepeatable(Exception):
-    """The model's forward pass cannot be run again without a trace."""
 
 
 class Copy:
@@ -57,6 +54,7 @@ class Copy:
         with _unnoticed(model):
             self.model: nn.Module = copy.deepcopy(model, memo)
         self.copy_of = {id(each): memo[id(each)] for each in modules}
+        self._own, self._thread = set(map(id, self.model.modules())), threading.get_ident()
         for module in self.model.modules():
             vars(module).pop("forward", None)
             module.training = False
@@ -64,8 +62,16 @@ class Copy:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Any = None) -> Any:
         """Each run draws the same random numbers, and has its own arguments to change."""
         args, kwargs = tree_map(_own, (args, kwargs))
-        with _unnoticed(self.model), torch.no_grad(), _without_collectives(), mode or contextlib.nullcontext():
+        own_only = nn.modules.module.register_module_forward_pre_hook(self._refuse_original)
+        guard = Guard()  # type: ignore[no-untyped-call]
+        with own_only, _unnoticed(self.model), torch.no_grad(), guard, mode or contextlib.nullcontext():
             return self.model(*args, **kwargs)
+
+    def _refuse_original(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """A lambda is not copied, and still calls the job's own layers, whose statistics would change."""
+        is_foreign = threading.get_ident() == self._thread and id(module) not in self._own
+        if is_foreign and (id(module) in self.copy_of or (module.training and module._buffers)):
+            raise Unrepeatable
 
 
 def _own(value: Any) -> Any:
@@ -79,7 +85,10 @@ def _unnoticed(model: nn.Module) -> Iterator[None]:
         stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
         for device in devices:
             backend = getattr(torch, device.type)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            stack.callback(_put_back, backend, backend.get_rng_state(device), device)
+        # Autocast would keep the copy's weights in 16 bits, and a shared weight without its gradient.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
         stack.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy.random"):
             stack.callback(numpy.set_state, numpy.get_state(legacy=False))
@@ -89,16 +98,10 @@ def _unnoticed(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class _NoCollectives(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise Unrepeatable
-        return func(*args, **(kwargs or {}))
-
-
-def _without_collectives() -> Any:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return _NoCollectives() if is_distributed else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+def _put_back(backend: Any, state: Tensor, device: torch.device) -> None:
+    """Setting even the same state makes cuDNN seed the dropout of its recurrences anew."""
+    if not torch.equal(backend.get_rng_state(device), state):
+        backend.set_rng_state(state, device)
 
 
 def _is_local(parameter: Tensor) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
+import gc
 import math
 from typing import Any
 
@@ -11,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
-from firstfault_probe.training.inputs import source
-from firstfault_probe.training.inputs.deep.copies import Copy, Unrepeatable
+from firstfault_probe.training import taps
+from firstfault_probe.training.inputs import search
+from firstfault_probe.training.inputs.deep.copies import Copy
+from firstfault_probe.training.inputs.deep.guard import Unrepeatable
 from firstfault_probe.training.inputs.deep.tracing import Operation, Trace, changes, is_confined, spread_along
 from firstfault_probe.training.inputs.deep.trials import Trial
 from firstfault_probe.training.inputs.labels import Labels, NextToken
@@ -27,8 +31,8 @@ _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten")
 _SOFTMAXES = ("softmax", "log_softmax")
 _ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _PRODUCTS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum")
-_TRIANGLES = source.calls("tril", "triu", "generate_square_subsequent_mask")
-_FILLS = source.calls("masked_fill", "masked_fill_", "where")
+_TRIANGLES = search.calls("tril", "triu", "generate_square_subsequent_mask")
+_FILLS = search.calls("masked_fill", "masked_fill_", "where")
 
 
 class Leaks(Observer):
@@ -49,14 +53,17 @@ class Leaks(Observer):
         self._tried.add(type(model))
         self._has_tried_future |= predicts
         with self.loop.paused():
-            try:
-                trial = Trial(Copy(model), args, kwargs)
-                # The labels may have shown since which axis is time.
-                self._check_samples(trial, bool(predicts and next_token and next_token.time_axis == 1))
-                if next_token and predicts:
-                    self._check_future(trial, next_token)
-            except Unrepeatable:
-                return
+            taps.safely(self._try, model, args, kwargs, next_token if predicts else None)
+            gc.collect()  # The copy lies in cycles, and must be gone before the job's own pass needs the memory.
+
+    def _try(self, model: nn.Module, args: Any, kwargs: dict[str, Any], next_token: NextToken | None) -> None:
+        with contextlib.suppress(Unrepeatable):
+            trial = Trial(Copy(model), args, kwargs)
+            # The labels may have shown since which axis is time.
+            if next_token is None or next_token.time_axis == 1:
+                self._check_samples(trial, is_batch_first=next_token is not None)
+            if next_token:
+                self._check_future(trial, next_token)
 
     def _check_samples(self, trial: Trial, is_batch_first: bool) -> None:
         inputs = next((each for each in plain_tensors([trial.args, trial.kwargs]) if each.dim() > 1), None)
@@ -102,6 +109,9 @@ class Leaks(Observer):
             return False
         # Positions are told apart, by their embeddings, and samples are not.
         alike = trial.varying(inputs, lambda each: each[:, :1].expand_as(each).contiguous())(None)
+        for given in trial.sequences:  # A state or a context of each sample's own comes in only there.
+            if given.shape[1] == size and not changes(given, given.roll(1, 1)).any():
+                return True
         own = [axis for axis in axes if alike.shape[axis] == size]
         return not own or any(not changes(alike, alike.roll(1, axis)).any() for axis in own)
 
@@ -179,25 +189,25 @@ def _blame_for_future(culprit: Operation, length: int) -> tuple[Site | None, str
         return culprit.site, "reshape"
     if culprit.name not in (*_ATTENTIONS, *_PRODUCTS, *_SOFTMAXES):
         return None
-    statement = culprit.site and source.statement_at(culprit.site)
+    statement = culprit.site and search.statement_at(culprit.site)
     if not statement:
         return None, "attention"
-    nearby = source.nearby_statements()
+    nearby = search.nearby_statements()
     if culprit.name in _ATTENTIONS:
         masks = [each for each in culprit.shapes[3:] if each[-2:] == (length, length)]
-        return (source.only(source.matching(nearby, _TRIANGLES)) if masks else None) or culprit.site, "attention"
+        return (search.only(search.matching(nearby, _TRIANGLES)) if masks else None) or culprit.site, "attention"
     if culprit.name == "softmax" and not culprit.result.nan_to_num(0.0).sum(-1).le(1.05).all():
         return culprit.site, "attention"  # It runs over the queries.
-    own = source.beside(statement)
-    fill, softmax = (source.only(source.matching(own, test)) for test in (_FILLS, source.calls(*_SOFTMAXES)))
-    unusual = source.only(source.matching(nearby, _is_unusual_triangle)) if fill else None
+    own = search.beside(statement)
+    fill, softmax = (search.only(search.matching(own, test)) for test in (_FILLS, search.calls(*_SOFTMAXES)))
+    unusual = search.only(search.matching(nearby, _is_unusual_triangle)) if fill else None
     return unusual or fill or softmax or culprit.site, "attention"
 
 
 def _is_unusual_triangle(node: ast.AST) -> bool:
     """A causal mask is `tril()` of what is seen, or `triu(1)` of what is hidden."""
-    if not isinstance(node, ast.Call) or source.called_name(node) not in ("tril", "triu"):
+    if not isinstance(node, ast.Call) or search.called_name(node) not in ("tril", "triu"):
         return False
     offsets = [ast.unparse(each) for each in (*node.args, *(one.value for one in node.keywords))]
     offset = next((each for each in offsets if each.lstrip("-").isdecimal()), "0")
-    return offset != {"tril": "0", "triu": "1"}[source.called_name(node)]
+    return offset != {"tril": "0", "triu": "1"}[search.called_name(node)]

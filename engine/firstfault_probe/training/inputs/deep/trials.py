@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from firstfault_probe.training.inputs.deep.copies import Copy, Unrepeatable
+from firstfault_probe.training.inputs.deep.copies import Copy
+from firstfault_probe.training.inputs.deep.guard import Unrepeatable
 from firstfault_probe.training.inputs.deep.tracing import Operation, Trace, changes, spreading
 from firstfault_probe.training.inputs.reads import plain_tensors
 
@@ -21,8 +22,9 @@ class Trial:
         self.copy, self.args, self.kwargs = copy, args, kwargs
         self._running: list[nn.Module] = []
         self._projected: list[Tensor] = []
+        self.sequences: list[Tensor] = []  # what the last run gave its first layer that takes axis 0 for time
         for module in copy.model.modules():
-            module.register_forward_pre_hook(lambda module, _: self._running.append(module))
+            module.register_forward_pre_hook(self._on_call)
             module.register_forward_hook(self._on_return)
         self.output = self.run(args, kwargs, None)
         if changes(self.output, self.run(args, kwargs, None)).any():  # It keeps a state, or has its own generator.
@@ -30,7 +32,7 @@ class Trial:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Trace | None) -> Tensor:
         """The model's first result that is not a loss, or else that of its last linear layer."""
-        self._projected = []
+        self._projected, self.sequences = [], []
         results = [each for each in plain_tensors(self.copy.run(args, kwargs, mode)) if each.is_floating_point()]
         for each in (*results, *self._projected):
             if each.numel() > 1:
@@ -49,6 +51,11 @@ class Trial:
         last = first.maker_of(self.run(self.args, self.kwargs, first))
         run(second)
         return [] if last is None else spreading(first, second, last, is_confined)
+
+    def _on_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self._running.append(module)
+        if not self.sequences and vars(module).get("batch_first") is False:
+            self.sequences = [each.clone() for each in plain_tensors(args[:1]) if each.dim() == 3]
 
     def _on_return(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self._running.pop()

@@ -1,4 +1,4 @@
-"""Finds lines in the user's source that no hook sees run, such as the one that assigns a variable."""
+"""Searches the user's files for lines that no hook sees run, such as the one that assigns a variable."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import stored
 from firstfault_probe.files import is_users
-from firstfault_probe.training.source import tree_of, users_files
+from firstfault_probe.training.source import FUNCTIONS, tree_of, users_files
 
 MAX_FILES = 300
 MAX_CALL_DEPTH = 2
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _NO_CODE = compile("", "", "exec")
 
 Test = Callable[[ast.AST], bool]
@@ -39,7 +39,7 @@ class Statement(NamedTuple):
 
     @property
     def scope(self) -> ast.stmt | None:
-        return next((each for each in reversed(self.around) if isinstance(each, (*_FUNCTIONS, ast.ClassDef))), None)
+        return next((each for each in reversed(self.around) if isinstance(each, (*FUNCTIONS, ast.ClassDef))), None)
 
     @property
     def parts(self) -> list[ast.AST]:
@@ -62,19 +62,19 @@ def site_in(path: str, line: int, function: str) -> Site:
     return _NO_CODE.replace(co_filename=path, co_name=function), line
 
 
-def statements_in(path: str) -> list[Statement]:
+def file_statements(path: str) -> list[Statement]:
     """All of a file, in order, without the definitions themselves."""
     return _statements(path, _text(path))
 
 
 def statement_at(site: Site) -> Statement | None:
-    inner_first = reversed(statements_in(site[0].co_filename))
+    inner_first = reversed(file_statements(site[0].co_filename))
     return next((each for each in inner_first if each.node.lineno <= site[1] <= (each.node.end_lineno or 0)), None)
 
 
 def beside(statement: Statement) -> list[Statement]:
     """The statements of the same function."""
-    return [each for each in statements_in(statement.path) if each.scope is statement.scope]
+    return [each for each in file_statements(statement.path) if each.scope is statement.scope]
 
 
 def body_of(owner: Any, method: str | None = None) -> list[Statement]:
@@ -85,7 +85,7 @@ def body_of(owner: Any, method: str | None = None) -> list[Statement]:
     code = getattr(inspect.unwrap(function), "__code__", None) if type(function) is FunctionType else None
     if code is None or not is_users(code.co_filename):
         return []
-    statements = statements_in(code.co_filename)
+    statements = file_statements(code.co_filename)
     if code.co_name == "<lambda>":
         return list(filter(None, [statement_at((code, code.co_firstlineno))]))
     first = next(
@@ -102,25 +102,33 @@ def called_from(statements: Iterable[Statement], depth: int = MAX_CALL_DEPTH) ->
     counts = Counter(name for name, _ in defined)
     for name, path in defined:
         if counts[name] == 1:
-            found += [each for each in statements_in(path) if each.function == name]
+            found += [each for each in file_statements(path) if each.function == name]
     return list(dict.fromkeys(found + called_from(found, depth - 1))) if found and depth > 1 else found
 
 
 def _known_files() -> list[str]:
-    """Those that are running, and those that have been imported."""
+    """Those that are running, and of those that have been imported the closest to the script."""
     running = [code.co_filename for code, _ in running_sites()]
-    return list(dict.fromkeys(running + users_files()))[:MAX_FILES]
+    script = PurePath(*running[:1]).parts
+    imported = sorted(users_files(), key=lambda path: (-sum(map(str.__eq__, PurePath(path).parts, script)), path))
+    return list(dict.fromkeys(running + imported))[:MAX_FILES]
 
 
 def nearby_statements() -> list[Statement]:
     """Those of the running files, and of the user's files that they import."""
     running = list(dict.fromkeys(code.co_filename for code, _ in running_sites()))
-    statements = [each for path in running for each in statements_in(path)]
-    imports = [each.node for each in statements if isinstance(each.node, (ast.Import, ast.ImportFrom))]
-    names = [name for each in imports for name in (getattr(each, "module", ""), *(one.name for one in each.names))]
+    statements = [each for path in running for each in file_statements(path)]
+    names = [name for each in statements for name in _imported_by(each.node)]
     imported = {stored(sys.modules.get(name)).get("__file__") for name in names}
     others = [path for path in _known_files() if path in imported and path not in running]
-    return statements + [each for path in others for each in statements_in(path)]
+    return statements + [each for path in others for each in file_statements(path)]
+
+
+def _imported_by(node: ast.stmt) -> list[str]:
+    """The names that may be modules."""
+    if isinstance(node, ast.ImportFrom):
+        return [node.module or "", *(f"{node.module}.{each.name}" for each in node.names)]
+    return [each.name for each in node.names] if isinstance(node, ast.Import) else []
 
 
 def matching(statements: Iterable[Statement], test: Test) -> list[Site]:
@@ -166,7 +174,7 @@ def _statements(path: str, text: str) -> list[Statement]:
 
 def _walk(path: str, function: str, node: ast.AST, around: tuple[ast.stmt, ...]) -> Iterator[Statement]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, (*_FUNCTIONS, ast.ClassDef)):
+        if isinstance(child, (*FUNCTIONS, ast.ClassDef)):
             yield from _walk(path, child.name, child, (*around, child))
         elif isinstance(child, ast.stmt):
             yield Statement(path, function, child, around)
