@@ -125,6 +125,7 @@ def test_a_rate_of_zero_does_not_hide_a_crash():
         ("lr-AdamW", lambda n: 1e-3 * (n < 4), [RATE]),
         ("lr", lambda n: "0.0000", []),
         ("gpu_mem_mb", lambda n: 900 + 8 * n, [LEAK]),
+        ("gpu_mem_mb", lambda n: f'"{900 + 8 * n:,}"', [LEAK]),
         ("gpu_mem", lambda n: f"{900 + 8 * n} MiB", [LEAK]),
         ("max_memory", lambda n: 900 + 8 * n, []),
     ],

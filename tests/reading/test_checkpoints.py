@@ -1,6 +1,7 @@
 """`diagnose CHECKPOINT`, on files that torch and safetensors wrote."""
 
 import argparse
+import collections
 import io
 import os
 import pickle
@@ -98,6 +99,28 @@ def test_a_foreign_file_gets_one_line(tmp_path, data, words):
     (tmp_path / "model.pt").write_bytes(data)
     with pytest.raises(InputError, match=words):
         firstfault.diagnose([tmp_path / "model.pt"])
+
+
+def test_a_file_in_which_nothing_could_be_checked_is_not_called_clean(tmp_path):
+    with pytest.raises(InputError, match="no tensor of floats"):
+        firstfault.diagnose([saved(tmp_path / "model.pt", {"weight": holding(NAN).numpy()})])
+
+
+Wide = collections.namedtuple("Wide", [f"field{number}" for number in range(70)])
+
+
+@pytest.mark.parametrize("name", ["model.pt", "legacy.bin"])
+def test_a_tensor_is_found_among_many_fields_and_on_another_tensor(tmp_path, name):
+    tagged = holding()
+    tagged.average = holding(NAN)
+    WRITERS[name]({"wide": Wide(*range(69), holding(NAN)), "tagged": tagged}, tmp_path / name)
+    assert list(bad_in(firstfault.diagnose([tmp_path / name]))) == ["wide.69", "tagged.average"]
+
+
+@pytest.mark.parametrize("name", ["momentum_encoder.fc.weight", "opt_model.decoder.weight"])
+def test_a_model_is_not_taken_for_its_optimizer(tmp_path, name):
+    report = firstfault.diagnose([saved(tmp_path / "m.pt", {name: holding(NAN), "val_iou": holding(NAN)})])
+    assert list(bad_in(report)) == [name] and "new optimizer" not in report.cause.fix[0]
 
 
 def test_what_is_meant_is_no_fault(tmp_path):

@@ -45,14 +45,22 @@ def read_contents(run: Run) -> None:
             run.checkpoints.append(contents)
             # A job that still runs may be writing it.
             job.unread += filter(None, [contents.unread, contents.cut if job.has_log else None])
-            if contents.is_clean:
+            if contents.is_clean and contents.tensors:
                 break
     if too_large:
         run.notes.append(f"Too large to check for NaN unasked: {list_names(too_large)}. Name one to have it read.")
-    if not job.has_log and not any(each.is_clean or each.not_finite for each in run.checkpoints):
-        problem = next(filter(None, (each.cut or each.unread for each in run.checkpoints)), None)
-        if problem and (len(run.checkpoints) == 1 or not any(each.cut for each in run.checkpoints)) and not job.series:
-            raise InputError(f"{problem.source} {problem.reason}")
+    if run.checkpoints and not (job.has_log or job.series):
+        _refuse_if_none_was_read(run.checkpoints)
+
+
+def _refuse_if_none_was_read(read: list[Contents]) -> None:
+    """A cut one among several is a finding instead."""
+    if any(each.not_finite or (each.is_clean and each.tensors) for each in read):
+        return
+    if len(read) == 1 or not any(each.cut for each in read):
+        empty = Unread(read[0].name, "holds no tensor of floats. NumPy arrays and integers are not checked")
+        problem = next(filter(None, (each.cut or each.unread for each in read)), empty)
+        raise InputError(f"{problem.source} {problem.reason}")
 
 
 def _may_be_checkpoint(contents: Contents) -> bool:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.checkpoint import StoredTensor
+from firstfault_engine.readers.metrics.names import is_evaluation
 
 Purpose = Literal[
     "model",
@@ -16,7 +17,7 @@ Purpose = Literal[
 
 MASKED_SHARE = 0.1
 
-_OPTIMIZER = lazy_pattern(r"optim|exp_avg|momentum|square_avg|(?:^|\.)(?:opt(?:_\w+)?|state\.\d+)\.")
+_OPTIMIZER = lazy_pattern(r"optim|exp_avg|momentum(?:_buffer|$)|square_avg|(?:^|\.)(?:opt(?:_state\w*)?|state\.\d+)\.")
 _PARAMETER = lazy_pattern(r"(?:weight|bias|running_mean|running_var)(?:_\w{1,12})?$")
 _MASK = lazy_pattern(r"mask|causal|transitions")
 _RECORD = lazy_pattern(
@@ -36,6 +37,6 @@ def purpose_of(tensor: StoredTensor) -> Purpose:
         return "mask"
     if _PARAMETER.search(name):
         return "model"
-    if _RECORD.search(name):
+    if _RECORD.search(name) or is_evaluation(name):
         return "record"
     return "counter" if tensor.size == 1 or _COUNTER.search(name) else "model"

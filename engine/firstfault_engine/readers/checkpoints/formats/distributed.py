@@ -9,6 +9,8 @@ from firstfault_engine.readers.checkpoints.formats.inert_pickle import StandIn, 
 from firstfault_engine.readers.checkpoints.formats.layout import CutShort, Layout, NotReadable, sizes_of
 from firstfault_engine.readers.checkpoints.formats.torch_files import zip_layouts
 
+_BAD_INDEX = "has a .metadata beside it that is damaged, or of an unknown version"
+
 
 class _Part(NamedTuple):
     name: str
@@ -22,9 +24,12 @@ def distributed_layouts(path: Path, file: BinaryIO, size: int) -> list[Layout]:
     if not index.is_file():
         raise CutShort("is cut short: the .metadata that is written last is missing")
     layouts = []
-    for name, offset, length in _parts(index, index.stat().st_mtime_ns).get(path.name, ()):
-        if offset + length > size:
-            raise CutShort("is cut short")
+    parts = _parts(index, index.stat().st_mtime_ns).get(path.name, ())
+    if any(part.offset + part.length > size for part in parts):
+        raise CutShort("is cut short")
+    if sum(part.length for part in parts) > size:
+        raise NotReadable(_BAD_INDEX)
+    for name, offset, length in parts:
         for layout in zip_layouts(cast(BinaryIO, _Window(file, offset, length)), length):
             layouts.append(layout._replace(name=f"{name}.{layout.name}".rstrip("."), start=offset + layout.start))
     return layouts
@@ -39,10 +44,10 @@ def _parts(index: Path, modified: int) -> dict[str, list[_Part]]:
     try:
         stored = _fields(metadata)["storage_data"].items
         for key, place in zip(map(_fields, stored[::2]), map(_fields, stored[1::2]), strict=True):
-            part = _Part("".join(key["fqn"][-300:]), *sizes_of([place["offset"], place["length"]]))
-            parts.setdefault("".join(place["relative_path"][:300]), []).append(part)
+            part = _Part(key["fqn"][-300:].strip(), *sizes_of([place["offset"], place["length"]]))
+            parts.setdefault(place["relative_path"][:300].strip(), []).append(part)
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise NotReadable("has a .metadata beside it that is damaged, or of an unknown version") from None
+        raise NotReadable(_BAD_INDEX) from None
     if not all(index.with_name(name).exists() for name in parts if name.endswith(".distcp") and "/" not in name):
         raise CutShort("is of a checkpoint that is cut short: another rank's file is missing")
     return parts

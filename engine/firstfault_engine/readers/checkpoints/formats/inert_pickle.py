@@ -8,6 +8,7 @@ from firstfault_engine.readers.checkpoints.formats.layout import CutShort, NotRe
 
 MAX_PICKLE_BYTES = 64 * 1024**2
 MAX_OPERATIONS = 3_000_000  # a tensor takes about 30
+MAX_ARGUMENTS = 10  # a tensor has up to 8
 
 PERSISTENT = "persistent id"
 
@@ -38,6 +39,11 @@ def load_inert(file: IO[bytes]) -> object:
         raise
     except (ValueError, LookupError, TypeError, AttributeError):
         raise (CutShort("is cut short") if source.has_ended else NotReadable("is damaged")) from None
+
+
+def _spread(arguments: Any) -> list[Any]:
+    """Many stay one item, so that a pickle which uses them over and over does not have them copied each time."""
+    return list(arguments) if len(arguments) <= MAX_ARGUMENTS else [arguments]
 
 
 class _Bounded:
@@ -87,14 +93,14 @@ class _Machine:
             case "EMPTY_DICT":
                 stack.append(StandIn("dict"))
             case "GLOBAL":
-                stack.append(StandIn(argument.replace(" ", ".")))
+                stack.append(StandIn(argument[:400].replace(" ", ".")))
             case "STACK_GLOBAL":
                 stack.append(StandIn(".".join(part[:200] for part in self._take(2))))
             case "BINPERSID":
-                stack.append(StandIn(PERSISTENT, [*stack.pop()[:64]]))
+                stack.append(StandIn(PERSISTENT, _spread(stack.pop())))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 called, arguments, *keywords = self._take(3 if name == "NEWOBJ_EX" else 2)
-                stack.append(StandIn(called.name, [*arguments[:64], *keywords]))
+                stack.append(StandIn(called.name, _spread(arguments) + keywords))
             case "BUILD" | "APPEND":
                 self._append(self._take(1))
             case "SETITEM":

@@ -27,6 +27,8 @@ def safetensors_layouts(file: BinaryIO, size: int) -> list[Layout]:
         for name, entry in json.loads(file.read(length)).items():
             if name != "__metadata__":
                 start, end = (8 + length + offset for offset in sizes_of(entry["data_offsets"]))
+                if end < start:
+                    raise ValueError(name)
                 needed = max(needed, end)
                 if (dtype := _DTYPES.get(entry["dtype"])) and end > start:
                     layouts.append(Layout(name, dtype, start, ((end - start) // FORMATS[dtype].width,), (1,)))

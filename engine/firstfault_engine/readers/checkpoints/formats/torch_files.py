@@ -19,6 +19,7 @@ _STORAGES = {
     "Long": ("int64", 8), "Int": ("int32", 4), "QInt32": ("int32", 4), "Short": ("int16", 2),
 }  # fmt: skip
 _MODULE_FIELDS = ("_modules", "_parameters", "_buffers")  # which a state dict leaves out of its keys
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type"  # or of a subclass
 _DAMAGED = "is damaged"
 
 
@@ -44,7 +45,9 @@ def zip_layouts(file: BinaryIO, size: int) -> list[Layout]:
             with archive.open(members["data.pkl"]) as pickled:
                 tensors = _tensors(load_inert(pickled))
         return _placed(tensors, {key: (_start(file, member), member.file_size) for key, member in stored.items()})
-    except (zipfile.BadZipFile, struct.error, RuntimeError, EOFError, UnicodeError, OverflowError, CutShort):
+    except (zipfile.BadZipFile, struct.error, RuntimeError, EOFError, ValueError, OverflowError) as error:
+        if type(error) is NotReadable:
+            raise
         file.seek(max(size - 22, 0))  # torch writes no comment after the record that ends an archive
         if b"/data.pkl" in name_of_first and file.read(4) != b"PK\x05\x06":
             raise CutShort("is cut short: the directory at its end is missing") from None
@@ -102,6 +105,9 @@ def _tensors(saved: object) -> list[_Tensor]:
                     pending.append(_parts(name, value))
                     break
                 tensors.append(tensor)
+                if isinstance(value, StandIn) and value.name.startswith(_WITH_ATTRIBUTES):  # which may be tensors
+                    pending.append(_parts(name, StandIn("attributes", value.arguments[3:])))
+                    break
         else:
             pending.pop()
     return tensors
@@ -116,20 +122,20 @@ def _parts(name: str, value: StandIn | list[Any]) -> Iterator[tuple[str, object]
     else:
         pairs = enumerate(value)
     for key, part in pairs:
-        is_shown = (isinstance(key, str) and key not in _MODULE_FIELDS) or (isinstance(key, int) and abs(key) < 2**63)
+        is_shown = key not in _MODULE_FIELDS if isinstance(key, str) else isinstance(key, int) and key.bit_length() < 64
         yield f"{name}.{str(key)[:MAX_NAME_CHARS]}".lstrip(".")[-MAX_NAME_CHARS:] if is_shown else name, part
 
 
 def _as_tensor(name: str, value: StandIn) -> _Tensor | None:
     function, arguments = value.name, value.arguments
-    if function.startswith("torch._tensor._rebuild_from_type") and arguments:  # a subclass, or one with attributes
+    if function.startswith(_WITH_ATTRIBUTES) and arguments:
         function, arguments = arguments[0].name, arguments[2]
     is_view = function.startswith("torch._utils._rebuild_tensor") and bool(arguments)
     storage = arguments[0] if is_view else value
     if storage.name != PERSISTENT or storage.arguments[:1] != ["storage"]:
         return None
     _, kind, key, _, count, *_ = storage.arguments
-    if not isinstance(key, str):
+    if not isinstance(key, str) or len(key) > MAX_NAME_CHARS:
         raise TypeError(key)
     dtype, width = _STORAGES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), ("uint8", 1))
     offset, count = sizes_of([arguments[1] if is_view else 0, count])

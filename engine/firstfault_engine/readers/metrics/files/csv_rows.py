@@ -64,7 +64,13 @@ def _may_be_cut(cell: str) -> bool:
     return not cell.strip(" 0.")
 
 
+def _has_decimal_point(cells: dict[str, str]) -> bool:
+    """Whether a row's commas part thousands, and not decimals. A loss shows it, as it is never a whole number."""
+    return any(cell.rfind(".") > cell.rfind(",") for name, cell in cells.items() if role_of(name) in LOSSES)
+
+
 def _numbers(cells: dict[str, str]) -> Iterator[tuple[str, float | None]]:
+    comma: str | None = None
     for name, cell in cells.items():
         if not cell or cell in _SPREADSHEET_NAN:
             yield name, math.nan if cell else None
@@ -72,8 +78,10 @@ def _numbers(cells: dict[str, str]) -> Iterator[tuple[str, float | None]]:
         if cell[-1] == "0" and is_rounded_rate(name, cell):
             continue
         digits = cell.removeprefix("tensor(").partition(", ")[0].rstrip(")").partition("/")[0]
+        if comma is None and "," in digits:
+            comma = "" if _has_decimal_point(cells) else "."
         try:
-            yield name, float(digits.replace(",", "."))  # a decimal comma
+            yield name, float(digits.replace(",", comma or ""))
         except ValueError:
             if role_of(name) == "memory":  # with its unit
                 yield from (figure[:2] for figure in memory_in(f"{name} {cell}"))
