@@ -12,11 +12,12 @@ const FIX_ALL_KINDS = ["source.fixAll.firstfault", "source.fixAll", "source"]; /
 export function registerWarnings(server: Server, pages: Pages): vscode.Disposable {
   /** What the last command asked for. A new server has to be told again. */
   let asked: "checkProject" | "checkOpenFiles" | undefined;
+  const isStillAsked = () => asked === "checkProject";
   return vscode.Disposable.from(
     registerCommand("checkProject", async () => {
       await vscode.commands.executeCommand("workbench.panel.markers.view.focus");
       const { files, warnings } = await server.request((asked = "checkProject"), {});
-      if (asked === "checkProject") {
+      if (isStillAsked()) {
         void showMessage("info", `firstfault found ${count(warnings, "warning")} in ${count(files, "file")}.`);
       }
     }),

@@ -40,7 +40,7 @@ class Actions:
         actions = self._repairs(params)
         if _is_wanted(_QUICK_FIX, params.context.only):
             here = self._checker.located(uri, params.range)
-            here.sort(key=lambda pair: _distance(*pair, params.range.start))
+            here.sort(key=lambda pair: _distance(pair[0], pair[1], params.range.start))
             actions += self._for_findings(here, uri, not is_unasked)
             if here and sum(map(has_safe_fix, warnings())) > 1:
                 actions += self._fix_all(warnings(), _QUICK_FIX, not is_unasked)

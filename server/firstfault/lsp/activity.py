@@ -24,6 +24,7 @@ class Activity:
     def doing(self, words: str) -> Iterator[Task]:
         """Shows the words once the work has lasted a moment. They may be changed meanwhile."""
         task, loop = Task(words), asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer
