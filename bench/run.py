@@ -1,4 +1,7 @@
-"""What `firstfault run` costs: the time of a training step, the time added to a job, and memory over much output.
+"""What `firstfault run` costs, with all default checks on.
+
+It measures the time of a training step, the checks' read-backs from the device and the tensors that they keep, the time
+added to a job, and memory over much output.
 
     python bench/run.py [--rounds N] [--megabytes N]
 
@@ -17,6 +20,7 @@ from pathlib import Path
 
 RUN = [sys.executable, "-m", "firstfault", "run", "--"]
 MAX_STEP_RATIO, MAX_ADDED_SECONDS, MAX_MEMORY_RATIO = 1.05, 1.0, 1.2
+MAX_READ_BACKS, MAX_KEPT_SHARE = 2, 0.05  # in any one step; of the model's size
 
 SMALL_STEP = ("300", "4", "32")  # steps, batch and length
 USUAL_STEP = ("40", "8", "128")  # the batch of bench/probe.py
@@ -49,6 +53,50 @@ for weights in model.parameters():
     digest.update(bytes(weights.detach().flatten().view(torch.uint8).tolist()))
 print(statistics.median(costs), digest.hexdigest())
 """
+# The first steps, where the checks do most, with a DataLoader, accumulation and evaluations.
+# A dispatch mode would switch the checks off, so the methods that read a tensor's values are counted instead.
+COUNTING = """
+import collections, gc, sys, torch
+from torch import nn
+reads, step, is_on_device = collections.Counter(), 0, True
+def counted(read):
+    def method(*args, **kwargs):
+        reads[step] += is_on_device and sys._getframe(1).f_globals["__name__"].startswith("firstfault_probe.")
+        return read(*args, **kwargs)
+    return method
+for name in "tolist item cpu numpy __bool__ __float__ __int__ __index__".split():
+    setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
+sizes = []
+def note_tensors(*_):
+    gradients = [each.grad for each in model.parameters()]  # Python sees them only once they are asked for.
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    sizes.append(sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values()))
+torch.optim.SGD([torch.zeros(1)])
+gc.freeze()
+torch.manual_seed(0)
+block = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+model = nn.Sequential(nn.Embedding(100, 64), nn.TransformerEncoder(block, 2), nn.Linear(64, 100))
+optimizer, passes = torch.optim.AdamW(model.parameters()), int(sys.argv[1])
+optimizer.register_step_pre_hook(note_tensors)
+loader = torch.utils.data.DataLoader(torch.randint(100, (4 * 6 * passes, 9)), 4, shuffle=True)
+for epoch in range(3):
+    model.train()
+    batches = iter(loader)
+    for at in range(1, len(loader) + 1):
+        is_on_device = False  # A batch is on the host until the loop has it.
+        tokens = next(batches)
+        is_on_device = True
+        nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        if at % passes == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            note_tensors()
+            step += 1
+    model.eval()
+    with torch.no_grad():
+        model(tokens)
+print(max(reads.values(), default=0), sum(each.nbytes for each in model.parameters()), *sizes)
+"""
 ENDINGS = {"healthy": "print('done')", "failing": "rows = [1, 2]\nrows[2]"}  # too short for our start to overlap
 TALKATIVE = r"""
 import random, sys
@@ -70,6 +118,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         passed = [steps(arguments.rounds, USUAL_STEP, MAX_STEP_RATIO), steps(arguments.rounds, SMALL_STEP)]
+        passed += [footprint(passes) for passes in (1, 8)]
         passed += [added_time(arguments.rounds), memory(arguments.megabytes)]
     return int(not all(passed))
 
@@ -90,6 +139,18 @@ def steps(rounds: int, size: tuple[str, str, str], limit: float | None = None) -
     print(f"a step on {size[1]}x{size[2]} tokens: {ratio:.3f}x{target}, from {min(ratios):.2f} to {max(ratios):.2f}")
     print(f"losses and weights: {'the same, bit for bit' if len(digests) == 1 else 'DIFFERENT'}")
     return ratio <= (limit or ratio) and len(digests) == 1
+
+
+def footprint(passes: int) -> bool:
+    command = job(COUNTING, str(passes))
+    (_, model, *plain), (reads, _, *watched) = (
+        map(int, subprocess.check_output([*before, *command], text=True).split()) for before in ([], RUN)
+    )
+    share = max(ours - theirs for ours, theirs in zip(watched, plain, strict=True)) / model
+    print(f"backward passes in a step: {passes}")
+    print(f"  most read-backs in one step: {reads} (at most {MAX_READ_BACKS})")
+    print(f"  most tensors kept: {share:.1%} of the model's size (at most {MAX_KEPT_SHARE:.0%})")
+    return 0 < reads <= MAX_READ_BACKS and share <= MAX_KEPT_SHARE  # With no read-back the checks were off.
 
 
 def added_time(rounds: int) -> bool:

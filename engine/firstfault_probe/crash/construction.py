@@ -78,6 +78,12 @@ def is_replica(module: Any) -> bool:
     return "_is_replica" in vars(module)
 
 
+def are_copies(one: Any, other: Any) -> bool:
+    """Whether one module was copied from the other, or both from a third."""
+    first, second = _built.get(id(one)), _built.get(id(other))
+    return first is not None and second is not None and one is not other and first[1] is second[1]
+
+
 def built_modules() -> list[Any]:
     """The modules that are alive, of those whose making was seen."""
     return [module for reference, _ in list(_built.values()) if (module := reference()) is not None]

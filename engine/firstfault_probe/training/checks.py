@@ -22,11 +22,10 @@ def watch_loop(loop: Loop) -> None:
     history = History(loop)
     evidence = Evidence(loop, history)
     membership, gradients, rounding = Membership(loop, history), Gradients(loop, history), Rounding(loop, history)
-    ranks = Ranks(loop, history)
-    evidence.judges += [membership.judge, gradients.judge, Frozen(loop, history).judge, rounding.judge, ranks.judge]
-    evidence.judges.append(Zeros(loop).judge)
+    frozen, ranks = Frozen(loop, history), Ranks(loop, history)
+    evidence.judges += [each.judge for each in (membership, gradients, frozen, rounding, ranks, Zeros(loop))]
     # The history comes first, and `rounding` asks for a step to be inspected before `evidence` looks.
-    observers = [history, rounding, evidence, membership, gradients, ranks]
+    observers = [history, rounding, evidence, membership, gradients, frozen, ranks]
     observers += [Order(loop, history), Clearing(loop, history), Schedule(loop, history), Modes(loop), Memory(loop)]
     for observer in observers:
         loop.add(observer)

@@ -26,6 +26,7 @@ SENTINELS = 16  # frozen parameters that are looked at in each step, to notice a
 HALVES = (torch.float16, torch.bfloat16)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 LOADING_WORDS = {"pretrained", "load", "weights", "hub", "checkpoint", "ckpt"}
+LOADED_MARK = "_is_hf_initialized"  # which transformers sets on its models, and on the parameters that it has loaded
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Past:
     frozen_for: int = 0  # the time of the last optimizer that was made while it was frozen
     cast_at: Site | None = None
     is_loaded: bool = False
+    is_missing: bool = False  # from the checkpoint that its model was loaded from
     is_trained: bool = False
 
 
@@ -85,7 +87,7 @@ class History(Observer):
         past, sites = self.of(parameter), built_sites(owner)
         if past.is_loaded or past.is_trained or not sites:
             return False
-        return not source.words_in(*map(source.text_at, sites)) & LOADING_WORDS
+        return past.is_missing or not source.words_in(*map(source.text_at, sites)) & LOADING_WORDS
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.now += 1
@@ -105,6 +107,14 @@ class History(Observer):
         for parameter in held_by(optimizer) if self.loop.is_inspecting else ():
             if parameter.grad is not None:
                 self.of(parameter).is_trained = True
+
+    def mode_set(self, module: nn.Module, is_training: bool) -> None:
+        """`from_pretrained` ends with `eval()`, and has not gone through `load_state_dict`."""
+        if module.training and not is_training and LOADED_MARK in vars(module) and is_loading():
+            marks = [(self.of(each), LOADED_MARK in vars(each)) for each in module.parameters()]
+            for past, is_marked in marks if any(is_marked for _, is_marked in marks) else ():
+                past.is_loaded |= is_marked
+                past.is_missing = not past.is_loaded
 
     def after_backward(self) -> None:
         self._leave_setters()
@@ -163,3 +173,11 @@ class History(Observer):
         for name, parameter in module._parameters.items():
             if parameter is not None and prefix + name in state:
                 self.of(parameter).is_loaded = True
+
+
+def is_loading() -> bool:
+    """Whether a `from_pretrained` is under way."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "from_pretrained":
+        frame = frame.f_back
+    return frame is not None

@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from firstfault_probe.crash.construction import is_replica
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.files import is_users
-from firstfault_probe.patching import Undo, when_imported
+from firstfault_probe.patching import Undo, when_imported, wrap
 from firstfault_probe.training import taps
 from firstfault_probe.training.board import Board
 from firstfault_probe.training.findings import Findings
@@ -308,6 +308,13 @@ class Loop:
 
     def _watch_compiler(self, dynamo: Any) -> None:
         self.on_stop(tap(dynamo.eval_frame.OptimizeContext, "__init__", self._on_compile))
+        # A strict export comes only this way, fails if a global hook is on, and is by then past what `tap` tells.
+        if hasattr(dynamo.convert_frame, "get_traced_fn"):
+            self.on_stop(wrap(dynamo.convert_frame, "get_traced_fn", self._around_capture))
+
+    def _around_capture(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        taps.safely(self._on_compile)
+        return original(*args, **kwargs)
 
     def _on_compile(self, *args: Any, **kwargs: Any) -> None:
         if not self.is_compiled:

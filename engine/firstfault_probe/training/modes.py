@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.tensors import all_tensors_in
 from firstfault_probe.training import source
 from firstfault_probe.training.evaluations import ON_PURPOSE, Purpose, purpose_of
+from firstfault_probe.training.history import is_loading
 from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.readings import held_by, leaves_of, nodes_under
@@ -81,7 +81,7 @@ class Modes(Observer):
             self._life(module).was_evaluated = None
         if module.training or is_training or self.loop.is_hooked:
             site = users_line() if self.loop.is_hooked or not is_training else None
-            is_by_loader = not is_training and _is_loading()
+            is_by_loader = not is_training and is_loading()
             self._switches[module] = _Switch(site, self.loop.passes, is_by_loader)
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -305,13 +305,6 @@ def _generator_state() -> Tensor:
 def _has_weight_among(call: _Pass, keys: set[int]) -> bool:
     model = call.model()
     return model is not None and any(id(each) in keys for each in nn.Module.parameters(model))
-
-
-def _is_loading() -> bool:
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "from_pretrained":
-        frame = frame.f_back
-    return frame is not None
 
 
 def _is_just_before(switch: Site | None, stack: list[Site]) -> bool:

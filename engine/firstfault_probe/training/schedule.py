@@ -52,6 +52,7 @@ class _Course:
     is_in_batch_loop: bool = False
     advances: int = 0
     steps: int = 0
+    rate: float = 0.0
     peak: float = 0.0
     low: list[int] = field(default_factory=lambda: [0] * len(ENDINGS))  # steps in a row below each ending
     zero: _Zero | None = None
@@ -107,7 +108,9 @@ class Schedule(Observer):
             return
         course = self._courses.get(optimizer) or self._courses.setdefault(optimizer, _Course())
         course.steps += 1
-        course.peak = max(course.peak, rate)
+        # A sudden fall from the peak is no decay: it ends a search for the rate.
+        is_restart = course.rate == course.peak and 0 < rate < course.peak / 100
+        course.rate, course.peak = rate, rate if is_restart else max(course.peak, rate)
         if rate > 0:
             self._last_learning = self.loop.steps
         if rate > ENDINGS[-1][0] * course.peak:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from firstfault_probe.crash.construction import are_copies
 from firstfault_probe.crash.frames import Site
 from firstfault_probe.training import taps
 from firstfault_probe.training.atlas import Atlas
@@ -56,6 +57,15 @@ class Step:
     def is_direct(self) -> bool:
         """Whether the optimizer holds the very tensors that the model uses, and no master copies or shards."""
         return self.has_gradient <= self.reached.keys()
+
+    @functools.cached_property
+    def learners(self) -> list[nn.Module]:
+        """The layers to whose weights it applies a gradient."""
+        return self.atlas.owners(each for each in self.held if id(each) in self.has_gradient)
+
+    def is_copy(self, layer: nn.Module) -> bool:
+        """Whether it is a copy of a layer that learns, as those of a target network are."""
+        return any(are_copies(layer, each) for each in self.learners)
 
     def call_of(self, parameter: Tensor) -> Call | None:
         """The call of its module, or of the parent of a module that is never called itself."""

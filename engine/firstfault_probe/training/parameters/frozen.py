@@ -13,24 +13,42 @@ from firstfault_probe.crash.objects import registered
 from firstfault_probe.training.atlas import built_line
 from firstfault_probe.training.history import History
 from firstfault_probe.training.identity import ById
-from firstfault_probe.training.loop import Loop
+from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
 from firstfault_probe.training.parameters.intent import UNTRAINED_WORDS
+from firstfault_probe.training.readings import nodes_under
 
 
-class Frozen:
+class Frozen(Observer):
     def __init__(self, loop: Loop, history: History) -> None:
-        self._loop = loop
+        super().__init__(loop)
         self._history = history
         self._steps = Strikes()
         self._idle = Strikes()
         self._told: ById[tuple[str, Site | None]] = ById()
+        self._outputs: ById[int] = ById()  # for the frozen layers that were not loaded, the number of their last node
+        self._in_loss: ById[bool] = ById()
+
+    def module_returned(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        weight = next(iter(module._parameters.values()), None)
+        if weight is None or weight.requires_grad or self._history.of(weight).is_loaded:
+            return
+        if isinstance(output, Tensor) and output.grad_fn is not None:
+            self._outputs[module] = output.grad_fn._sequence_nr()
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        """The last layer need not be a head: the loss may ignore it, as it does many a pooler."""
+        if len(self._outputs):
+            numbers = {node._sequence_nr() for node in nodes_under(root.grad_fn for root in roots)}
+            for module, number in self._outputs.items():
+                self._in_loss[module] = number in numbers or bool(self._in_loss.get(module))
+            self._outputs = ById()
 
     def judge(self, step: Step) -> None:
         for parameter, told in self._told.items():
             if parameter.requires_grad:
                 self._told.pop(parameter)
-                self._loop.findings.withdraw(*told, "These weights have been unfrozen.")
+                self.findings.withdraw(*told, "These weights have been unfrozen.")
         has_nothing = not (step.has_gradient or any(each.requires_grad for each in step.held))
         # Another optimizer may be training, or the weights may be frozen in turns.
         has_nothing = has_nothing and not any(isinstance(each, nn.Parameter) for each in step.reached.values())
@@ -45,7 +63,7 @@ class Frozen:
         """A layer with random weights that was frozen along with the old ones around it."""
         calls = sorted(step.calls.values(), key=lambda each: each[1].order)
         layers = [module for module, call in calls if call.has_grad and registered(module, "_parameters")]
-        for layer in layers if self._loop.findings.wants("new-layer-frozen") else ():
+        for layer in layers if self.findings.wants("new-layer-frozen") else ():
             weights = list(registered(layer, "_parameters").values())
             sites = {self._history.of(each).frozen_at for each in weights}
             if any(each.requires_grad for each in weights) or None in sites or all(each.dim() < 2 for each in weights):
@@ -72,7 +90,7 @@ class Frozen:
                 # A wrapper around an old layer is attached too.
                 is_made_for_it = root not in sites and any(code is attachment.site[0] for code, _ in sites)
                 return part if is_made_for_it else None
-        if not is_last:
+        if not (is_last and self._in_loss.get(layer)):
             return None
         others = [each for each in step.atlas.root(layer).modules() if each is not layer]
         states = [self._history.is_fresh(w, each) for each in others for w in registered(each, "_parameters").values()]
@@ -84,4 +102,4 @@ class Frozen:
         origin = sites.most_common(1)[0][0]
         for weight in weights:
             self._told[weight] = check, origin or step.site
-        self._loop.findings.tell(check, summary, origin=origin, at=step.site, step=self._loop.step, **facts)
+        self.findings.tell(check, summary, origin=origin, at=step.site, step=self.loop.step, **facts)

@@ -152,9 +152,8 @@ class Gradients(Observer):
         if owner is None:
             return False
         root = atlas.root(owner)
-        trained = atlas.owners(each for each in step.held if id(each) in step.has_gradient)
         # A model of its own is in the optimizer only if the user has put it there.
-        if all(atlas.root(each) is not root for each in trained) and variable_of(root):
+        if all(atlas.root(each) is not root for each in step.learners) and variable_of(root):
             return False
         part = atlas.path(owner).partition(".")[0]
         if f".{part}.parameters()" in source.text_at(step.making.site):
@@ -164,9 +163,9 @@ class Gradients(Observer):
             return bool(words & STOP_WORDS)
         is_switched = any(isinstance(each, ast.If) for each in source.enclosing(cut.site))
         is_switched |= "set_grad_enabled" in source.text_at(cut.site) or " if " in source.text_at(cut.site)
-        is_resting = not owner.training and any(each.training for each in trained)
-        is_named = bool(words & (STOP_WORDS | BACKBONE_WORDS))
-        return is_named or is_switched or is_resting or not self._history.is_fresh(weight, owner)
+        is_resting = not owner.training and any(each.training for each in step.learners)
+        is_fixed = bool(words & (STOP_WORDS | BACKBONE_WORDS)) or step.is_copy(owner)
+        return is_fixed or is_switched or is_resting or not self._history.is_fresh(weight, owner)
 
     def _tell(self, check: str, summary: str, origin: Site | None, weights: list[Tensor], **facts: Any) -> None:
         for weight in weights:

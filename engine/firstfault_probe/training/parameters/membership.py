@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -236,7 +237,8 @@ class Membership(Observer):
         # Of a model that is tuned in part, such as by its biases or its adapters, much more is left out.
         within = [each for each in strays if id(atlas.root(atlas.owners([each])[0])) in models]
         is_split = bool(set(map(id, atlas.owners(within))) & set(map(id, atlas.owners(step.held))))
-        if forgotten and not is_split and set(map(id, within)) <= set(map(id, forgotten)):
+        is_whole = not is_split and set(map(id, within)) <= set(map(id, forgotten))
+        if forgotten and is_whole and not _are_filled_by_hand(list(map(atlas.name, atlas.owners(forgotten)))):
             names = atlas.names(atlas.owners(forgotten))
             summary = f"{names} gets gradients but is not in the optimizer, so it keeps its random first weights."
             facts = {"layers": names, "built": built_line(atlas.owners(forgotten)[0]), "is_certain": False}
@@ -247,8 +249,13 @@ def _is_never_trained(step: Step, owner: nn.Module, weight: Tensor, history: His
     """Whether it is a teacher, a target network or the like. With random weights of its own, it is a head."""
     if not source.words_in(step.atlas.path(owner)) & UNTRAINED_WORDS:
         return False
-    is_copy = any(built_sites(each) == built_sites(owner) for each in step.atlas.owners(step.held))
-    return is_copy or not owner.training or not history.is_fresh(weight, owner)
+    return step.is_copy(owner) or not owner.training or not history.is_fresh(weight, owner)
+
+
+def _are_filled_by_hand(names: list[str]) -> bool:
+    """Whether the user's code copies weights into one of these layers, as it does word vectors."""
+    either = "|".join({re.escape(name.rpartition(".")[2]) for name in names})
+    return bool(source.files_matching(rf"\b({either})\]?\.weight(\.data)?(\.copy_\(|\s*=(?!=))"))
 
 
 def _line_in_forward(module: nn.Module) -> Site | None:

@@ -80,6 +80,8 @@ class Tracer(TorchFunctionMode):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _NOT_VALUES or name.startswith("new_") or name.endswith("_like"):
             return
+        if name == "detach" and isinstance(args[0], torch.nn.Parameter):  # how one weight is held fixed
+            return
         inputs = all_tensors_in(args[:1] if name == "to" or name.endswith("_as") else [args, kwargs])
         taints = [taint for each in inputs if (taint := self._taints.get(each))]
         weights = frozenset().union(*(taint.weights for taint in taints))
