@@ -3,7 +3,7 @@
 import pytest
 
 from firstfault_engine.analysis.flow import calls
-from lint.project import verdict
+from lint.project import MODEL, linter_of, verdict, write
 
 HELPERS = """
     import os, torch
@@ -71,3 +71,13 @@ def test_a_loop_over_a_list_of_unknown_length_meets_each_kind_of_item(tmp_path):
                 net.to(given.dtype)(given)
     """
     assert verdict(tmp_path, script) == "warning"
+
+
+@pytest.mark.parametrize(("imported", "severity"), [("vendor.model", "warning"), ("own", "hint")])
+def test_a_project_is_followed_for_an_outside_package_only_if_it_names_that(tmp_path, imported, severity):
+    write(tmp_path / "elsewhere", {"vendor/__init__.py": "", "vendor/model.py": MODEL})
+    script = f"import torch\nfrom {imported} import Attention\nAttention().half()(torch.ones(2, 4, 8))\n"
+    linter = linter_of(tmp_path / "project", {"train.py": script, "own.py": MODEL})
+    assert [found.severity for found in linter.lint_paths([tmp_path / "elsewhere"]).findings] == [severity]
+    assert linter.is_reached(tmp_path / "project" / "train.py") == (severity == "warning")
+    assert len(linter.lint_paths([tmp_path / "project"]).findings) == 1

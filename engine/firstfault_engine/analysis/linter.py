@@ -72,12 +72,10 @@ class Linter:
         files = _to_lint(found)
         if self._assume_fp16:
             self._index.leave_out_project()
-        for named in (), found:  # the project first: its walk would drop a named file that git ignores
-            self._index.include(named)
-            for _ in self._index.steps(are_short=False):
-                collect_what_is_new()
-                if progress:
-                    progress(0, len(files))
+        for _ in self._index.steps_for_all(found):
+            collect_what_is_new()
+            if progress:
+                progress(0, len(files))
         results = [LintResult(skipped=[Skipped(path=str(path), reason=reason) for path, reason in unreadable.items()])]
         for done, path in enumerate(files, 1):
             is_imported = self._workspace.is_parsed(path)

@@ -5,7 +5,7 @@ its own variables. Once the same call has been glue twice, its result is used ag
 constant or dtype is stored anywhere that it could read.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import Const, Function, OneOf, Plain, Unknown, Value
@@ -36,7 +36,7 @@ def _traces(state: State) -> tuple[object, ...]:
     return state.effects, state.fp16_mentions, len(state.instances), state.modes
 
 
-def _likeness(value: Value) -> Hashable:
+def _likeness(value: Value) -> object:
     """Returns what plain values that act alike have in common. None for any other value."""
     if type(value) is Const:
         return type(value.value), value

@@ -1,7 +1,7 @@
 """Keeps the recordings of all of a project's entry points up to date as its files change."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from firstfault_engine.analysis.flow.entry_points import definitions_at, entry_p
 from firstfault_engine.analysis.flow.interpreter import follow
 from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.layout import is_test
+from firstfault_engine.analysis.text_edits import is_installed
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.errors import InputError
 
@@ -57,6 +58,18 @@ class Index:
             else:
                 self._plan(next(iter(self._unplanned)))
             yield
+
+    def steps_for_all(self, paths: Collection[Path]) -> Iterator[None]:
+        """Does the work that bears on these files. Of a project that cannot import any of them, that is none."""
+        yield from self._walk or ()  # first, since a walk drops a named file that git ignores
+        self._walk = None
+        postponed: dict[Path, None] = {}
+        if self._are_out_of_reach(paths):
+            postponed = {path: None for path in self._unplanned if path not in paths}
+            self._unplanned = {path: None for path in self._unplanned if path in paths}
+        self.include(paths)
+        yield from self.steps(are_short=False)
+        self._unplanned |= postponed
 
     @property
     def has_paused(self) -> bool:
@@ -128,6 +141,18 @@ class Index:
         """Returns the recordings in which 16 bits run a model that is out of view, the scripts' first."""
         entries = sorted((entry for entry in self._losing if not self._callers[entry]), key=lambda e: (e.line > 0, e))
         return {entry: self._losing[entry] for entry in entries}
+
+    def _are_out_of_reach(self, paths: Collection[Path]) -> bool:
+        """Whether all are installed or lie outside the project, none of whose files names their modules or packages."""
+        workspace = self._workspace
+        if any(path.is_relative_to(workspace.project) and not is_installed(path) for path in paths):
+            return False
+        names = set()
+        for path in (path for path in paths if path.suffix in SOURCE_SUFFIXES):
+            while self._is_in_package(path) and path != path.parent:
+                path = path.parent
+            names.add(path.stem)
+        return all(path in paths for name in names for path in workspace.mentions.files_with(name))
 
     def _is_known_file(self, path: Path) -> bool:
         return path in self._workspace.files and path.is_file()
