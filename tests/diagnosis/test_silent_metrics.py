@@ -35,6 +35,11 @@ def leaking(step):
     return f"mem {4000 + 32 * step}MiB"
 
 
+def improving(more):
+    """A loss too noisy to show what its evaluation does."""
+    return log(chance, lambda n: more + f"\nstep {n} val_loss {2.4 - n / 1000:.4f}" * (n % 10 == 1), noise=0.1)
+
+
 def trainer(norm, rate):
     rows = ({"loss": 1.8 + n % 3 / 10, "grad_norm": norm, "learning_rate": rate, "epoch": n / 4} for n in range(16))
     return "".join(f"{row}\n" for row in rows)
@@ -53,6 +58,9 @@ CAUSES = {
 WARNINGS = {
     "a schedule that ends early": (log(lambda n: learning(min(n, 700)), ended_at(700), 1000), RATE),
     "a first epoch at zero": (log(chance, lambda n: "epoch 0 lr 0.0"), RATE),
+    "a rate that may be rounded": (improving("lr 0.0"), RATE),
+    "a norm that may not be measured": (improving("grad_norm 0.0"), GRADIENTS),
+    "no loss to tell": ("".join(f"step {n} acc {n / 400:.3f} lr 0.0\n" for n in range(300)), RATE),
     "ten classes": (log(chance, steps=2000), FLAT),
     "two classes": (log(lambda n: 0.694, steps=2000), FLAT),
     "a vocabulary": (log(lambda n: 10.9, steps=2000), FLAT),

@@ -33,7 +33,8 @@ def zero_rate(writer: WriterMetrics) -> MetricFault | None:
     # A warm-up that is stepped once an epoch spends its first at 0.
     may_warm_up = not zeros.before and end.epoch is not None and end.epoch == start.epoch
     facts = {"share": f"{share:.0%}"} if zeros.before else {}
-    return _fault("learning-rate-is-zero", rate, zeros, facts, share >= SPOILT_SHARE and not may_warm_up)
+    is_certain = share >= SPOILT_SHARE and not may_warm_up and not _may_learn(writer, zeros)
+    return _fault("learning-rate-is-zero", rate, zeros, facts, is_certain)
 
 
 def zero_gradients(writer: WriterMetrics) -> MetricFault | None:
@@ -49,7 +50,8 @@ def zero_gradients(writer: WriterMetrics) -> MetricFault | None:
     is_abrupt = len(before) >= STUCK_VALUES and before[-1] >= max(median(before) / 2, VISIBLE_LOSS)
     if not is_abrupt and has_fallen(loss.points):  # it has converged
         return None
-    return _fault("gradient-norm-is-zero", norm, zeros, {}, bool(before) or _is_from_start(loss))
+    is_certain = (bool(before) or _is_from_start(loss)) and not _may_learn(writer, zeros)
+    return _fault("gradient-norm-is-zero", norm, zeros, {}, is_certain)
 
 
 def climbing_gradients(writer: WriterMetrics) -> MetricFault | None:
@@ -103,6 +105,12 @@ def _stuck_at_zero(writer: WriterMetrics, role: Role) -> tuple[MetricSeries, Str
         return None
     losses = writer.of("loss") or writer.of("part", "eval")
     return None if any(has_fallen(since(each.points, zeros.first)) for each in losses) else (series, zeros)
+
+
+def _may_learn(writer: WriterMetrics, zeros: Streak) -> bool:
+    """Noise may hide a fall that the evaluation shows. But BatchNorm's statistics can lower that by themselves."""
+    losses = writer.of("loss", "part", "eval")
+    return not losses or any(has_fallen(since(each.points, zeros.first)) for each in writer.of("eval"))
 
 
 def _of(series: MetricSeries, streak: Streak) -> list[Point]:
