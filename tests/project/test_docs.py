@@ -25,6 +25,11 @@ def blocks(page, *languages):
     return [(language, text) for language, text in found if language in languages]
 
 
+def sessions(page):
+    """Each command in the page's console blocks, with the output that is shown for it."""
+    return [step for _, text in blocks(page, "console") for step in re.split(r"^\$ ", text, flags=re.M)[1:]]
+
+
 def shell(command, folder):
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "COLUMNS": "120"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
@@ -36,13 +41,21 @@ def test_console_sessions_print_what_they_show(page, tmp_path):
     folder = tmp_path
     for _, script in blocks(page, "sh"):
         folder = shell(f"set -e\n{script}pwd", folder).stdout.strip()
-    steps = [step for _, text in blocks(page, "console") for step in re.split(r"^\$ ", text, flags=re.M)[1:]]
-    assert steps
-    for step in steps:
+    for _, program in blocks(page, "python"):  # its first line is a comment with the file's name
+        Path(folder, program.split()[1]).write_text(program)
+    assert sessions(page)
+    for step in sessions(page):
         command, _, shown = step.partition("\n")
         printed = shell(command, folder).stdout
         parts = re.split(r"\n?^\.\.\.\n|\.\.\.", shown, flags=re.M)  # dots stand for anything, or nothing
         assert re.fullmatch(".*".join(map(re.escape, parts)), printed, re.S), f"{command}\n{printed}"
+
+
+def test_the_readme_shows_only_output_that_getting_started_runs():
+    whole = {command: shown for command, *shown in map(str.splitlines, sessions("docs/getting-started.md"))}
+    assert sessions("README.md")
+    for command, *shown in map(str.splitlines, sessions("README.md")):
+        assert set(shown) <= set(whole[command])
 
 
 def test_the_python_example_runs():
