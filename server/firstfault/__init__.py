@@ -1,4 +1,4 @@
-"""Names the first fault in a failed PyTorch run, and finds and fixes fp16 overflows in its code."""
+"""Says why a PyTorch run crashed, hung, turned NaN or does not learn, and which line to change."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from firstfault_engine.model.findings import Finding, LintResult
     from firstfault_engine.model.report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Finding", "InputError", "LintResult", "Report", "diagnose", "diagnose_job", "diagnose_text", "lint"]
 
 _HOMES = {

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
 
 import pytest
@@ -44,6 +45,15 @@ async def test_it_serves_from_its_own_libraries_whatever_the_workspace_holds(unp
     async with extension_in(sample_project, command=command) as editor:
         diagnosis = await editor.ask("diagnose", paths=["failed_run.log"])
     assert [suspect.finding.rule for suspect in diagnosis.report.suspects] == ["attention-overflow"]
+
+
+def test_it_runs_a_job_whose_python_has_no_firstfault(unpacked, tmp_path):
+    venv.create(tmp_path / "bare")
+    python = tmp_path / "bare/bin/python"
+    (tmp_path / "job.py").write_text("sizes, index = [1, 2], 7\nsizes[index]\n")
+    command = [python, "-I", "-S", unpacked / "python/entry.py", "run", "--report", "run.json", "--", python, "job.py"]
+    assert subprocess.run(command, cwd=tmp_path, env={}, capture_output=True).returncode == 1
+    assert json.loads((tmp_path / "run.json").read_text())["cause"]["crash_state"]  # recorded inside the job
 
 
 def test_an_interpreter_without_libraries_is_refused_in_one_line(unpacked, tmp_path):

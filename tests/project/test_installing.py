@@ -32,13 +32,13 @@ def environment(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["folder", "wheel", "git"])
-def test_an_installed_copy_diagnoses_and_lints(environment, tmp_path, way):
+def test_an_installed_copy_runs_diagnoses_and_lints(environment, tmp_path, way):
     pip = [environment / "bin/python", "-m", "pip"]
     if way == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # through the sdist, which checks that too
     target = {"folder": ROOT, "wheel": next(tmp_path.glob("*.whl"), None), "git": f"git+{ROOT.as_uri()}"}[way]
     run(*pip, "uninstall", "--yes", "firstfault")
-    run(*pip, "install", target)
+    run(*pip, "install", "--no-compile", target)
     assert "torch" not in run(*pip, "freeze")
 
     where = "from firstfault.samples import SAMPLES; print(SAMPLES)"
@@ -49,3 +49,16 @@ def test_an_installed_copy_diagnoses_and_lints(environment, tmp_path, way):
     report = json.loads(subprocess.run(command, cwd=project, env={}, capture_output=True, check=False).stdout)
     assert report["cause"]["id"] == "nan-loss"
     assert report["suspects"][0]["finding"]["rule"] == "attention-overflow"
+
+    (project / "job.py").write_text("sizes, index = [1, 2], 7\nsizes[index]\n")
+    command = [
+        environment / "bin/firstfault",
+        "run",
+        "--report",
+        "run.json",
+        "--",
+        environment / "bin/python",
+        "job.py",
+    ]
+    assert subprocess.run(command, cwd=project, env={}, capture_output=True, check=False).returncode == 1
+    assert json.loads((project / "run.json").read_text())["cause"]["crash_state"]  # recorded inside the job

@@ -45,7 +45,7 @@ def server(stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = True) 
 def main(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Name the first fault in a failed PyTorch run, and find and fix fp16 overflows in its code."""
+    """Say why a PyTorch run crashed, hung, turned NaN or does not learn, and which line to change."""
     if version:
         print(f"firstfault {__version__}")
         raise typer.Exit

@@ -41,7 +41,7 @@ def lint(
     hints: Annotated[bool, typer.Option("--hints", help="In text, list the hints too.")] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor store an earlier result.")] = False,
 ) -> None:
-    """Warn where fp16 will overflow, and fix it. Exits 0 without warnings, 1 with, 2 for unusable input."""
+    """Find and fix precision and training-loop bugs. Exits 0 without warnings, 1 with, 2 for unusable input."""
     from firstfault.api.linting import Projects
 
     if diff and output_format is not Format.text:
