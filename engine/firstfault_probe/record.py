@@ -10,7 +10,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,23 +83,21 @@ def render(data: dict[str, Any]) -> list[str]:
     return [f"{data['level']}: {data['kind']}: {data['summary']}", *step, *fields]
 
 
-def printed_form(data: dict[str, Any]) -> str:
-    """A record's lines as a log holds them."""
-    return _with_margin(render(data), data["rank"])
+def printed_form(data: dict[str, Any], shown: Container[str] | None = None) -> str:
+    """A record's lines, of all fields or those `shown`, and its data, unless a terminal is all that would get it."""
+    lines = render({**data, "fields": [each for each in data["fields"] if shown is None or each["name"] in shown]})
+    if not _is_terminal(sys.stderr):
+        lines.append("  data: " + json.dumps(data, separators=(",", ":")))
+    return _with_margin(lines, data["rank"])
 
 
 def publish(record: Record) -> None:
-    """Print a record's lines, and after them its data, unless a terminal is all that would get it."""
-    data = record.data()
-    lines = render(data)
-    if not _is_terminal(sys.stderr):
-        lines.append("  data: " + json.dumps(data, separators=(",", ":")))
-    _write(lines)
+    _write(printed_form(record.data()))
 
 
 def emit(lines: Iterable[str]) -> None:
     """Print lines that are for people alone, such as a note or a table."""
-    _write(map(_printable, lines))
+    _write(_with_margin(map(_printable, lines), current_rank()))
 
 
 def _with_margin(lines: Iterable[str], rank: int | None) -> str:
@@ -107,8 +105,7 @@ def _with_margin(lines: Iterable[str], rank: int | None) -> str:
     return "".join(f"{prefix} | {line}\n" for line in lines)
 
 
-def _write(lines: Iterable[str]) -> None:
-    text = _with_margin(lines, current_rank())
+def _write(text: str) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):  # A closed stdout must not cost the record.
         sys.stdout.flush()
     # One write keeps the ranks' records apart. The first newline ends a progress bar.

@@ -35,6 +35,8 @@ def summary_rows(result: LintResult, hints: bool) -> Iterator[Row]:
     if fixable > safe:
         text += f" --fix --unsafe-fixes mends {fixable}."
     yield [(text, "bold")]
+    if unfixed := next((finding.rule for finding in warnings if not finding.fixes), None):
+        yield [(f"`firstfault explain {unfixed}` says what to do where there is no fix.", "dim")]
     if doubtful := len(result.findings) - len(warnings):
         how = "" if hints else " --hints lists them; --assume-fp16 warns where the precision is unknown."
         yield [(f"{count(doubtful, 'hint')}, which may be harmless.{how}", "dim")]

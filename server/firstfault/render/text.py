@@ -134,17 +134,25 @@ def _patch(page: _Page, diff: str, is_to_apply: bool, apply_with: str | None) ->
 
 
 def _changed_lines(diff: str) -> Iterator[Row]:
-    """A removed line has its number in the old file, and an added one that in the new."""
+    """A removed line has its number in the old file, and an added one that in the new.
+
+    Lines between two changes are shown too, or a line that moves would seem to stay.
+    """
     old = new = 0
+    between: list[Row] | None = None
     for line in diff.split("\n"):
         if hunk := re.match(r"@@ -(\d+)\S* \+(\d+)", line):
-            old, new = int(hunk[1]), int(hunk[2])
+            old, new, between = int(hunk[1]), int(hunk[2]), None
         elif line.startswith("+++ "):
             yield [(line[4:], "bold")]
         elif line.startswith(("+", "-", " ")) and not line.startswith("--- "):
+            number, style = {"+": (new, "green"), "-": (old, "red"), " ": (new, "dim")}[line[0]]
+            row: Row = [(f"{number:>4} ", "dim"), (line.rstrip(), style)]
             if line[0] != " ":
-                number, style = (new, "green") if line[0] == "+" else (old, "red")
-                yield [(f"{number:>4} ", "dim"), (line.rstrip(), style)]
+                yield from (*(between or ()), row)
+                between = []
+            elif between is not None:
+                between.append(row)
             old, new = old + (line[0] != "+"), new + (line[0] != "-")
 
 
@@ -174,6 +182,8 @@ def _evidence(page: _Page, cause: Cause) -> Iterator[Row]:
 
 def _new_evidence(cause: Cause) -> list[Evidence]:
     """Returns the rows that say more than the error and its frames. Among ranks, a row also says whose log it is."""
+    if cause.trace and cause.trace.places:  # a live check, whose record is the observation
+        return [item for item in cause.evidence if not item.text.endswith(tuple(cause.observations))]
     if not frames(cause) or cause.rank is not None or cause.local_rank is not None or cause.host:
         return cause.evidence
     shown = {text.strip() for text in (cause.error, *(frame.code for frame in frames(cause))) if text}

@@ -14,6 +14,8 @@ from firstfault_probe.record import FINDING_LEVELS, printed_form
 
 POLL_SECONDS = 0.5
 
+_SHOWN = ("origin", "origin code", "at", "fix")
+
 
 class LiveFindings:
     """Follows the file of records. The ranks of a job find the same mistake, and only the first is passed on."""
@@ -65,8 +67,9 @@ class LiveFindings:
 
         for field in record["fields"]:
             field["text"] = field["text"].removeprefix(f"{self._source}{os.sep}")
+            field.pop("value", None)  # the same place, by its whole path
         for cause in diagnose_text(printed_form(record)).causes[:1]:
             record["fields"] += [{"name": "fix", "text": fix} for fix in cause.fix[:1]]
-        text, secrets = printed_form(record), Secrets.of_environment()
+        text, secrets = printed_form(record, _SHOWN), Secrets.of_environment()
         secrets.learn(text)
         return secrets.mask(text)
