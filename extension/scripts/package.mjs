@@ -4,6 +4,7 @@ import { execFileSync, execSync, spawnSync } from "node:child_process";
 import console from "node:console";
 import { cpSync, existsSync, mkdirSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
 import path from "node:path";
+import { performance } from "node:perf_hooks";
 import process from "node:process";
 import { fileURLToPath, URL } from "node:url";
 
@@ -23,6 +24,8 @@ if (!existsSync("node_modules/@vscode/vsce")) {
 }
 const esbuild = await import("esbuild");
 const vsce = await import("@vscode/vsce");
+// vsce's scan for secrets profiles itself, and searches all its earlier marks at each new one. That takes minutes.
+performance.mark = () => {};
 
 const named = process.argv.slice(2).flatMap((name) => (name === "all" ? ALL_TARGETS : [name]));
 for (const target of named.length > 0 ? named : [`${process.platform}-${process.arch}`]) {
