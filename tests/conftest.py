@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -6,6 +7,30 @@ import sys
 import pytest
 
 from firstfault.samples import SAMPLES
+
+# These take minutes. Started last, one of them would leave the other workers idle.
+LONGEST_FIRST = (
+    "tests/editor/",
+    "tests/project/test_installing.py",
+    "tests/probe/test_distributed.py",
+    "tests/rewrites/test_programs.py",
+    "tests/run/",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    """Keeps each file on one worker, so that its fixtures run once, and puts the longest files first."""
+    if not hasattr(config, "workerinput"):
+        return
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in LONGEST_FIRST])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection walks torch, transformers and all the tests
 
 
 @pytest.fixture(scope="session", autouse=True)
