@@ -101,8 +101,10 @@ def repositories(repos: Path, folder: Path) -> Iterator[Result]:
     archive = subprocess.check_output(["git", "archive", BASELINE, *packages], cwd=Path(__file__).parents[1])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     baseline = {"PYTHONPATH": os.pathsep.join(str(folder / name) for name in packages)}
+    (small := folder / "small").mkdir()
+    (small / "train.py").write_text("import torch\n")
     for environment in (baseline, {"XDG_CACHE_HOME": str(folder)}):
-        timed_lint(folder / "server" / "firstfault" / "sample_project", ".", environment)
+        timed_lint(small, ".", environment)
     for name in REPOSITORIES:
         rounds = []
         for count in range(REPEATS):
