@@ -191,8 +191,8 @@ def test_a_wrong_setting_is_named_and_opened_and_the_server_goes_on(window, tmp_
     settings = window.write(".vscode/settings.json", json.dumps(wrong, indent=2))
     try:
         expect(window.toast("must be a path in quotes, not 3")).to_contain_text(".vscode/settings.json")
-        window.toast("did you mean layernorm-half?")
         window.toast("did you mean firstfault.assumeFp16?").get_by_role("button", name="Open Setting").click()
+        window.toast("did you mean layernorm-half?")  # from the server, once it has started again
         expect(window.code).to_contain_text("asumeFp16")
         expect(window.page.locator(".statusbar")).to_contain_text("Ln 3,")
         window.wait_for_server()

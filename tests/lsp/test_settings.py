@@ -86,9 +86,12 @@ async def test_an_untrusted_workspace_still_excludes(tmp_path):
 async def test_the_light_bulb_keeps_a_warnings_actions_together_and_turns_its_rule_off(tmp_path):
     settings, uri = tmp_path / "pyproject.toml", (tmp_path / "block.py").as_uri()
     settings.write_text(TABLE)
-    async with editor_in(tmp_path, clientCommands=True) as editor:
+    async with editor_in(tmp_path, clientCommands=True, ignore=["layernorm"]) as editor:
+        wrong = []  # as in VS Code, nothing listens until `initialize` has been answered
+        editor.client.feature("firstfault/wrongRule")(lambda params: wrong.append(params.cause))
         editor.open(uri, BOTH_WARNINGS)
         found = await editor.diagnostics(uri)
+        assert wrong == ["There is no rule 'layernorm'; did you mean layernorm-half?"]
         [warning] = [item for item in found if item.code == "attention-overflow"]
         assert warning.code_description.href == "command:firstfault.explainRule?%22attention-overflow%22"
         page = {"kind": "rule", "id": warning.code, "nonce": "n"}

@@ -128,7 +128,7 @@ class Actions:
             if action := self._action(_title(finding, fix), _QUICK_FIX, fix.edits, is_asked):
                 yield action
         if self._can_run(uri) and any(fix.proof for fix in finding.fixes):
-            yield _command("Verify this fix", "verifyFix", finding.path, finding.line)
+            yield _command("Verify this warning's fix", "verifyFix", finding.path, finding.line)
         silence = silence_edit(finding, self._checker.documents.text(uri))
         if action := self._action(f"Silence {finding.rule} on this line", _QUICK_FIX, [silence], is_asked):
             yield action

@@ -57,12 +57,13 @@ class Server(LanguageServer):
     def __init__(self) -> None:
         super().__init__("firstfault", __version__, notebook_document_sync=NOTEBOOKS, protocol_cls=Protocol)
         self._settings: dict[Path | None, EditorSettings] = {}
+        self._unsaid: list[tuple[str, Path | None]] = []
 
     def set_up(self, params: types.InitializeParams) -> None:
         """Builds the handlers. pygls works out the server's capabilities only afterwards."""
         options = params.initialization_options if isinstance(params.initialization_options, dict) else {}
         self.client = Client(self, options.get("trusted", True) is True, options.get("clientCommands") is True)
-        self._settings = editor_settings(options, self._complain)
+        self._settings = editor_settings(options, lambda cause, folder: self._unsaid.append((cause, folder)))
         self._wrong_settings = WrongSettings(self.client)
         if self.workspace.root_uri and not self.workspace.folders:
             self.workspace.add_folder(types.WorkspaceFolder(self.workspace.root_uri, "root"))
@@ -73,6 +74,12 @@ class Server(LanguageServer):
         run_commands = self.client.trusted and self.client.is_own_extension
         self.actions = Actions(self.client, self.checker, bool(edits and edits.document_changes), run_commands)
         self.applying = register_diagnosis(self, self.client, self.checker, self.actions)
+
+    def begin(self) -> None:
+        """Does what has to wait for `initialized`: until then, a client drops notifications that are not LSP's own."""
+        while self._unsaid:
+            self._complain(*self._unsaid.pop(0))
+        self.project_warnings.ask(None)
 
     def configure(self, options: dict[str, object]) -> None:
         before, self._settings = self._settings, editor_settings(options, self._complain)
@@ -125,7 +132,7 @@ def _register_lifecycle(server: Server) -> None:
 
     @server.feature(types.INITIALIZED)
     def initialized(_: types.InitializedParams) -> None:
-        server.project_warnings.ask(None)
+        server.begin()
         workspace = server.client_capabilities.workspace
         if workspace and workspace.did_change_watched_files and workspace.did_change_watched_files.dynamic_registration:
             watchers = [types.FileSystemWatcher(pattern) for pattern in _WATCHED]
