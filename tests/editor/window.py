@@ -148,11 +148,16 @@ class Window:
         box.fill(text, timeout=STEP_MS)
 
     def _choose(self, typed, row):
-        """Starts again when the list closes, as it does if a panel that is still loading takes the focus."""
+        """Asks again, ever more patiently, while the row is missing.
+
+        The list closes if a panel that is still loading takes the focus, and the first search for a new file is
+        answered from the files of the search before.
+        """
         deadline = time.monotonic() + PATIENCE_MS / 1000
-        while True:
+        for attempt in itertools.count():
             try:
                 self._ask(typed)
+                row.first.wait_for(timeout=min(1000 * 2**attempt, STEP_MS))
                 row.first.click(timeout=STEP_MS)
                 return
             except PlaywrightTimeout:
