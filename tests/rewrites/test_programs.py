@@ -31,10 +31,14 @@ torch.save(model.state_dict(), "model.pt")
 """
 
 
+def is_rare(script):
+    """Whether it uses transformers or never updates its scaler. Few programs do, and some fixes are only for those."""
+    return "transformers" in script or ("scaler.scale(" in script and "scaler.update()" not in script)
+
+
 def test_no_fix_breaks_a_program(tmp_path):
     projects = {seed: project(seed) for seed in range(700)}
-    # Three fixes are only for transformers, which few programs use.
-    chosen = {seed: made for seed, made in projects.items() if seed < 130 or "transformers" in made.files["main.py"]}
+    chosen = {seed: made for seed, made in projects.items() if seed < 130 or is_rare(made.files["main.py"])}
     checker = Checker(tmp_path)
     reports = [report(seed, made, faults) for seed, made in chosen.items() if (faults := checker.faults_of(made))]
     print(*(f"{count:4} {name}" for name, count in checker.applied.most_common()), sep="\n")

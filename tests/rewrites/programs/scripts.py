@@ -524,6 +524,9 @@ TRAINING = {
         "scaler.unscale_(optimizer)\n$clip\nscaler.step(optimizer)\nscaler.update()",
         "$clip\nif step % 2 == 1:\n    scaler.step(optimizer)\n    scaler.update()",
         "if step % 2 == 1:\n    $clip\n    scaler.step(optimizer)\n    scaler.update()",
+        "optimizer.step()\noptimizer.zero_grad()",
+        "if step % 2 == 1:\n    optimizer.step()",
+        "if step % 2 == 1:\n    scaler.step(optimizer)",  # it steps only once, so it runs without an update
     ],
 }
 
