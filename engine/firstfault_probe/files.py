@@ -18,7 +18,21 @@ def is_users(path: str) -> bool:
         return False
     if path.startswith((PROBE_FOLDER, STANDARD_FOLDER, "<frozen", "<eval_with_key>")):
         return False
-    return not any(folder in path.split(os.sep) for folder in PACKAGE_FOLDERS)
+    if any(folder in path.split(os.sep) for folder in PACKAGE_FOLDERS):
+        return False
+    holding = [each for each in sys.path if type(each) is str and each and path.startswith(os.path.join(each, ""))]
+    folder = max(holding, key=len, default=None)
+    return folder is None or not _is_installed(folder, path[len(os.path.join(folder, "")) :].split(os.sep)[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _is_installed(folder: str, package: str) -> bool:
+    """Whether pip has put the package into a folder of another name, as `--target` does."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return False
+    return any(name.lower().startswith(f"{package.lower()}-") and name.endswith(".dist-info") for name in names)
 
 
 def cell_name(path: str) -> str | None:

@@ -38,7 +38,7 @@ class Readings:
     def read(self) -> dict[Any, Values]:
         """Return all that was taken since the last reading, with one read-back for each device."""
         parts, self._parts = self._parts, {}
-        found = {}
+        found: dict[Hashable, Values] = {}
         with torch._C.DisableTorchFunction():
             for device in {part.device for part in parts.values()}:  # Each copy between devices would wait too.
                 there = {key: part for key, part in parts.items() if part.device == device}

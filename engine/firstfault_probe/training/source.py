@@ -126,9 +126,13 @@ def uncalled(site: Site, method: str) -> Site | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)
 def methods_of(kind: type) -> tuple[CodeType, ...]:
     """The code of the methods that the user wrote, the constructor first."""
+    return _methods_of(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _methods_of(kind: type) -> tuple[CodeType, ...]:
     codes = (
         getattr(stored(method).get("__wrapped__", method), "__code__", None)
         for base in kind.__mro__
