@@ -65,6 +65,7 @@ def has_real_fix(case, report):
 def snapshot(report):
     """The report as text, less what is long and only repeats the log or the catalogue."""
     kept = {**report, "metrics": [_outline(series) for series in report["metrics"]]}
+    kept["excerpt"] = report["excerpt"] and sum(len(file["lines"]) for file in report["excerpt"]["files"])
     if cause := report["cause"]:
         hypotheses = [each["title"] for each in cause["hypotheses"]]
         kept["cause"] = {**cause, "traceback": len(cause["traceback"]), "hypotheses": hypotheses, "references": None}
