@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
 from firstfault_engine.analysis.precision import LayerUse, Place, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer, Severity
@@ -32,11 +33,23 @@ def check(context: Context) -> None:
         if node := _node(context, first):
             others = len({_place(use) for use in rest} - {_place(first)})
             message = _AFTER_LAYER + (f" So it is with {others} more in this model." if others else "")
-            severity: Severity | None = "hint" if first.input.is_assumed else None
+            is_hint = first.input.is_assumed or _runs_a_checkpoint(context, first.input)
+            severity: Severity | None = "hint" if is_hint else None
             # Autocast still casts what goes into a layer, so a cast input must meet a norm first.
             is_normed = any(use.model == model for use in direct) or not _has_cast_input(context, first.input)
             fixes = _fixes(context, first.input, autocast_cures=is_normed)
             context.report(node, message, first.input, fixes, severity=severity)
+
+
+def _runs_a_checkpoint(context: Context, precision: Precision) -> bool:
+    """Whether the code that chooses fp16 loads trained weights and does not train. They decide the sizes."""
+    texts = []
+    origin = precision.origin
+    while origin:
+        module = context.module_at(origin.place.path) if origin.place.path.suffix in SOURCE_SUFFIXES else None
+        texts.append(module.text if module else "")
+        origin = origin.chosen
+    return any("load_state_dict(" in text for text in texts) and not any(".backward(" in text for text in texts)
 
 
 def _has_cast_input(context: Context, precision: Precision) -> bool:
@@ -72,7 +85,8 @@ RULE = Rule(
     summary="A value that was cast to fp16 reaches a LayerNorm.",
     explanation="""\
 Flags each LayerNorm that a value cast to fp16 reaches with no layer between. The other LayerNorms of a halved model \
-share one warning, at the first of them; under `--assume-fp16` that is a hint.
+share one warning, at the first of them; that is a hint under `--assume-fp16`, and where a checkpoint is halved \
+only for inference, since its weights decide how large the values get.
 
 The norm is where the NaN appears, not where the fault is. It accumulates in fp32 and is right for any finite input. \
 But the cast, or the layer before it, makes Inf of a value beyond 65,504, and one Inf makes NaN of the whole row. \

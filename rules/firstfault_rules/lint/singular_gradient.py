@@ -9,6 +9,7 @@ from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.unavailable import Inapplicable, offered_as, require, require_torch
 from firstfault_engine.model.findings import Fix, Offer
 from firstfault_rules.lint._norms.statistics import divides
+from firstfault_rules.lint._stability.batches import is_of_batch
 from firstfault_rules.lint._stability.gradients import feeds_loss, is_differentiated, is_in_loss
 from firstfault_rules.lint._stability.logits import is_cosine
 from firstfault_rules.lint._stability.squares import is_cancelling, is_sum_of_squares
@@ -36,10 +37,13 @@ def check(context: Context) -> None:
 def _check_root(context: Context, root: Step) -> None:
     is_guarded_late = _is_guarded_late(root)
     is_trained = feeds_loss(root.def_use, root.operation.node)
-    if not (is_trained or is_guarded_late) or not is_differentiated(root):
+    is_expected = is_guarded_late or any(maker.name in ("clamp", "clamp_min") for maker in root.before())
+    if not (is_trained or is_expected) or not is_differentiated(root):
         return
     operand = context.precision(root.args[0])
-    if not operand.learned and operand.range.zero != "never" and not _is_constant(root):
+    if operand.learned or operand.range.zero == "never" or _is_constant(root):
+        return
+    if not is_of_batch(root.def_use, root.args[0]):
         message = _AT_ZERO + (_EPS_OUTSIDE if is_guarded_late else "")
         context.report(root.node, message, None, _fixes(root), severity=None if is_trained else "hint")
 
@@ -51,13 +55,17 @@ def _check_angle(context: Context, step: Step) -> None:
 
 def _can_be_zero(root: Step) -> bool:
     makers = root.before()
-    if makers and all(maker.name in ("clamp", "clamp_min") and _floor(maker) == 0 for maker in makers):
+    if makers and all(map(_floors_at_zero, makers)):
         return all(is_sum_of_squares(each, each.args[0]) or is_cancelling(each, each.args[0]) for each in makers)
     return is_sum_of_squares(root, root.args[0]) or (bool(makers) and all(maker.name == "abs" for maker in makers))
 
 
-def _floor(clamp: Step) -> object:
-    return literal(clamp.operation.argument(1, "min"))
+def _floors_at_zero(step: Step) -> bool:
+    if step.name in ("max", "maximum") and len(step.args) == 2:
+        return any(floor.name in ("zeros", "zeros_like", "new_zeros") for floor in step.before(step.args[1]))
+    if step.name in ("clamp", "clamp_min"):
+        return literal(step.operation.argument(1, "min")) == 0
+    return False  # `relu` passes no gradient at 0, where a clamp passes it all
 
 
 def _is_guarded_late(root: Step) -> bool:
@@ -141,7 +149,7 @@ NaN. One pair of equal points or one padded row makes every weight NaN at the ne
 not help, and gets a hint even where no loss is in sight.
 
 Not flagged: an eps or a positive clamp under the root; `norm` and `std`, which define the gradient at 0; weights, \
-targets and detached values; metrics, optimizers, tests and code under `no_grad`.
+targets, detached values and a batch before any layer; metrics, optimizers, tests and code under `no_grad`.
 
 The fix calls `torch.linalg.vector_norm`, whose gradient at 0 is 0.""",
     bad="""\

@@ -13,6 +13,7 @@ from firstfault_engine.analysis.flow.core.values import (
     NONE,
     Autocast,
     Class,
+    Const,
     Function,
     Instance,
     Library,
@@ -92,6 +93,8 @@ def instantiate(state: State, kind: Class, arguments: Call) -> Instance:
     bases = [base.name for base in order if type(base) is Library]
     library = next((name for name in bases if name != "torch.nn.Module" and not name.startswith(_MIXINS)), "")
     instance = state.new_instance(arguments.node, library, is_module(state, kind), kind)
+    if state.supposes_training and instance.is_module:
+        instance.attributes["training"] = Const(True)
     initialiser = method(state, instance, "__init__", None)
     if type(initialiser) is Function:
         _call_function(state, initialiser, arguments)

@@ -28,6 +28,7 @@ _RUN_BY_OTHERS = ("forward", "__call__", "training_step", "validation_step")
 _SETS_UP = re.compile(r"^_*(?:init|reset|load|save|build|from_|convert|fuse|configure|register)")
 _LOSS = re.compile(r"(?i)loss|criterion")
 _REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
+_EVALUATES = re.compile(r"no_grad|inference_mode|set_grad_enabled|\.eval\(|\.train\([^)]")
 _IMPORTS_BY_NAME = ("import_module", "__import__", "spec_from_file_location")
 
 Definition = FunctionNode | ast.ClassDef
@@ -68,7 +69,15 @@ class Candidates:
         for model in sorted(found, key=lambda model: not model.is_trained):
             if model.is_trained or not is_loss:
                 chosen.setdefault((model.dtype, model.is_autocast), model)
-        return list(chosen.values())
+        evaluated = {(model.dtype, model.is_autocast) for model in found if not self._is_only_trained(model)}
+        return [model._replace(is_only_trained=way not in evaluated) for way, model in chosen.items()]
+
+    def _is_only_trained(self, model: UnseenModel) -> bool:
+        """Whether its autocast is a block in a training step, in a file that evaluates nothing."""
+        if not model.is_trained or model.origin.kind != "autocast":
+            return False
+        text = self._workspace.mentions.text(model.place.path)
+        return ".backward(" in text and not _EVALUATES.search(text)
 
     def _trains(self, model: UnseenModel, recording: Recording) -> bool:
         text = self._workspace.mentions.text(model.place.path)

@@ -35,6 +35,7 @@ from firstfault_engine.analysis.module import FunctionNode, Module
 from firstfault_engine.analysis.precision import Origin, Place
 from firstfault_engine.analysis.workspace import Workspace
 
+_MODES = (HALVED, "training")  # attributes that the analysis sets
 _STEP_BUDGET_OF_SCRIPTS = 10_000
 _STEP_BUDGET_OF_LIBRARIES = 500
 
@@ -126,6 +127,7 @@ def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, paus
     message = f"supposed: the model that runs in {model.dtype} here is out of view, and {start.name} may be part of it"
     narrow = DType(model.dtype, Origin("assumed", model.place, message, model.origin, is_bf16=model.dtype == "bf16"))
     state.supposed_model, state.supposed_weights = narrow, FP32 if model.is_autocast else narrow
+    state.supposes_training = model.is_only_trained
     if model.is_autocast:
         state.supposed_inputs = narrow if start.takes_activations else FP32
     _run(state, start.definitions, Autocast(narrow.dtype, narrow.origin) if model.is_autocast else None)
@@ -182,7 +184,7 @@ def _call_definition(state: Interpreter, definitions: Definitions, autocast: Aut
 def _forget_switches(instance: Instance) -> None:
     """Users set these after construction, as in `layer.gradient_checkpointing = True`."""
     for name, value in instance.attributes.items():
-        if type(value) is Const and (value.value is None or type(value.value) is bool) and name != HALVED:
+        if type(value) is Const and (value.value is None or type(value.value) is bool) and name not in _MODES:
             instance.attributes[name] = Unknown(name)
 
 

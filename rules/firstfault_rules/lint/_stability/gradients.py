@@ -25,7 +25,9 @@ def is_differentiated(step: Step) -> bool:
 def is_beside_training(step: Step) -> bool:
     scopes = _scopes(step.def_use, step.node)
     bases = (last_name(base) for scope in scopes if isinstance(scope, ast.ClassDef) for base in scope.bases)
-    is_reporting = any(_REPORTING.search(scope.name) for scope in scopes) and not is_in_loss(step.def_use, step.node)
+    is_metric = "metrics" in step.def_use.module.path.parts[-2:-1] and not _is_offered_as_loss(step.def_use)
+    is_named = is_metric or any(_REPORTING.search(scope.name) for scope in scopes)
+    is_reporting = is_named and not is_in_loss(step.def_use, step.node)
     return is_reporting or any(base in _WITHOUT_AUTOGRAD for base in bases) or step.def_use.context.is_test
 
 
@@ -56,6 +58,13 @@ def feeds_loss(def_use: DefUse, value: Node, depth: int = 0) -> bool:
             if isinstance(following, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript | ast.AugAssign):
                 pending += [following] if following not in pending else []
     return False
+
+
+def _is_offered_as_loss(def_use: DefUse) -> bool:
+    """Whether a file of metrics has a loss too, which may share their code."""
+    return any(
+        _LOSS.search(node.name) for node in def_use.module.tree.body if isinstance(node, FunctionNode | ast.ClassDef)
+    )
 
 
 def _is_stored_as_loss(def_use: DefUse, node: ast.expr) -> bool:

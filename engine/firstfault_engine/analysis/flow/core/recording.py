@@ -50,6 +50,7 @@ class UnseenModel(NamedTuple):
     origin: Origin
     is_autocast: bool  # else its weights are cast
     is_trained: bool
+    is_only_trained: bool = False  # it is never evaluated in these 16 bits
 
 
 class Evaluated(NamedTuple):
@@ -59,6 +60,7 @@ class Evaluated(NamedTuple):
     call_context: CallContext
     is_in_place: bool
     records_gradients: bool
+    refused_by: Origin | None = None
 
 
 @dataclass(eq=False)

@@ -133,6 +133,7 @@ class State(ABC):
         self.is_local = False  # it looks at one definition alone, with no caller in view
         self.is_draft = False  # it reads no new file, and if it is local it goes less deep
         self.audit: Audit | None = None  # set if it notes what each use demands of its dtypes
+        self.supposes_training = False  # every module is in training mode
         self.records_gradients = True
         self.has_left_the_cpu = False
         self.decorators: dict[ast.AST, list[Value]] = {}
