@@ -114,6 +114,7 @@ class Facts(NamedTuple):
     step: NormStep = ""
     exceeds: str = ""  # the variable that it is the magnitude, peak or norm of
     limit: Limit | None = None  # it is this number, or a tensor that is filled with it
+    gain: float = 1  # the constants that it has been multiplied by since an operation of another kind
 
 
 NO_FACTS = Facts()
@@ -138,6 +139,7 @@ def join_facts(one: Facts, other: Facts) -> Facts:
         one.step if one.step == other.step else "",
         one.exceeds if one.exceeds == other.exceeds else "",
         _riskier(one.limit, other.limit),
+        max(one.gain, other.gain),
     )
 
 
@@ -213,6 +215,7 @@ class Evaluation(NamedTuple):
     result: Precision
     is_in_place: bool
     records_gradients: bool  # it is outside `no_grad` and `inference_mode`
+    refused_by: Origin | None = None  # the autocast under which it raises
 
     @property
     def terms(self) -> Terms:

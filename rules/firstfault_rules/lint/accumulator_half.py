@@ -20,6 +20,7 @@ from firstfault_rules.lint._sizes.upcast import upcast_fix
 
 _STALLS_AFTER = {"fp16": 2048, "bf16": 256}  # terms of one size
 _OVERLAPS = 8  # of tiles in three dimensions
+_ACTIVATION = 10  # the logit of a confident model
 _MANY_ROUNDS = re.compile(r"(?i)loader|dataset|batches|(?:^|_)(?:dl|seq_?len|seq_length|eval_iters|max_steps)$")
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
 _BY_INDEX = ("index_add", "scatter_add")
@@ -101,9 +102,13 @@ def _is_surely_narrow(def_use: DefUse, term: ast.expr) -> bool:
 
 
 def _size_of(def_use: DefUse, term: ast.expr) -> float:
-    """Returns the largest that a term is known to get, or 0."""
-    size = def_use.context.precision(term).range.size
-    return size if math.isfinite(size) and size != FP16_MAX else 0
+    """Returns the largest that a term is known to get. With no bound, it is an activation times its weights."""
+    facts = def_use.context.precision(term).facts
+    size = facts.range.size
+    if math.isfinite(size) and size != FP16_MAX:
+        return size
+    is_weighted = any(source.name == "mul" for source in def_use.sources(term, SAME))
+    return _ACTIVATION * facts.gain if is_weighted else 0
 
 
 def _has_many_rounds(def_use: DefUse, loop: ast.For, many: int) -> bool:
@@ -143,7 +148,8 @@ RULE = Rule(
     explanation="""\
 Flags `total += x`, `add_` and `total = total + x` where the total starts at zero, is in 16 bits, and gets many \
 terms: in a loop over a data loader, a sequence or a large range, or as an attribute that each call adds to. So are \
-ones that `index_add` or `scatter_add` count into a 16-bit tensor, and terms so large that eight overflow fp16.
+ones that `index_add` or `scatter_add` count into a 16-bit tensor, and terms so large that eight overflow fp16, \
+such as logits under a weight of 1,000.
 
 Each step rounds the total. After 256 terms of one size in bf16, or 2,048 in fp16, a further one changes nothing, so \
 a mean loss comes out too low. A total that starts as the number 0 takes the dtype of its first term.

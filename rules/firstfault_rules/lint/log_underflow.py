@@ -89,11 +89,14 @@ def _saturations_of(step: Step, is_complement: bool) -> list[Saturation]:
         return _saturations(step, whole, not is_complement)
     if name == "square" or (name == "sum" and all(inner.name == "mul" for inner in step.before())):  # with a one-hot
         return _saturations(step, args[0], is_complement) if args else []
+    if name == "div" and not is_complement and len(args) == 2 and step.number(args[1]):
+        return _saturations(step, args[0], False)
     if is_complement or name not in ("mul", "add", "where"):
         return []
     found = [_saturations(step, arg, False) for arg in args if literal(arg) is None or name == "add"]
     # A product needs one factor to be 0. `p * t + (1 - p) * (1 - t)` and `where` choose between their two sides.
-    is_zero = name == "mul" or sum(map(bool, found)) == 2
+    one_hots = sum(inner.name == "one_hot" for arg in args for inner in step.before(arg)) if name == "add" else 0
+    is_zero = name == "mul" or sum(map(bool, found)) + one_hots == 2
     return [each for some in found for each in some] if is_zero else []
 
 

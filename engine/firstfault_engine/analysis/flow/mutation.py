@@ -14,10 +14,13 @@ _changed_by_loop: WeakKeyDictionary[ast.stmt, frozenset[str]] = WeakKeyDictionar
 
 
 def after_call(state: State, call: ast.expr, result: Value) -> None:
-    """Follows a statement such as `x.mul_(2).add_(y)` or `nn.init.normal_(x)`."""
+    """Follows a statement such as `x.mul_(2).add_(y)`, `nn.init.normal_(x)` or `torch.add(x, y, out=x)`."""
     if (target := _written_by(call)) is not None:
         is_method = isinstance(call, ast.Call) and target not in call.args
         overwrite(state, target, facts_of(result) if is_method else Facts())
+    for keyword in call.keywords if isinstance(call, ast.Call) else ():
+        if keyword.arg == "out":
+            overwrite(state, keyword.value, facts_of(result))
 
 
 def overwrite(state: State, target: ast.expr, new: Facts) -> None:
@@ -32,9 +35,8 @@ def overwrite(state: State, target: ast.expr, new: Facts) -> None:
     if type(old := store.get(name)) is Tensor and not state.audit and not old.learned:
         if root is not target:
             bounds = ranges.hull(old.facts.range, new.range)
-            new = Facts(
-                bounds, meaning=old.facts.meaning or new.meaning, rounded=old.facts.rounded, step=old.facts.step
-            )
+            meaning, kept = old.facts.meaning or new.meaning, old.facts
+            new = Facts(bounds, meaning=meaning, rounded=kept.rounded, step=kept.step, gain=kept.gain)
         state.write(store, name, old._replace(facts=new._replace(axes=old.facts.axes)))
 
 

@@ -253,7 +253,7 @@ def _risk_of_way(way: Evaluated) -> tuple[bool, bool, int]:
 def _evaluation(node: ast.expr, way: Evaluated) -> Evaluation:
     operands = tuple(precision_of(tensor, way.call_context) for tensor in way.operands)
     result = precision_of(way.result, way.call_context)
-    return Evaluation(way.name, node, operands, result, way.is_in_place, way.records_gradients)
+    return Evaluation(way.name, node, operands, result, way.is_in_place, way.records_gradients, way.refused_by)
 
 
 def _backward_calls(recording: Recording) -> list[Place]:

@@ -9,6 +9,7 @@ from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.operations import Operation, spread_out
 from firstfault_engine.analysis.def_use.products import product_at
+from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.module import last_name
 from firstfault_engine.analysis.operator_table import CASTS, CONTRACTIONS
 from firstfault_engine.analysis.precision import Evaluation, Place, Precision, Rounding
@@ -23,6 +24,7 @@ _SHORT = {"fp16": 128, "bf16": 32}
 _SCALINGS = CONTRACTIONS | {"mul", "div", "outer", "ger"}
 _FREQUENCY = re.compile(r"freq|theta|omega|div_term|dim_t\b|timescale")
 _POSITION_NAME = re.compile(r"^(?:t|pos|positions?|seq|seq_idx|pos_seq)$")
+_ROTARY = re.compile(r"(?i)rotary|rope")
 _TIME_NAME = re.compile(r"^(?:t|x|times?)$")
 
 
@@ -58,6 +60,11 @@ def sides_of(def_use: DefUse, node: Node) -> list[ast.expr]:
 def _of_product(def_use: DefUse, product: Evaluation) -> Angles | None:
     context, sides = def_use.context, sides_of(def_use, product.node)
     are_frequencies = [each.facts.meaning == "frequencies" for each in product.operands]
+    if not any(are_frequencies) and _ROTARY.search(scope_name(context.module, product.node)):
+        # Frequencies that are learned, or are one of several kinds, are known only by their name.
+        are_frequencies = ["freqs" in names_of(def_use, side) for side in sides]
+        if any(each.facts.meaning == "angles" for each in product.operands) or len(product.operands) != 2:
+            return None
     if sorted(are_frequencies) != [False, True] or len(sides) != 2:
         return None
     at = are_frequencies.index(False)
@@ -70,7 +77,18 @@ def _of_product(def_use: DefUse, product: Evaluation) -> Angles | None:
     options = [_at_rounding(context, own, counts.facts.rounded), _if_coarse(own, size)]
     if stored and stored.dtype != "unknown" and _casts_buffers(context, stored):
         options.append(_if_coarse(own._replace(precision=stored.precision, are_frequencies=True), size))
+    if product.name in CONTRACTIONS and product.result.dtype == "fp32" and _is_open_to_autocast(context, product.node):
+        options.append(_if_coarse(own._replace(precision=Precision("unknown")), size))
     return min(filter(None, options), key=lambda angles: angles.precision.dtype == "unknown", default=None)
+
+
+def _is_open_to_autocast(context: Context, node: ast.expr) -> bool:
+    """Whether it is in a forward pass that only a caller out of view runs, and nothing in its file heeds autocast."""
+    module = context.module
+    function = module.function_of(node)
+    if function is None or "autocast" in module.text or context.callers(function):
+        return False
+    return any(caller.name == "forward" for caller in callers_of(module, function))
 
 
 def _unit_of(def_use: DefUse, node: ast.expr, counts: Precision) -> Unit | None:
@@ -80,7 +98,7 @@ def _unit_of(def_use: DefUse, node: ast.expr, counts: Precision) -> Unit | None:
     names, scope = names_of(def_use, node), scope_name(def_use.module, node).lower()
     if "timestep" in scope and any(map(_TIME_NAME.match, names)):
         return "timesteps"
-    return "positions" if re.search("rotary|rope", scope) and any(map(_POSITION_NAME.match, names)) else None
+    return "positions" if _ROTARY.search(scope) and any(map(_POSITION_NAME.match, names)) else None
 
 
 def _of_cast(context: Context, cast: Evaluation) -> Angles | None:

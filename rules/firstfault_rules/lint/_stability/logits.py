@@ -74,13 +74,20 @@ def _largest_scaled(step: Step, either_sign: bool) -> float:
     number = step.number(scale)
     size = largest(step, tensor, either_sign or (number is not None and number < 0))
     is_temperature = _TEMPERATURE.search(last_name(scale)) or (step.name == "div" and number and 0 < number < 1)
-    if size == math.inf and is_temperature and not any(inner.operation.is_layer for inner in step.before(tensor)):
+    if size == math.inf and is_temperature and not _are_logits(step, tensor):
         size = 1  # similarities, of features that a caller has normalised
     if size == math.inf:
         return size
     if not number:
         return 0
     return size * abs(number if step.name == "mul" else 1 / number)
+
+
+def _are_logits(step: Step, operand: ast.expr) -> bool:
+    """Whether it comes straight from a layer, or is handed in under that name."""
+    function, name = step.def_use.module.function_of(operand), last_name(operand)
+    is_named = name.endswith("logits") and function is not None and any(arg.arg == name for arg in function.args.args)
+    return is_named or any(inner.operation.is_layer for inner in step.before(operand))
 
 
 def _is_peak(step: Step, operand: ast.expr) -> bool:

@@ -1,6 +1,7 @@
 """Checks the fills that come from `finfo`, which fit one dtype, and only once."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
@@ -14,6 +15,8 @@ from firstfault_engine.model.findings import Fix, Offer
 from firstfault_rules.lint._stability.steps import operators, step_of
 
 _ENDS = ("min", "max")
+_MASK = re.compile(r"mask|bias")
+_CAUSAL = re.compile(r"triu|tril|causal|full\(")
 
 
 def check_foreign_limits(def_use: DefUse) -> None:
@@ -52,12 +55,38 @@ def check_summed_limits(def_use: DefUse) -> None:
         return
     for step in filter(None, (step_of(def_use, node) for node in operators(def_use, ast.Add) if _adds_masks(node))):
         for way in step.evaluations():
-            if all(_limit_of(operand) for operand in way.operands) and not _clamps_at_limit(def_use):
+            limits = [_limit_of(operand) for operand in way.operands if operand.facts.made_by != "add"]
+            if len(limits) == 2 and all(limits) and not _clamps_at_limit(def_use):
                 message = (
                     "Where both masks hide a position, their lowest values add up to -inf. In fp16 a row of padding "
                     "can then softmax to NaN. Combine them with `torch.minimum`."
                 )
                 context.report(step.node, message, way.result)
+
+
+def check_narrowed_limits(def_use: DefUse) -> None:
+    """Reports the cast to 16 bits of a padding mask that holds the lowest value of a wider dtype."""
+    context, module = def_use.context, def_use.module
+    if not context.meets_16_bits:
+        return
+
+    def casts_mask(node: ast.expr) -> bool:
+        return _MASK.search(last_name(getattr(getattr(node, "func", None), "value", node))) is not None
+
+    for way in context.operations("cast", where=casts_mask) if _MASK.search(module.text) else ():
+        mask, limit = way.operands[0], _limit_of(way.operands[0])
+        if not limit or not _is_wider(limit, way.result) or mask.dtype != limit.dtype or _clamps_at_limit(def_use):
+            continue
+        there = context.module_at(limit.place.path)
+        taken = there.expression_at(limit.place.span) if there else None
+        # A causal mask leaves a position open in every row, so -inf does no harm.
+        if there and taken and not _CAUSAL.search(there.source(there.statement_of(taken))):
+            message = (
+                "This cast turns the mask's lowest value, which is that of a wider dtype, into -inf. A row of padding "
+                "can then softmax to NaN. Take the limit from the dtype that it is cast to."
+            )
+            related = [context.related(limit.place, "the limit is taken here")]
+            context.report(way.node, message, way.result, (), related, bf16_harms=True)
 
 
 def _writes(def_use: DefUse) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:

@@ -11,7 +11,7 @@ from firstfault_engine.model.findings import Offer, Severity
 from firstfault_rules.lint.mask_overflow.dtypes import may_be_integer_mask
 from firstfault_rules.lint.mask_overflow.fills import FILLS, Fill, find_fills
 from firstfault_rules.lint.mask_overflow.fix import finfo_fix
-from firstfault_rules.lint.mask_overflow.limits import check_foreign_limits, check_summed_limits
+from firstfault_rules.lint.mask_overflow.limits import check_foreign_limits, check_narrowed_limits, check_summed_limits
 from firstfault_rules.lint.mask_overflow.passed import find_passed_fills, is_chosen_in_another_file
 from firstfault_rules.lint.mask_overflow.values import is_too_large, numbers_of
 
@@ -32,6 +32,7 @@ def check(context: Context) -> None:
         _report(context, passed.value, passed.helper, passed.fill, passed.number, precision)
     check_foreign_limits(def_use)
     check_summed_limits(def_use)
+    check_narrowed_limits(def_use)
 
 
 def _node_of(fill: Fill) -> ast.expr:
@@ -81,7 +82,8 @@ indexed assignment and `mask * -1e9` make it `-inf`, so a row with every positio
 gave equal weights.
 
 Also flags `finfo(x.dtype).min` where x is wider than the tensor that is filled, as when autocast has lowered a \
-product since; bf16 cannot hold fp32's limit either. And the sum of two masks of `finfo.min`, which is `-inf`.
+product since; bf16 cannot hold fp32's limit either. And the sum of two masks of `finfo.min`, which is `-inf`, \
+as is a padding mask of fp32's limit once it is cast to 16 bits.
 
 Not flagged: `-inf` itself, which fp16 has; a tensor that was upcast first.
 

@@ -28,7 +28,9 @@ def failing_part(context: Context, use: LayerUse, call: ast.Call) -> Family | No
     is_part = (
         context.constants(subfolder) == (family.part,) if subfolder else family is not SDXL or "Autoenc" in use.name
     )
-    if family is SDXL and (use.called_at is None or (_upcasts_by_hand(module) and not is_autocast)):
+    if family is SDXL and (
+        (use.called_at is None and _may_go_to_pipeline(context)) or (_upcasts_by_hand(module) and not is_autocast)
+    ):
         return None
     return family if is_part else None
 
@@ -50,6 +52,12 @@ def _is_changed(module: Module, part: str, is_autocast: bool) -> bool:
         if is_cast or (node.attr == part and isinstance(node.ctx, ast.Store)):
             return True
     return False
+
+
+def _may_go_to_pipeline(context: Context) -> bool:
+    """Whether a VAE that is not seen to run may be left to a pipeline, which upcasts it."""
+    modules = filter(None, map(context.module_at, context.files_on_runs))
+    return any(re.search(r"Pipeline|\bpipe(?:line)?\b", module.text) or _upcasts_by_hand(module) for module in modules)
 
 
 def _upcasts_by_hand(module: Module) -> bool:

@@ -23,6 +23,7 @@ from firstfault_engine.analysis.flow.core.values import (
     seen_as_tensor,
 )
 from firstfault_engine.analysis.flow.stubs import shapes
+from firstfault_engine.analysis.flow.stubs.autocast import policy_of
 from firstfault_engine.analysis.flow.stubs.meanings import is_side_of_box, meaning_after
 from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.module import span_of
@@ -149,6 +150,7 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
         _norm_step(name, values),
         _exceeds(name, call, operands),
         _limit(name, operands),
+        _gain(name, operands, are_numbers),
     )
     if not meaning or result.dtype not in NARROW:
         return facts
@@ -231,17 +233,35 @@ def _guard(state: State, name: str, call: Call, operands: Sequence[Facts]) -> Gu
             if 0 < floor.range.high <= ROUNDS_TO_ZERO and guarded.range.low <= 0:
                 zero = "exact" if name != "add" and guarded.range.low < 0 else guarded.range.zero
                 return Guard(floor.range.high, state.place(call.node), zero)
+    if name in ("add", "sub") and all(each.range.low != each.range.high for each in operands):
+        guarded, other = operands if operands[0].guard else operands[::-1]  # the eps may stand amid the terms
+        is_amid = guarded.made_by in ("add", "sub") and other.range.zero != "never"
+        return guarded.guard if is_amid else None
     if name in _KEEP_A_GUARD:
         return next((each.guard for each in (operands[:1] if name == "div" else operands) if each.guard), None)
     return None
 
 
 def _limit(name: str, operands: Sequence[Facts]) -> Limit | None:
-    """Returns the number of `finfo` that a fill, a choice or a product with a mask puts into the result."""
+    """Returns the number of `finfo` that a fill, a choice, a sum or a product with a mask puts into the result."""
     is_masking = name == "mul" and all(each.limit or each.range.low != each.range.high for each in operands)
-    if is_masking or name in table.FILLS or name in ("where", "triu", "tril"):
+    if name == "add" and not all(each.limit is None or each.made_by for each in operands):
+        return None  # a number such as `finfo.eps` is only added
+    if is_masking or name in table.FILLS or name in ("where", "triu", "tril", "add"):
         return next((each.limit for each in operands if each.limit), None)
     return None
+
+
+def _gain(name: str, operands: Sequence[Facts], are_numbers: Sequence[bool]) -> float:
+    if name not in ("mul", "div"):
+        return 1
+    left, right = (
+        each.range.size if is_number and 0 < each.range.low == each.range.high else each.gain
+        for each, is_number in zip(operands, are_numbers, strict=True)
+    )
+    if name == "mul":
+        return left * right
+    return left / right if 0 < operands[1].range.low == operands[1].range.high and left and right else 1
 
 
 def _norm_step(name: str, values: Sequence[Value]) -> NormStep:
@@ -391,6 +411,7 @@ def _record(state: State, name: str, node: ast.expr, values: list[Value], result
     earlier = state.recording.operations[frame.scope.module.path].setdefault(span_of(node), [])
     if len(earlier) < _MAX_EVALUATIONS or all(old.result.dtype != result.dtype for old in earlier):
         operands = tuple(map(seen_as_tensor, values))
-        new = Evaluated(name, operands, result, frame.call_context, is_in_place, state.records_gradients)
+        refused_by = state.autocast.origin if state.autocast and policy_of(state.autocast, name) == "refused" else None
+        new = Evaluated(name, operands, result, frame.call_context, is_in_place, state.records_gradients, refused_by)
         if new not in earlier:
             earlier.append(new)
