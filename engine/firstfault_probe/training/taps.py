@@ -55,9 +55,9 @@ def tap(
         if is_inside or is_compiling():
             return original(*args, **kwargs)
         is_inside = is_recursive
-        if before is not None:
-            safely(before, *args, **kwargs)
         try:
+            if before is not None:  # within the `try`, so that `after` follows a Ctrl-C too
+                safely(before, *args, **kwargs)
             result = original(*args, **kwargs)
         except BaseException as error:
             if raised is not None:
