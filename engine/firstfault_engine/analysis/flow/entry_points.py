@@ -95,12 +95,12 @@ def definitions_at(module: Module, line: int) -> Definitions | None:
     if line == 0:
         return []
     top = module.tree.body[bisect_right(module.tree.body, line, key=lambda node: node.lineno) - 1 :][:1]
-    for node in top:  # nearly always, which spares a walk through the whole class
-        if isinstance(node, FunctionNode) and node.lineno == line:
-            return [node]
-        for member in node.body if isinstance(node, ast.ClassDef) else ():
-            if isinstance(node, ast.ClassDef) and isinstance(member, FunctionNode) and member.lineno == line:
-                return [node, member]
+    for outer in top:  # nearly always, which spares a walk through the whole class
+        if isinstance(outer, FunctionNode) and outer.lineno == line:
+            return [outer]
+        for member in outer.body if isinstance(outer, ast.ClassDef) else ():
+            if isinstance(outer, ast.ClassDef) and isinstance(member, FunctionNode) and member.lineno == line:
+                return [outer, member]
     owners = {id(member): node for node in statements(top) if isinstance(node, ast.ClassDef) for member in node.body}
     for node in statements(top):
         if isinstance(node, FunctionNode) and node.lineno == line:

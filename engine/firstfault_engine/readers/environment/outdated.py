@@ -119,7 +119,7 @@ class Lookup:
         source = self._setup.source
         if not (source and Path(os.path.realpath(failed)).is_relative_to(os.path.realpath(source))):
             return
-        files = (file for some in walk(source, source, [], {}) for file in some if file.suffix == ".py")
+        files = (file for some in walk(source, source, (), {}) for file in some if file.suffix == ".py")
         yield from (file for file in files if os.path.realpath(file) != os.path.realpath(failed))
 
     def _use(self, found: Break, source: Source) -> OutdatedUse:

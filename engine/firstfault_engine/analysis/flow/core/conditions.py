@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from firstfault_engine.analysis.flow.core.values import (
     Const,
     DictValue,
     DType,
+    Library,
     ListValue,
     OneOf,
     Plain,
@@ -30,6 +32,7 @@ _ORDERINGS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_DEFINITION = re.compile(r"^(?:builtins|torch\.(?:nn|optim))\.|^(?:torch\.)?\w+$|\.[A-Z]\w*[a-z]\w*$")
 _NEGATIONS = (ast.NotEq, ast.IsNot, ast.NotIn)
 
 
@@ -140,7 +143,8 @@ def comparison(state: State, node: ast.Compare) -> Condition:
     is_decided = test.truth is not None and not state.audit
     for dtype, other in ((left, right), (right, left)):
         if type(dtype) is DType and dtype.dtype == "fp16" and bf16_origin(dtype.dtype, dtype.origin):
-            named = [each for each in elements(other).items if type(each) is DType] or [other]
+            named: list[Value] = [each for each in elements(other).items if type(each) is DType]
+            named = named or [other]
             halves = {each.dtype for each in named if type(each) is DType and each.literal} & set(NARROW)
             test = test._replace(parts_bf16=test.parts_bf16 or (len(halves) == 1 and is_decided))
     return test.negated() if isinstance(kind, _NEGATIONS) else test
@@ -154,7 +158,7 @@ def equality(state: State, left: Value, right: Value) -> Condition:
 
 
 def _flag(state: State, subject: Value, question: object) -> Condition:
-    return _question(state, (subject, question)) if type(subject) in (Unknown, OneOf) else Condition(None)
+    return _question(state, (subject, question)) if type(subject) in (Unknown, OneOf, Library) else Condition(None)
 
 
 def _question(state: State, key: object) -> Condition:
@@ -189,6 +193,8 @@ def _truth(value: Value) -> bool | None:
         return bool(value.items) if value.exact else None
     if type(value) is DictValue:
         return bool(value.entries) if value.exact else None
+    if type(value) is Library:  # unless it is a class or a layer's function, it may be a switch
+        return True if _DEFINITION.search(value.name) else None
     return None if type(value) in (Unknown, Tensor, Plain) else True
 
 
