@@ -165,7 +165,15 @@ def test_what_is_known_of_a_value(tmp_path, expected, read):
 
 @pytest.mark.parametrize(
     "change",
-    ["for _ in range(n):\n    y = y + 1", "while n:\n    y += 1", "y[0] = x", "y.mul_(x)", "nn.init.normal_(y)"],
+    [
+        "for _ in range(n):\n    y = y + 1",
+        "while n:\n    y += 1",
+        "y[0] = x",
+        "y.mul_(x)",
+        "nn.init.normal_(y)",
+        "torch.mul(x, 2, out=y)",
+        "y.data = x",
+    ],
 )
 def test_bounds_do_not_outlast_a_change(tmp_path, change):
     found = results(tmp_path, f"{INPUTS}y = x.tanh()\nbefore = y * 1\n{change}\nafter = y")

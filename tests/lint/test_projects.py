@@ -118,6 +118,8 @@ ZOO = {f"kit/zoo/net{number}.py": OTHER for number in range(100)}
 HELPER = "def attend(q, k, v):\n    return (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v\n"
 USES_HELPER = "from helpers import attend\n" + MODEL[: MODEL.rindex("return")] + "return attend(q, k, v)\n"
 IN_REGISTRY = MODEL.replace("class ", "@MODELS.register()\nclass ")
+PROBES = {"model.py": "", "kit/__init__.py": "", "kit/probes/__init__.py": IN_REGISTRY}
+AS_SCRIPT = "if __name__ == '__main__':\n    print(Attention)\n"
 DETECTRON = "from detectron2.engine import DefaultTrainer\nclass Own(DefaultTrainer): ...\nOwn(None).train()"
 AMP = "SOLVER:\n  AMP:\n    ENABLED: {}\n"
 MMENGINE = "from mmengine.runner import Runner\nRunner.from_cfg(None).train()"
@@ -159,6 +161,11 @@ OUT_OF_VIEW = {
         {"model.py": MODEL + OTHER},
         "hint",
     ),
+    "a subpackage that nothing names": (PICKLED + RUN, PROBES, "hint"),
+    "one that the script imports": ("import kit.probes\n" + PICKLED + RUN, PROBES, "warning"),
+    "one that may be imported by name": (PICKLED + RUN, PROBES | {"a.py": "__import__(input())"}, "warning"),
+    "another script's own": (PICKLED + RUN, {"model.py": "", "export.py": IN_REGISTRY + AS_SCRIPT}, "hint"),
+    "a script that the run imports": (PICKLED + RUN, {"model.py": IN_REGISTRY + AS_SCRIPT}, "warning"),
     "vendored": (PICKLED + RUN, {"model.py": None, "third_party/model.py": MODEL}, "hint"),
     "only a test loses its model": ("", {"tests/test_net.py": "import torch\n" + PICKLED + RUN}, "hint"),
     "the same run keeps it in fp32": (PICKLED + RUN + "model.Attention()(torch.randn(2, 4, 8))", {}, "nothing"),
@@ -259,3 +266,22 @@ def test_accelerates_file_can_choose_deepspeed(tmp_path, kind):
 def test_an_installed_model_can_halve_itself(tmp_path):
     script = "import torch, other\nnet = other.build()\nnet.convert_to_fp16()\ntorch.optim.Adam(net.parameters())\n"
     assert [finding.severity for finding in lint(tmp_path, {"train.py": script}, "optimizer-half")] == ["warning"]
+
+
+@pytest.mark.parametrize("test", ["host.state.stopped", "torch.version.hip", "not host.opts.no_half"])
+def test_a_switch_of_an_installed_package_can_be_off(tmp_path, test):
+    script = f"import host\ndef main():\n    if {test}:\n        return\n    Attention().half()(x.half())\nmain()"
+    assert verdict(tmp_path, script) == "warning"
+
+
+def test_a_plug_in_imports_from_its_own_top_folder(tmp_path):
+    files = {
+        "pyproject.toml": "",
+        "__init__.py": "",
+        "parts/__init__.py": "",
+        "parts/model.py": MODEL,
+        "nodes/__init__.py": "",
+        "nodes/run.py": "from parts.model import Attention\ndef run(x):\n    return Attention().half()(x.half())\n",
+    }
+    [finding] = lint(tmp_path, files, "attention-overflow")
+    assert (finding.severity, finding.related[0].path) == ("warning", str(tmp_path / "nodes/run.py"))

@@ -161,6 +161,10 @@ class Workspace:
                 or (names[1:] and self.module_in(path, names[1]))
             ):
                 return path, names[1:]
+        # A plug-in has an __init__.py at its top, and its host puts that folder on sys.path all the same.
+        own = self.module_in(self.project, names[0]) if importer.is_relative_to(self.project) else None
+        if own and own.suffix != ".py" and names[1:] and self.module_in(own, names[1]):
+            return own, names[1:]
         # Scripts often put another of the project's folders on sys.path.
         others = [path for path in self._by_name.get(names[0], ()) if not self.module_in(path.parent, "__init__")]
         return (others[0], names[1:]) if len(others) == 1 else None

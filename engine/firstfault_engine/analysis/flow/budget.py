@@ -51,9 +51,11 @@ def is_beside_the_point(state: State, function: Function, arguments: Call) -> bo
         return True
     if not is_far and _is_in_16_bits(state) and module.mentions_torch:
         return False
-    if state.is_library or state.call_counts[function.node, False] >= _MAX_EXTRA_CALLS:
+    if state.call_counts[function.node, False] >= _MAX_EXTRA_CALLS:
         return True
-    return not (_CHOOSES.search(source) or (not is_far and state.has_met_fp16 and _holds_a_model(given[:1])))
+    if state.is_library:
+        return is_far or state.is_local or not any(narrow_dtype(weights_of(model)) for model in _models_in(given[:1]))
+    return not (_CHOOSES.search(source) or (not is_far and state.has_met_fp16 and _models_in(given[:1])))
 
 
 def is_too_deep(state: State, function: Function) -> bool:
@@ -84,7 +86,7 @@ def _is_in_16_bits(state: State) -> bool:
     return bool(narrow_dtype(state.autocast) or (state.running and narrow_dtype(weights_of(state.running[-1][0]))))
 
 
-def _holds_a_model(values: list[Value]) -> bool:
-    """Whether one of them is an object such as a trainer or a sampler."""
+def _models_in(values: list[Value]) -> list[Instance]:
+    """Returns the models that these objects hold, as a trainer or a sampler does."""
     held = (part for value in values if type(value) is Instance for part in value.attributes.values())
-    return any(type(option) is Instance and option.is_module for part in held for option in options(part))
+    return [option for part in held for option in options(part) if type(option) is Instance and option.is_module]

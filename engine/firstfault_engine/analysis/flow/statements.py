@@ -74,6 +74,7 @@ def assign(state: State, target: ast.expr, value: Value) -> None:
                 state.write(owner.attributes, target.attr, new)
             elif type(owner) is Tensor and target.attr == "data":
                 assign_data(state, owner, value, target)
+                mutation.overwrite(state, target, facts_of(value))
             elif type(owner) is Tensor and target.attr == "grad":
                 note_operator(state, "index_put", [Argument(owner), Argument(value)], target, is_in_place=True)
     elif isinstance(target, ast.Subscript):
