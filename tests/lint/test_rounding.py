@@ -199,3 +199,42 @@ def test_bf16_arrives(tmp_path, script):
     base = "transformers.PreTrainedModel" if "pretrained" in script else "nn.Module"
     source = HEAD + imports + DENOISER.format(base=base) + script
     assert [each.line for each in warnings(tmp_path, {"main.py": source})] == marked_lines(source)
+
+
+@pytest.mark.parametrize(
+    ("decorator", "product", "script", "found"),
+    [
+        ("", "t[:, None] @ rates[None]", "", ["hint"]),
+        ("", "t[:, None] @ rates[None]", "Rotary()(int(input()))", []),
+        ("", "t[:, None] * rates[None]", "", []),
+        ("@torch.autocast('cuda', enabled=False)", "t[:, None] @ rates[None]", "", []),
+    ],
+)
+def test_a_callers_autocast_may_lower_the_angles_of_a_library(tmp_path, decorator, product, script, found):
+    source = f"""
+        class Rotary(nn.Module):
+            {decorator}
+            def forward(self, n):
+                t, rates = torch.arange(n).float(), 10000 ** -(torch.arange(0, 64, 2).float() / 64)
+                return ({product}).cos()
+        {script}
+    """
+    assert [each.severity for each in lint(tmp_path, {"main.py": HEAD + dedent(source)}, "positions-half")] == found
+
+
+def test_a_package_is_followed_through_an_object_that_holds_a_cast_model(tmp_path):
+    average = """
+        class Average:
+            def __init__(self, model, dtype):
+                self.model = copy.deepcopy(model).to(dtype)
+                self.collect()
+            def collect(self):
+                self.kept = list(self.model.parameters())
+            def step(self, model):
+                for slow, fast in zip(self.kept, model.parameters()):
+                    slow.lerp_(fast, 0.001)
+    """
+    loop = "from pack.average import Average\ndef train(log):\n" + "    log.write(log.a, log.b)\n" * 200
+    loop += "    net = nn.Linear(4, 4)\n    Average(net, torch.bfloat16).step(net)\n"
+    files = {"pack/__init__.py": "", "pack/average.py": HEAD + dedent(average), "pack/loop.py": HEAD + loop}
+    assert [each.rule for each in warnings(tmp_path, files)] == ["moving-average-half"]

@@ -78,6 +78,17 @@ def sigmoid(x):
     return x.exp() / (1 + x.exp())  # exp-overflow
 def logistic_loss(x):
     return 1 / (1 + torch.exp(-x))  # exp-overflow
+def tanh(x):
+    e = torch.exp(2 * x)  # exp-overflow
+    a = (x.exp() - (-x).exp()) / (x.exp() + (-x).exp())  # exp-overflow
+    return a + (e - 1) / (e + 1), (x.exp() - 1) / (x + 1)
+def floored_softmax(x):
+    e = x.exp()  # exp-overflow
+    return e / e.sum(-1, keepdim=True).clamp(min=1e-6)
+def inverse_softplus_loss(x):
+    a = torch.log(torch.exp(x) - 1)  # exp-overflow
+    b = x.expm1().log()  # exp-overflow
+    return a + b + x.sigmoid().expm1().log()
 def log_cosh(x):
     return torch.log(torch.cosh(x))  # exp-overflow
 def schedule(x):
@@ -127,6 +138,19 @@ def pairwise(a, b):
 def triplet_loss(a):
     d = -2 * a @ a.T + a.pow(2).sum(1)[:, None] + a.pow(2).sum(1)[None]
     return d.clamp(min=0).sqrt()  # singular-gradient
+def charbonnier_loss(a, b):
+    off, on = 0.0, 1e-3
+    c = torch.sqrt((a - b).pow(2) + off**2)  # singular-gradient
+    d = torch.einsum("ij,ij->i", a, a).sqrt()  # singular-gradient
+    return c + d + torch.sqrt((a - b).pow(2) + on**2) + torch.einsum("ij,kj->ik", a, a).sqrt()
+def floored_loss(a):
+    d = -2 * a @ a.T + a.pow(2).sum(1)[:, None] + a.pow(2).sum(1)[None]
+    c = torch.max(d, torch.zeros_like(d)).sqrt()  # singular-gradient
+    return c + d.relu().sqrt()
+def chord(a, b):
+    c = F.normalize(a) @ F.normalize(b).T
+    torch.sqrt(2 - 2 * c.clamp(max=0.99)), torch.sqrt(2 - 2 * (a @ b.T))
+    return torch.sqrt(2 - 2 * c)  # negative-root
 def spread(x, r):
     torch.sqrt(r**2 - x**2)
     return torch.sqrt(x.pow(2).mean(0) - x.mean(0) ** 2)  # negative-root
@@ -211,6 +235,12 @@ def test_a_probability_is_followed_into_another_file(tmp_path):
 def test_an_eps_after_the_root_is_a_hint_where_no_loss_is_in_sight(tmp_path):
     source = "import torch\ndef unit(x):\n    return x / (torch.sqrt(torch.sum(x**2, dim=1, keepdim=True)) + 1e-10)\n"
     assert [each.severity for each in lint(tmp_path, {"parts.py": source}, "singular-gradient")] == ["hint"]
+
+
+@pytest.mark.parametrize(("name", "found"), [("inverse", ["hint"]), ("reset_parameters", [])])
+def test_an_inverse_softplus_is_a_hint_unless_it_only_initialises(tmp_path, name, found):
+    source = f"import torch\ndef {name}(x):\n    return torch.log(torch.exp(x) - 1)\n"
+    assert [each.severity for each in lint(tmp_path, {"parts.py": source}, "exp-overflow")] == found
 
 
 def test_a_fill_is_reported_in_the_file_that_chooses_it(tmp_path):

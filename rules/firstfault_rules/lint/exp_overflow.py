@@ -1,6 +1,7 @@
 """exp-overflow: a softplus, logsumexp, softmax or sigmoid that is written out with `exp`."""
 
 import ast
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -8,13 +9,14 @@ from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.unavailable import Inapplicable, offered_as, require
-from firstfault_engine.model.findings import Fix, Offer
+from firstfault_engine.model.findings import Fix, Offer, Severity
 from firstfault_rules.lint._stability.gradients import feeds_loss, is_differentiated
 from firstfault_rules.lint._stability.logits import largest
 from firstfault_rules.lint._stability.stable_forms import TITLE, Formula
 from firstfault_rules.lint._stability.steps import LOGS, Step, addends, are_alike, calls_named, operators, step_of
 
 _SUMS = ("sum", "mean", "cumsum", "reduce")
+_SETS_UP = re.compile(r"init|reset")
 _OVERFLOWS_FROM = {"fp16": 11.09, "fp32": 88.7}
 _OUTCOMES = {
     "softplus": "and so is the logarithm",
@@ -22,11 +24,13 @@ _OUTCOMES = {
     "softmax": "and the softmax NaN. No maximum is subtracted first",
     "sigmoid": "and the sigmoid or its gradient NaN",
     "log-cosh": "and so is the logarithm",
+    "inverse softplus": "and so is the logarithm. `x + log(-expm1(-x))` is the same, and stays finite",
+    "tanh": "and the quotient NaN. `tanh` stays finite",
 }
 
 
 class Form(NamedTuple):
-    name: Literal["softplus", "logsumexp", "softmax", "sigmoid", "log-cosh"]
+    name: Literal["softplus", "logsumexp", "softmax", "sigmoid", "log-cosh", "inverse softplus", "tanh"]
     outer: Step  # the logarithm or the division
     exponentials: list[Step]
 
@@ -45,13 +49,16 @@ def check(context: Context) -> None:
                 needs_fp16 = size <= _OVERFLOWS_FROM["fp32"]
                 where = " in fp16" if precision.dtype == "fp16" else ""
                 message = f"This can overflow: beyond {limit}{where}, `{exp.name}` is Inf, {_OUTCOMES[form.name]}."
-                context.report(exp.node, message, precision if needs_fp16 else None, _fixes(form))
+                # An inverse softplus mostly turns a small setting into a parameter's first value.
+                is_setting = form.name == "inverse softplus" and not feeds_loss(def_use, form.outer.operation.node)
+                severity: Severity | None = "hint" if is_setting else None
+                context.report(exp.node, message, precision if needs_fp16 else None, _fixes(form), severity=severity)
                 break
 
 
 def _find_forms(def_use: DefUse) -> Iterator[Form]:
     module = def_use.module
-    scopes = {module.function_of(step.node) for step in calls_named(def_use, "exp", "cosh")}
+    scopes = {module.function_of(step.node) for step in calls_named(def_use, "exp", "expm1", "cosh")}
     if not scopes:
         return
     for log in calls_named(def_use, *LOGS, "log1p"):
@@ -64,6 +71,10 @@ def _find_forms(def_use: DefUse) -> Iterator[Form]:
 
 def _forms_of_log(log: Step) -> Iterator[Form]:
     terms = list(addends(log, log.args[0]))
+    if powers := _less_one(log, log.args[0]):
+        function = log.def_use.module.function_of(log.node)
+        if log.name != "log1p" and not _SETS_UP.search(getattr(function, "name", "init")):
+            yield Form("inverse softplus", log, powers)
     if any(sign < 0 for sign, _, _ in terms):
         return
     plain = [exp for _, step, term in terms for exp in _exponentials(step, term)]
@@ -76,12 +87,26 @@ def _forms_of_log(log: Step) -> Iterator[Form]:
         yield Form("log-cosh", log, hyperbolic)
 
 
+def _less_one(step: Step, operand: ast.expr) -> list[Step]:
+    """Returns the exponentials of `exp(x) - 1` and `expm1(x)`."""
+    match list(addends(step, operand)):
+        case [(1, taker, power), (-1, _, one)] if literal(one) == 1:
+            return _exponentials(taker, power)
+    return [inner for inner in step.before(operand) if inner.name == "expm1"]
+
+
 def _forms_of_quotient(quotient: Step) -> Iterator[Form]:
     above = _exponentials(quotient, quotient.args[0])
-    if not above and literal(quotient.args[0]) != 1:
+    differences = [inner for inner in quotient.before() if inner.name == "sub"]
+    rising = [exp for inner in differences for exp in _exponentials(inner, inner.args[0])]
+    if not above and not rising and literal(quotient.args[0]) != 1:
         return
     terms = [(step, term) for sign, step, term in addends(quotient, quotient.args[1]) if sign > 0]
     plain = [exp for step, term in terms for exp in _exponentials(step, term)]
+    if rising:
+        if len(terms) == 2 and any(are_alike(one.args[0], other.args[0]) for one in rising for other in plain):
+            yield Form("tanh", quotient, rising)
+        return
     summed = [exp for step, term in terms for exp in _summed_exponentials(step, term)]
     if above and (summed or len(plain) > 1):
         yield Form("softmax", quotient, above)
@@ -103,8 +128,15 @@ def _exponentials(step: Step, operand: ast.expr) -> list[Step]:
 
 
 def _summed_exponentials(step: Step, operand: ast.expr) -> list[Step]:
-    sums = (inner for inner in step.before(operand) if inner.name in _SUMS)
+    makers = step.before(operand)
+    makers += [inner for maker in makers if _is_floor(maker) for inner in maker.before()]
+    sums = (inner for inner in makers if inner.name in _SUMS)
     return [exp for total in sums for exp in _exponentials(total, total.args[0])]
+
+
+def _is_floor(step: Step) -> bool:
+    """Whether it is a clamp from below alone, which lets Inf pass."""
+    return step.name == "clamp_min" or (step.name == "clamp" and step.operation.argument(2, "max") is None)
 
 
 def _is_chosen_by_where(outer: Step) -> bool:
@@ -119,7 +151,7 @@ def _fixes(form: Form) -> Iterator[Offer]:
 @offered_as(TITLE)
 def _stable_fix(form: Form) -> Fix:
     outer = form.outer
-    if form.name == "log-cosh":
+    if form.name in ("log-cosh", "inverse softplus", "tanh"):
         raise Inapplicable
     require(outer.name in ("log", "log1p", "div") and not outer.operation.keywords, "it has another base or options")
     formula = Formula(outer)
@@ -160,8 +192,9 @@ RULE = Rule(
     name="exp-overflow",
     summary="A softplus, logsumexp, softmax or sigmoid that is written out with `exp` overflows, in any dtype.",
     explanation="""\
-Flags `log(1 + exp(x))`, `log(sum(exp(x)))`, `exp(x) / sum(exp(x))`, `exp(x) / (1 + exp(x))` and `log(cosh(x))` where \
-nothing bounds x. `1 / (1 + exp(-x))` has the right value but a NaN gradient, and is flagged on the way to a loss.
+Flags `log(1 + exp(x))`, `log(sum(exp(x)))`, `exp(x) / sum(exp(x))`, `exp(x) / (1 + exp(x))`, `log(cosh(x))` and a \
+`tanh` made of exponentials, where nothing bounds x. `1 / (1 + exp(-x))` has the right value but a NaN gradient, and \
+is flagged on the way to a loss. So is the inverse softplus, `log(exp(x) - 1)`, which elsewhere gets a hint.
 
 `exp` is Inf beyond 88.7 in fp32 and bf16, and beyond 11.09 in fp16, although the result of the whole formula is small.
 
@@ -183,5 +216,5 @@ margins = torch.tensor([2.0, 100.0], requires_grad=True)
 result = F.softplus(margins)
 """,
     check=check,
-    needles=("exp(", "exp_(", "cosh("),
+    needles=("exp(", "exp_(", "expm1(", "cosh("),
 )

@@ -21,9 +21,10 @@ RULE = Rule(
     name="negative-root",
     summary="The root of an expanded squared distance or variance is NaN where rounding makes that negative.",
     explanation="""\
-Flags the square root of `a² + b² - 2ab` and of `E[x²] - E[x]²`, in any dtype, with or without gradients.
+Flags the square root of `a² + b² - 2ab`, of `2 - 2cos` and of `E[x²] - E[x]²`, in any dtype, with or without \
+gradients.
 
-Both are 0 on paper for equal points or constant data. Their terms are rounded one by one, so the difference comes \
+All are 0 on paper for equal points or constant data. Their terms are rounded one by one, so the difference comes \
 out on either side of 0. The distances of a batch to itself meet this on the diagonal.
 
 Not flagged: a clamp, `relu`, `abs` or an added eps before the root.

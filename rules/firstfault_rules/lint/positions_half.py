@@ -126,7 +126,8 @@ RULE = Rule(
 Flags the place where positions first come into 16 bits, if they are then multiplied by frequencies or go into \
 `sin` or `cos`, in any module. That is a cast, an `arange` in a buffer's dtype or in a 16-bit default dtype, or an \
 `einsum` or `matmul` under autocast. It also flags frequencies that a cast of the model has rounded, and 16-bit \
-counts along a sequence, over all pixels of an image or for `grid_sample`, as in ALiBi and in warping.
+counts along a sequence, over all pixels of an image or for `grid_sample`, as in ALiBi and in warping. In a library, \
+an `einsum` or `matmul` of fp32 positions and frequencies gets a hint, since its caller's autocast would lower it.
 
 bf16 holds every whole number only up to 256, and fp16 up to 2,048. Past that, neighbouring positions get the same \
 angle. Nothing turns NaN; long contexts just get worse.
