@@ -38,13 +38,16 @@ def test_a_norm_in_a_checkpoint_that_is_halved_for_inference_is_a_hint(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("cast", "divisor", "expected"),
-    [("half", " / mask.sum(-1)", []), ("half", "", ["warning"]), ("bfloat16", " / mask.sum(-1)", ["warning"])],
+    ("use", "expected"),
+    [
+        ("perplexity = (-(logps * mask).sum(-1) / mask.sum(-1)).exp()", []),
+        ("score = (logps * mask).sum(-1)", ["warning"]),
+        ("mean = (logps * mask).sum(-1) / mask.sum(-1)\nmargin = mean[0] - mean[1]", ["warning"]),
+    ],
 )
-def test_a_mean_of_log_probabilities_is_exact_enough_in_fp16(tmp_path, cast, divisor, expected):
-    script = HEAD + f"logps = torch.randn(2, 9, 50).{cast}().log_softmax(-1).gather(-1, ids)\nmask = ids > 0\n"
-    script += f"score = (logps * mask).sum(-1){divisor}\n"
-    assert severities(tmp_path, {"run.py": script}, "log-probs-half") == expected
+def test_a_mean_of_log_probabilities_is_exact_enough_until_it_is_compared(tmp_path, use, expected):
+    script = HEAD + "logps = torch.randn(2, 9, 50).bfloat16().log_softmax(-1).gather(-1, ids)\nmask = ids > 0\n"
+    assert severities(tmp_path, {"run.py": script + use}, "log-probs-half") == expected
 
 
 DISTANCE = """

@@ -48,8 +48,8 @@ def check(context: Context) -> None:
         if each.name == "sub" and precision.dtype != "fp16":
             report(source, precision, "the difference of two that are close is mostly noise")
         elif each.name == "sum" and precision.dtype != "unknown" and _is_of_tokens(def_use, each.node):
-            if precision.dtype == "fp16" and _is_averaged(def_use, each.node):
-                continue  # the mean is as exact as one term
+            if _gives_perplexity(def_use, each.node):
+                continue  # the mean is as exact as one term, and shows no margin
             report(source, precision, "their sum over a sequence is off by more than the margins that it is to show")
 
 
@@ -63,10 +63,15 @@ def _gives_likelihoods(def_use: DefUse, operation: Evaluation) -> bool:
     return any(module.function_of(call) is function for call in module.calls(*_PICKS))
 
 
-def _is_averaged(def_use: DefUse, total: ast.expr) -> bool:
-    """Whether all that is done with a sum is to divide it."""
-    uses = list(def_use.consumers(total))
-    return bool(uses) and all(use and use.name == "div" and use.args[0] is node for node, use in uses)
+def _gives_perplexity(def_use: DefUse, total: ast.expr) -> bool:
+    """Whether all that is done with a sum is to divide it and take the exponential."""
+    outer = def_use.module.parent(total)
+    signed = outer if isinstance(outer, ast.UnaryOp) else total
+    means = [use for _, use in def_use.consumers(signed)]
+    if not all(mean and mean.name == "div" for mean in means):
+        return False
+    uses = [use for mean in means if mean for _, use in def_use.consumers(mean.node)]
+    return bool(uses) and all(use and use.name == "exp" for use in uses)
 
 
 def _is_of_tokens(def_use: DefUse, total: ast.expr) -> bool:
@@ -87,7 +92,7 @@ too.
 Two policies give nearly the same log-probability, so their difference is smaller than bf16's rounding of either. A \
 sum near -500 is held to the nearest 2.
 
-Not flagged: `log_softmax` under CUDA's autocast, which runs in fp32; a plain cross-entropy; a mean in fp16.
+Not flagged: `log_softmax` under CUDA's autocast, which runs in fp32; a plain cross-entropy; a perplexity.
 
 Upcast the logits before `log_softmax`, or pass it `dtype=torch.float32`. An upcast afterwards is too late. There \
 is no fix, since it doubles the memory of the largest tensor of the model, which may call for working in chunks.""",

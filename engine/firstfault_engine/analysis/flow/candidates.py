@@ -29,6 +29,7 @@ _SETS_UP = re.compile(r"^_*(?:init|reset|load|save|build|from_|convert|fuse|conf
 _LOSS = re.compile(r"(?i)loss|criterion")
 _REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
 _EVALUATES = re.compile(r"no_grad|inference_mode|set_grad_enabled|\.eval\(|\.train\([^)]")
+_MAIN = "if __name__ =="
 _IMPORTS_BY_NAME = ("import_module", "__import__", "spec_from_file_location")
 
 Definition = FunctionNode | ast.ClassDef
@@ -102,9 +103,27 @@ class Candidates:
             return len(mentions.files_with("def forward(")) <= MAX_MODEL_FILES and _shares_folder(
                 self._workspace, path, entry, recording
             )
+        if not entry.line and path not in recording.read and self._is_never_imported(entry):
+            return False
         return _shares_folder(self._workspace, path, entry, recording) or not holds_training_script(
             _branch(path, entry)
         )
+
+    def _is_never_imported(self, script: EntryPoint) -> bool:
+        """Whether this file is in a subpackage that nothing names, or is a script that only other scripts name."""
+        path, workspace, mentions = self._module.path, self._workspace, self._workspace.mentions
+        if any(map(mentions.files_with, (*_IMPORTS_BY_NAME, "pkgutil", "hydra", "pydoc"))):
+            return False
+        for folder in path.parents:
+            if folder in script.path.parents or workspace.module_in(folder.parent, "__init__") is None:
+                break
+            self.files_read.update(naming := mentions.files_with(folder.name))
+            if all(folder in other.parents for other in naming):
+                return True
+        if _MAIN not in self._module.text:
+            return False
+        self.files_read.update(naming := mentions.files_with(path.stem))
+        return all(other != script.path and _MAIN in mentions.text(other) for other in naming)
 
     def _starts(self, function: FunctionNode) -> list[list[Start]]:
         """Returns the models that use a function's class or the function itself, and then its own callers."""
