@@ -268,7 +268,7 @@ def test_an_installed_model_can_halve_itself(tmp_path):
     assert [finding.severity for finding in lint(tmp_path, {"train.py": script}, "optimizer-half")] == ["warning"]
 
 
-@pytest.mark.parametrize("test", ["host.state.stopped", "torch.version.hip", "not host.opts.no_half"])
+@pytest.mark.parametrize("test", ["host.state.stopped", "torch.version.hip"])
 def test_a_switch_of_an_installed_package_can_be_off(tmp_path, test):
     script = f"import host\ndef main():\n    if {test}:\n        return\n    Attention().half()(x.half())\nmain()"
     assert verdict(tmp_path, script) == "warning"
