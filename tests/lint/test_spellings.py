@@ -119,3 +119,30 @@ def test_cuda_s_autocast_refuses_the_bad_example(tmp_path):
         assert run(rule.good)["result"].dtype == torch.float32
         with pytest.raises(RuntimeError, match="unsafe to autocast"):
             run(rule.bad)
+
+
+@pytest.mark.parametrize(("precision", "found"), [("bf16-true", ["warning"]), ("32-true", [])])
+def test_lightning_s_true_precision_is_the_default_dtype_in_forward(tmp_path, precision, found):
+    source = f"""
+        import lightning, torch
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                rates = 1 / 10000 ** (torch.arange(0, 64, 2) / 64)
+                return x * torch.outer(torch.arange(4096) / 2, rates).cos()
+        lightning.Fabric(precision="{precision}").setup(Model())(torch.randn(32))
+        torch.outer(torch.arange(4096) / 2, 1 / 10000 ** (torch.arange(0, 64, 2) / 64)).cos()
+    """
+    assert [each.severity for each in lint(tmp_path, {"train.py": source}, "positions-half")] == found
+
+
+def test_a_library_s_own_call_does_not_show_a_branch_to_be_dead(tmp_path):
+    source = """
+        import torch
+        def pick(logits, in_logs=False):
+            return logits.softmax(-1).log() if in_logs else logits
+        class Codebook(torch.nn.Module):
+            def forward(self, x):
+                return pick(x.float()), x.dtype is torch.float16
+    """
+    files = {"kit/__init__.py": "", "kit/parts.py": source}
+    assert [each.line for each in lint(tmp_path, files, "log-underflow")] == [4]

@@ -76,6 +76,7 @@ def follow(
 ) -> None:
     """Follows a file's own statements, or one of its functions as if something out of view had called it."""
     instances: list[Instance] = []  # shared by both passes, so that their numbers stay apart in the recording
+    recording.is_of_library = not is_script
     for avoids_fp16_branches in (False, True):
         state = Interpreter(workspace, Scope(module), recording)
         state.instances, state.avoids_fp16_branches = instances, avoids_fp16_branches

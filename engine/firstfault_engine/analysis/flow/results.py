@@ -205,7 +205,8 @@ class FlowResults:
         if any(seen.tensor.dtype == "fp16" for recording in supposed for seen in self._seen_by(recording, node)):
             return
         proofs = [each for each in self.recordings if each.sources or each not in self._demonstrations]
-        is_dead = any(recording.is_complete and entry in recording.reached for recording in proofs)
+        whole = (each for each in proofs if each.is_complete and (each.sources or not each.is_of_library))
+        is_dead = any(entry in recording.reached for recording in whole)
         if (have_seen(proofs) or is_dead) and not self._assume_fp16:
             return
         local = [self._follow(caller.lineno) for caller in callers_of(self._module, function)] if function else []

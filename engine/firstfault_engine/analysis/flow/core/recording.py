@@ -83,6 +83,7 @@ class Recording:
     audits: dict[object, Notes | None] = field(default_factory=dict)  # from the same entry point; None if one gave up
     unseen_models: dict[object, UnseenModel] = field(default_factory=dict)  # one of each kind
     has_bf16: bool = False  # a model or a block is put in bf16
+    is_of_library: bool = False  # it starts at a definition, which its users may call in other ways
     reads_configuration: bool = False
     is_complete: bool = True
     steps: int = 0

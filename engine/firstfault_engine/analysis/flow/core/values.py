@@ -217,6 +217,7 @@ _FACTS = Tensor._fields.index("facts")
 WEIGHTS = "<weights>"  # the DType of a module's parameters
 LAYERS = "<layers>"  # the ListValue or DictValue in a container module
 AUTOCAST = "<autocast>"  # what a framework switches on around a module's forward
+DEFAULT_DTYPE = "<default dtype>"  # what a framework makes the default around a module's forward
 MASTER_WEIGHTS = "<master weights>"  # set if the optimizer may see other parameters than the forward pass does
 HALVED = "<halved>"  # true from a cast to fp16 until the module is saved
 LOADED = "<loaded>"  # set if it takes the dtype of a checkpoint; with the place of the call, if a cast can follow it

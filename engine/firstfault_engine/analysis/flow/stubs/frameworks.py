@@ -7,6 +7,7 @@ from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
     AUTOCAST,
+    DEFAULT_DTYPE,
     FP32,
     MASTER_WEIGHTS,
     NONE,
@@ -177,6 +178,8 @@ def _prepare(state: State, framework: Instance, value: Value) -> None:
 def _cast(state: State, framework: Instance, model: Instance) -> None:
     if type(dtype := framework.attributes.get(TRUE_PRECISION)) is DType:
         cast_module(state, model, dtype, None, "setting")
+    if DEFAULT_DTYPE in framework.attributes:
+        state.write(model.attributes, DEFAULT_DTYPE, framework.attributes[DEFAULT_DTYPE])
 
 
 def _set_lightning_precision(state: State, trainer: Instance, call: Call) -> None:
@@ -209,6 +212,8 @@ def _set_lightning_precision(state: State, trainer: Instance, call: Call) -> Non
             dtype = chosen(state, option, call.node)
         if dtype and (word.endswith("-true") or is_halved):
             _keep_riskiest(trainer, TRUE_PRECISION, dtype)
+            if not is_halved:
+                _keep_riskiest(trainer, DEFAULT_DTYPE, dtype)
         elif dtype:
             _keep_riskiest(trainer, AUTOCAST, switch_on(state, dtype, call.node))
 

@@ -8,6 +8,7 @@ from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
     AUTOCAST,
+    DEFAULT_DTYPE,
     HALVED,
     HAS_RUN,
     INTEGERS,
@@ -17,6 +18,7 @@ from firstfault_engine.analysis.flow.core.values import (
     NONE,
     NUMBER,
     UNKNOWN_TENSOR,
+    WEIGHTS,
     Const,
     DictValue,
     DType,
@@ -163,9 +165,14 @@ def run_module(state: State, module: Instance, call: Call, code: object, body: C
     outer = state.autocast
     if AUTOCAST in module.attributes:
         state.set_autocast(entered(outer, module.attributes[AUTOCAST]))
+    default = state.process[WEIGHTS]
+    if DEFAULT_DTYPE in module.attributes:
+        state.write(state.process, WEIGHTS, module.attributes[DEFAULT_DTYPE])
     state.running.append((module, state.site(call.node)))
     result = body(call)
     state.running.pop()
+    if DEFAULT_DTYPE in module.attributes:
+        state.write(state.process, WEIGHTS, default)
     if AUTOCAST in module.attributes:
         state.set_autocast(outer)
         result = result._replace(dtype="fp32", origin=None) if type(result) is Tensor else result
