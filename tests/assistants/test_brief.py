@@ -1,5 +1,6 @@
 """The brief can stand in for the logs, whatever their size."""
 
+import os
 import random
 import re
 import sys
@@ -169,7 +170,25 @@ def test_it_is_offered_first_where_the_cause_is_not_known(log, exit_code, is_off
 
 def test_run_saves_it_since_the_output_is_in_no_file(firstfault, tmp_path):
     (tmp_path / "job.py").write_text("print('warping')\nraise Exception('the shuttle is jammed')\n")
+    for name in ("firstfault-tmp-a1b2c3d4.md", "firstfault-notes.txt"):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (0, 0))
     done = firstfault("run", "--", sys.executable, "job.py", cwd=tmp_path, env={"TMPDIR": str(tmp_path)})
     [saved] = tmp_path.glob("firstfault-*.md")
     assert str(saved) in done.stderr
+    assert (saved.stat().st_mode & 0o777, (tmp_path / "firstfault-notes.txt").exists()) == (0o600, True)
     assert "warping" in log_of(saved.read_text())
+
+
+def test_of_a_folder_it_quotes_only_the_jobs_own_files(tmp_path):
+    files = {"token.txt": "opensesame\n", "credentials": "opensesame\n", "a.txt": "warping\n" + UNKNOWN}
+    for name, text in (files | {"b.txt": steps(1, 3), "c.log": "wound up\n"}).items():
+        (tmp_path / name).write_text(text)
+    report = diagnose([tmp_path])
+    assert "opensesame" not in report.model_dump_json()
+    assert all(words in log_of(report_brief(report)) for words in ("warping", "step 3", "wound up"))
+
+
+def test_the_exit_code_comes_after_the_output():
+    quoted = log_of(report_brief(diagnose_text("warping\n" + UNKNOWN, exit_code=1)))
+    assert quoted.index("jammed") < quoted.index("exited with code 1")

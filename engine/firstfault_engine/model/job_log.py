@@ -23,6 +23,7 @@ class JobLog:
 
     lines: list[Line] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
+    strays: set[str] = field(default_factory=set)  # sources that lay in a folder, under a name that is no log's
     notes: list[str] = field(default_factory=list)  # what was passed over, and why
     unread: list[Unread] = field(default_factory=list)
     modified: dict[str, float] = field(default_factory=dict)  # by source, when its file last changed

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -115,31 +114,23 @@ def _as_json(report: Report) -> str:
 def _patch_command(report: Report) -> str | None:
     """Saves a report that has a patch, and returns the command that applies it without running the job again."""
     from firstfault.api.running.job import command_line
+    from firstfault.api.running.leftovers import leave
 
     repair = report.cause.repair if report.cause else None
     if not (repair and repair.diff and repair.edits):
         return None
-    try:
-        with tempfile.NamedTemporaryFile("w", prefix="firstfault-", suffix=".json", delete=False) as file:
-            file.write(_as_json(report))
-    except OSError:
-        return None
-    return command_line(["firstfault", "diagnose", file.name, "--fix"])
+    file = leave(_as_json(report), ".json")
+    return file and command_line(["firstfault", "diagnose", file, "--fix"])
 
 
 def _saved_brief(report: Report) -> str:
     """Saves the brief on a cause that is not known, since the job's output is in no file, and says where."""
+    from firstfault.api.running.leftovers import leave
     from firstfault.render.brief.report import report_brief
     from firstfault.render.words import is_cause_unknown
 
-    if not is_cause_unknown(report):
-        return ""
-    try:
-        with tempfile.NamedTemporaryFile("wb", prefix="firstfault-", suffix=".md", delete=False) as file:
-            file.write(report_brief(report).encode())
-    except OSError:
-        return ""
-    return f"A brief for an assistant is in {file.name}"
+    file = is_cause_unknown(report) and leave(report_brief(report), ".md")
+    return f"A brief for an assistant is in {file}" if file else ""
 
 
 def _finished_report(job: EndedJob, fix: bool) -> Report:

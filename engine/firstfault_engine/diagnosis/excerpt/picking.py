@@ -1,6 +1,6 @@
 """Collects lines for an excerpt, in the order in which they are needed, until its room is used up."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from firstfault_engine.diagnosis.quoting import MAX_QUOTE
 from firstfault_engine.excerpts import start_of
@@ -17,8 +17,9 @@ _PADDING = lazy_pattern(r"([^\w^~])\1{23,}")  # of boxes, rules and bars. Carets
 
 
 class Picker:
-    def __init__(self, run: Run, room: int) -> None:
+    def __init__(self, run: Run, room: int, withheld: Collection[str]) -> None:
         self._run = run
+        self._withheld = withheld  # sources
         self._room = room
         self._picked: dict[tuple[str, int, str], tuple[Line, ExcerptLine]] = {}
         self._templates: set[str] = set()
@@ -29,6 +30,8 @@ class Picker:
         for line in lines:
             if min(share, self._room) <= 0:
                 return
+            if line.source in self._withheld:
+                continue
             key, template = (line.source, line.number, line.text), template_of(line.text)
             if key in self._picked or not line.text.strip() or (only_new and template in self._templates):
                 continue
@@ -50,8 +53,10 @@ class Picker:
             for source, lines in files.items()
         ]
 
-    def _order(self, picked: tuple[Line, ExcerptLine]) -> tuple[int, int]:
-        return picked[0].position, picked[0].number
+    def _order(self, picked: tuple[Line, ExcerptLine]) -> tuple[bool, int, int]:
+        """A line that is in no file, such as the one on the exit code, has no position and goes last."""
+        line = picked[0]
+        return not line.position and line.number > 1, line.position, line.number
 
     def _count_those_left_out(self) -> None:
         """Has the first picked line of each kind stand for the others. Frames and steps always repeat."""

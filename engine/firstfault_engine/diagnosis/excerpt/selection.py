@@ -32,7 +32,8 @@ def excerpt_of(ranking: Ranking, context: Context) -> Excerpt:
     """Returns the lines that decided, with all that a reader needs to check the diagnosis or to make a better one."""
     run, log = context.run, context.run.log
     events = [ranking.winner.event] if ranking.winner else (context.failures or context.warnings)[:1]
-    picker = Picker(run, MAX_EXCERPT if events or run.inputs.unread else MAX_HEALTHY_EXCERPT)
+    room = MAX_EXCERPT if events or run.inputs.unread else MAX_HEALTHY_EXCERPT
+    picker = Picker(run, room, _not_of_the_job(ranking, context))
     own = next((event.traceback for event in events if event.traceback), None)
     others = _other_tracebacks(run, own)
     # What is read around: the deciding line, unless it stands for a dump or a record.
@@ -68,6 +69,21 @@ def excerpt_of(ranking: Ranking, context: Context) -> Excerpt:
     picker.take(kinds, 4_000, only_new=True)
     command = context.facts.get("command")
     return Excerpt(command=command and context.facts.get("command.set_up", "") + command, files=picker.files())
+
+
+def _not_of_the_job(ranking: Ranking, context: Context) -> set[str]:
+    """The files that only lay beside the logs, and show no sign of a job. One may be a token, which nothing marks."""
+    run = context.run
+    if not run.inputs.strays:
+        return set()
+    events = [*([ranking.winner.event] if ranking.winner else []), *_other_events(ranking, context)]
+    signs = chain(
+        (event.line for event in events),
+        (line for traceback in run.tracebacks for line in traceback.lines[:1]),
+        (line for line in run.log.lines if line.progress or line.time or line.rank is not None),
+        _metric_lines(run),
+    )
+    return run.inputs.strays - {line.source for line in signs}
 
 
 def _messages(traceback: Traceback | None) -> Iterator[Line]:

@@ -57,6 +57,7 @@ class Intake:
         self._later: dict[Kind, list[Input]] = {kind: [] for kind in _READ_LAST}
         self._metrics: MetricFiles | None = None
         self._modified: dict[str, float] = {}
+        self._strays: set[str] = set()
         self._trained = 0.0  # when a plain log that has metrics last changed
         self._data_sets: set[str] = set()  # their names without digits, which all of their shards share
 
@@ -96,7 +97,7 @@ class Intake:
             self.take(config, Kind.LOG)
         job = self._reader.job()
         self._feeder.add_origins(job.lines)
-        job.modified = self._modified
+        job.modified, job.strays = self._modified, self._strays
         if self._metrics is not None:
             self._metrics.add_to(job)
         job.unread += self.unread
@@ -187,6 +188,8 @@ class Intake:
                 given.name, stream, format_of(name, head), given.is_named or kinds.is_named_as_console(name)
             )
         finally:
+            if not (given.is_named or kinds.is_named_as_log(name) or kinds.is_named_as_console(name)):
+                self._strays |= {source.name for source in self._reader.sources[first:]}
             if given.modified is not None:
                 self._modified |= {source.name: given.modified for source in self._reader.sources[first:]}
                 if isinstance(given.content, Path) and any(source.series for source in self._reader.sources[first:]):
