@@ -1,6 +1,6 @@
 import pytest
 
-from firstfault_engine.model.report import Cause, Evidence, Location, Report, Trace
+from firstfault_engine.model.report import Cause, Evidence, Excerpt, ExcerptFile, Location, Report, Trace
 from firstfault_engine.privacy.anonymize import anonymize
 
 
@@ -110,3 +110,22 @@ def test_a_project_hidden_in_the_error_is_hidden_in_its_trace_and_code():
     report.cause.trace = Trace(message="ValueError: no split in moonshot", frames=[frame])
     report.cause.patch = "-moonshot.load()\n+moonshot.load(split)"
     assert "moonshot" not in anonymize(report).model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("source", "left"),
+    [
+        ("zeus.log", "name-1.log"),
+        ("logs/train_cn-204_rank3.log", "logs/train_name-1_rank3.log"),
+        ("zeus/stderr.log", "name-1/stderr.log"),
+        ("node042.err", "name-1.err"),
+        ("runs/events.out.tfevents.1700000000.ip-10-0-1-5.77.0", "runs/events.out.tfevents.1700000000.name-1.77.0"),
+        ("slurm-4711.out", "slurm-4711.out"),
+        ("terminal", "terminal"),
+    ],
+)
+def test_a_host_that_is_only_in_a_logs_name_is_hidden(source, left):
+    excerpt = Excerpt(command=f"python train.py > {source}", files=[ExcerptFile(source=source, lines=[])])
+    report = anonymize(Report(verdict="inconclusive", excerpt=excerpt, notes=[f"Read {source}."]))
+    assert (report.excerpt.files[0].source, report.notes) == (left, [f"Read {left}."])
+    assert report.excerpt.command == f"python train.py > {left}"

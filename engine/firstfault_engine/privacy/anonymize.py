@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.report import Report
+from firstfault_engine.privacy.log_names import hide_log_names
 from firstfault_engine.privacy.path_names import GENERIC, names_in_paths
 from firstfault_engine.privacy.texts import rewrite_texts, texts_of
 
@@ -51,6 +52,7 @@ def anonymize(report: Report) -> Report:
     anonymous = report.model_copy(deep=True)
     names = _StandIns("\n".join(texts_of(report)), report.cause.host if report.cause else None)
     rewrite_texts(anonymous, names.replace)
+    hide_log_names(anonymous)
     anonymous.environment |= {name: value for name, value in report.environment.items() if _VERSION.fullmatch(value)}
     return anonymous
 

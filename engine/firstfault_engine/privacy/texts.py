@@ -27,11 +27,13 @@ def rewrite_texts(model: _Model, rewrite: Rewrite) -> _Model:
     return model
 
 
-def texts_of(model: BaseModel) -> list[str]:
+def texts_of(model: BaseModel, field: str | None = None) -> list[str]:
+    """Returns all of its texts, or those in the fields of one name."""
     texts: list[str] = []
 
-    def collect(_: str, text: str) -> str:
-        texts.append(text)
+    def collect(name: str, text: str) -> str:
+        if field in (None, name):
+            texts.append(text)
         return text
 
     rewrite_texts(model, collect)
