@@ -90,3 +90,15 @@ async def test_a_file_is_followed_while_the_job_runs_and_after_nohup_has_returne
         await until(lambda: len(editor.noticed) == 2)
         endings = {notice.message.rpartition("). ")[2] for notice in editor.noticed}
         assert endings == {"python a.py > a.log went wrong while running.", "nohup python b.py & went wrong."}
+
+
+@pytest.mark.parametrize("target", ["run-$N.log", "./$LOG"])
+async def test_a_name_with_a_variable_does_not_lead_to_another_jobs_file(tmp_path, target):
+    (tmp_path / "run-1.log").write_text("begun\n")
+    async with extension_in(tmp_path) as editor:
+        send = editor.start(f"python train.py > {target} 2>&1")
+        await send("")
+        (tmp_path / "run-2.log").touch()
+        (tmp_path / "run-1.log").write_text("begun\n" + TRACEBACK)
+        await send("", ended=True, exitCode=0)
+        assert editor.noticed == []

@@ -11,6 +11,8 @@ import pytest
 from editor import programs
 from editor.client import extension_in
 from editor.programs import NAN, TRACEBACK
+from firstfault.api.running.handover import hand_over
+from firstfault_engine.model.report import Report
 
 pytestmark = pytest.mark.asyncio
 
@@ -36,6 +38,7 @@ STORIES = [
     ("Fixed", LATE, (f"{TRAIN} | tee log", steps(30), 0)),
     ("Fixed", (TRAIN, NAN, 0), (TRAIN, steps(11), 0)),
     ("Fixed", (f"{TRAIN} --batch-size 64", OOM, 1), (f"{TRAIN} --batch-size 8", steps(5), 0)),
+    ("Fixed", EARLY, (f"module load python && {TRAIN}", "done\n", 0)),
     ("Fixed", CUT, (RUN, steps(9), 0)),
     ("Fixed", CUT, (f"firstfault run --ignore graphs-kept {TRAIN}", steps(9), 0)),
     ("Fixed", (RUN, finding("softmax-before-loss", "warning"), 0), (RUN, "", 0)),
@@ -66,6 +69,8 @@ STORIES = [
     (None, EARLY, (f"cd other && {TRAIN}", "done\n", 0)),
     (None, ("python main.py fit", TRACEBACK, 1), ("python main.py test", "done\n", 0)),
     (None, LATE, (f"{TRAIN} --steps 3", steps(3), 0)),
+    *((None, (line, TRACEBACK, 1), (line, "$ exit\n", 0)) for line in ("ssh gpu", "tmux a", "srun --pty /bin/bash -l")),
+    ("Fixed", (f"ssh gpu '{TRAIN} --a 1'", TRACEBACK, 1), (f"ssh gpu '{TRAIN} --a 1'", "done\n", 0)),
 ]
 
 
@@ -161,3 +166,13 @@ async def test_under_run_the_report_is_runs_own(tmp_path, tmp_path_factory):
         line = Path(place.path).read_text().split("\n")[place.line - 1]
         assert line.startswith("IndexError")
     assert list((storage / "reports").iterdir()) == []
+
+
+async def test_a_clean_report_of_run_hides_no_failure_of_a_later_step(tmp_path, tmp_path_factory, monkeypatch):
+    storage = tmp_path_factory.mktemp("storage")
+    monkeypatch.setenv("FIRSTFAULT_EDITOR_REPORTS", str(storage / "reports"))
+    async with extension_in(tmp_path, storage) as editor:
+        hand_over(tmp_path, TRAIN, Report(verdict="no-failure"))
+        assert [file.stat().st_mode & 0o777 for file in (storage / "reports").iterdir()] == [0o600]
+        await editor.run(f"{RUN} && python score.py 2>&1 | tee log", TRACEBACK, 0)
+        assert [notice.level for notice in editor.noticed] == ["warning"]

@@ -69,7 +69,7 @@ def test_reports_follow_the_published_schema(firstfault, sample_project):
     jsonschema.validate(report, json.loads((ROOT / "docs/report.schema.json").read_text()))
 
 
-@pytest.mark.parametrize("name", ["history-1.json", "history-1-origin.json"])
+@pytest.mark.parametrize("name", ["history-1.json", "history-1-origin.json", "history-1-rerun.json"])
 def test_stored_history_opens_whole(name):
     stored = (STORED / name).read_text()
     record = Record.model_validate_json(stored)

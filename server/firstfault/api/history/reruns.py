@@ -1,5 +1,6 @@
 """Judges what a job's new run says of its earlier failures. In doubt, it says that nothing was shown."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -77,7 +78,7 @@ def _is_checked(cause: Cause, now: Invocation) -> bool:
 def _is_silenced(cause: Cause, folder: Path) -> bool:
     """Whether its line has since been given the comment that turns checks off."""
     for place in filter(None, (cause.origin, cause.location)):
-        file = folder / (place.local_path or place.path)
+        file = Path(os.path.normpath(folder / (place.local_path or place.path)))
         with suppress(OSError, ValueError):
             is_own = file.is_relative_to(folder) or place.local_path  # a log may name any path
             lines = file.read_bytes().decode(errors="replace").splitlines() if is_own and file.is_file() else []

@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import Field, PrivateAttr, ValidationError
 
 from firstfault.api.history.applied_fixes import AppliedFix
-from firstfault.api.terminal.invocations import Invocation, invocation_of, under_run
+from firstfault.api.terminal.invocations import Invocation, invocation_of, is_session, under_run
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.base import Model
 from firstfault_engine.model.report import Cause, Report
@@ -72,8 +72,8 @@ class Record(Model):
     @property
     def invocation(self) -> Invocation | None:
         """Its command, taken apart. A record that was stored without one has it as its subject."""
-        line = self.subject if self.command is None else self.command
-        return invocation_of(line.replace(SECRET_PLACEHOLDER, MASK), self.cwd) if self.cwd and line.strip() else None
+        line = (self.subject if self.command is None else self.command).replace(SECRET_PLACEHOLDER, MASK)
+        return invocation_of(line, self.cwd) if self.cwd and line.strip() and not is_session(line) else None
 
     @property
     def folder(self) -> Path | None:

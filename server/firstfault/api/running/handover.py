@@ -28,8 +28,9 @@ def hand_over(folder: Path, command: str, report: Report) -> None:
         handover = Handover(folder=folder, command=Secrets.of_environment().mask(command), report=report)
         with suppress(OSError, ValueError):
             Path(inbox).mkdir(mode=0o700, exist_ok=True)
-            text = handover.model_dump_json(by_alias=True)
-            Path(inbox, f"{uuid.uuid4().hex}.json").write_text(text, encoding="utf-8")
+            file = Path(inbox, f"{uuid.uuid4().hex}.json")
+            file.touch(mode=0o600)
+            file.write_text(handover.model_dump_json(by_alias=True), encoding="utf-8")
             _drop_old(Path(inbox))
 
 

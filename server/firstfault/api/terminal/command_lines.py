@@ -8,6 +8,7 @@ from firstfault_engine.readers.files.reading import clean_text
 from firstfault_engine.readers.profile.shell import is_ordinary, simple_commands
 
 _LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "torchx", "vllm", "fabric", "tune", "torch.distributed.run"}
+_STARTS_RANKS = {"torchrun", "accelerate", "deepspeed", "torch.distributed.run", "torch.distributed.launch"}
 _IMPORTS_TORCH = re.compile(
     rb"^[ \t]*(?:import|from)[ \t]+(?:torch|transformers|lightning|pytorch_lightning|deepspeed|accelerate|vllm)\b", re.M
 )
@@ -33,6 +34,11 @@ class CommandLine:
     def runs_a_job(self) -> bool:
         """Whether it may be a job at all. An unknown command may, and so may an empty line, as of a task."""
         return not self._commands or not all(map(is_ordinary, self._commands))
+
+    @property
+    def starts_ranks(self) -> bool:
+        """Whether it names a launcher of ranks, which can wait for each other for ever."""
+        return self.runs_a_job and any(Path(word).name in _STARTS_RANKS for words in self._commands for word in words)
 
     @property
     def shows_a_live_log(self) -> bool:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
 from firstfault_engine.readers.profile.job_command import Step, job_among, job_command, steps_of
-from firstfault_engine.readers.profile.shell import is_ordinary
+from firstfault_engine.readers.profile.shell import is_ordinary, simple_commands
 
 # These start a program and change nothing of what it computes.
 _STARTERS = re.compile(r"i?python[\d.]*|py|bash|sh|env|exec|nice|nohup|time|stdbuf|uv|poetry|pixi|run|-u|-m|-[oe][L0]")
@@ -19,6 +19,9 @@ _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)"|\\( )""")
 _TAKES_A_VALUE = ("--report", "--ignore", "--save", "--from-step")  # of `run` and `probe`
 _ASKS_ONLY = frozenset({"-h", "--help", "--version"})
 _CHANGES_FOLDER = ("cd", "pushd", "chdir", "set-location")
+_SHELLS = frozenset({"bash", "sh", "zsh", "fish", "pwsh", "powershell", "cmd", "python", "python3", "ipython"})
+_ALWAYS_SESSIONS = frozenset({"tmux", "screen", "zellij", "jupyter", "jupyter-lab", "jupyter-notebook", "fg"})
+_MAY_BE_SESSIONS = frozenset({"ssh", "mosh", "salloc", "su", "wsl", "docker", "podman", "apptainer", "singularity"})
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,18 @@ def invocation_of(line: str, cwd: Path) -> Invocation:
         [job, *piped],
         job.before != "||" and all(step.before == "&&" for step in steps[at + 1 :]) and steps[-1].after != "&",
     )
+
+
+@lru_cache(maxsize=256)
+def is_session(line: str) -> bool:
+    """Whether it opens a prompt, as `ssh gpu` and `srun --pty bash` do. What ran there is not known."""
+    commands = simple_commands(line)
+    if not commands or any(words[0] in _ALWAYS_SESSIONS for words in commands):
+        return bool(commands)
+    if re.search(r"\.(?:py|sh)\b|\s-m\s", line):  # it names its job
+        return False
+    last = next((word for word in reversed(commands[-1]) if not word.startswith("-")), "")
+    return _program(last) in _SHELLS or any(words[0] in _MAY_BE_SESSIONS for words in commands)
 
 
 def under_run(line: str, is_deep: bool) -> str | None:

@@ -55,12 +55,19 @@ class OutputFile:
 
     def _find(self, is_rewritten: bool, may_be_missed: bool) -> Path | None:
         files = self._files()
+        # The shell makes or empties the file at once, and a job may print nothing for long, while another file grows.
+        files = {name: state for name, state in files.items() if self._is_fresh(name, *state)} or files
         written = [name for name, state in files.items() if state != self._before.get(name) and state[0]]
         if len(written) == 1 and self.target.is_appended:
             self._offset = self._before.get(written[0], (0, 0))[0]
         elif not written and (is_rewritten or may_be_missed):
             written = [name for name, (_, changed) in files.items() if changed > self._started - LATE_SECONDS]
         return Path(written[0]) if len(written) == 1 else None
+
+    def _is_fresh(self, name: str, size: int, changed: float) -> bool:
+        """Whether it was made or emptied as the command started, or since."""
+        size_before = self._before.get(name, (0, 0))[0]
+        return changed > self._started - LATE_SECONDS and (not size_before or size < size_before)
 
     def _files(self) -> dict[str, tuple[int, float]]:
         """Returns the size and time of each file that the target may be. A named pipe would block, and is none."""

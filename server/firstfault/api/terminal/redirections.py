@@ -83,7 +83,7 @@ def _end_of_pipe(piped: list[Step], invocation: Invocation) -> _Sink:
 
 def _target(word: str, is_appended: bool, invocation: Invocation) -> _Sink:
     # A name that is all variable could be any file.
-    if word.lower() in _NOWHERE or not unquoted(_EXPANDED.sub("", word)):
+    if word.lower() in _NOWHERE or not os.path.basename(unquoted(_EXPANDED.sub("", word))):
         return "lost"
     name = os.path.expanduser(unquoted(_EXPANDED.sub("\0", word)))
     return Target(glob.escape(os.path.join(invocation.folder, name)).replace("\0", "*"), is_appended)

@@ -21,7 +21,9 @@ def report_of_run(
         return is_here and invocation_of(handover.command, handover.folder).name == invocation.name
 
     report = take_over(storage / INBOX, started - LATE_SECONDS, fits) if invocation.watcher == "run" else None
-    if report is None or (exit_code and report.verdict == "no-failure"):  # another step of the line failed
+    if report is None:
+        return None
+    if report.verdict == "no-failure" and (exit_code or own.verdict == "failure"):  # another step of the line failed
         return None
     for cause in report.causes:
         if twin := next((other for other in own.causes if _key(other) == _key(cause)), None):
