@@ -132,6 +132,7 @@ async def test_the_light_bulb_keeps_a_warnings_actions_together_and_turns_its_ru
         ("[tool]\nfirstfault = {ignore = []}\n", '[tool]\nfirstfault = {ignore = ["r"]}\n'),
         ("[tool.firstfault]\nignore = 3\n", None),
         ("tool = 3", None),
+        ("[[a]]\nn = 1\n[tool.firstfault]\n# of the second\n[[a]]\nn = 2\n", None),
         ("[[", None),
     ],
 )

@@ -9,7 +9,7 @@ from firstfault_engine.model.findings import TextEdit
 
 @lru_cache(maxsize=16)  # the light bulb asks at each move of the cursor on a warning
 def ignore_edit(path: Path, text: str, rule: str) -> TextEdit | None:
-    """Adds the rule to `ignore`, and keeps the comments and the layout. None where the file has no place for it."""
+    """Adds the rule to `ignore`, and keeps the comments and the layout. None where that cannot be done."""
     import tomlkit
     from tomlkit.exceptions import TOMLKitError
 
@@ -35,6 +35,9 @@ def ignore_edit(path: Path, text: str, rule: str) -> TextEdit | None:
         if rule not in tomlkit.parse(changed).unwrap()["tool"]["firstfault"].get("ignore", ()):
             return None
     except (TOMLKitError, RecursionError):
+        return None
+    rest = iter(changed)
+    if not all(character in rest for character in "".join(plain.split())):  # tomlkit gathers an array's tables
         return None
     changed = changed.replace("\n", newline)
     head, tail = common_ends(text, changed)
