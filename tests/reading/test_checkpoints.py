@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 import firstfault
 from diagnosis.helpers import OUT_OF_MEMORY, steps, traceback
 from firstfault.render.words import headline
+from firstfault.tools import results
 from firstfault_engine.errors import InputError
 from firstfault_engine.readers.checkpoints import contents
 from firstfault_engine.readers.checkpoints.formats.floats import FORMATS, count_bad
@@ -243,6 +244,18 @@ def test_the_last_clean_one_is_found_and_older_ones_are_not_read(tmp_path, layou
     report = firstfault.diagnose([tmp_path / "train.log", tmp_path / "out"])
     assert [each.id for each in report.causes] == ["cuda-out-of-memory", "checkpoint-not-finite"]
     assert report.resume.checkpoint == clean
+
+
+def test_checkpoints_alone_say_nothing_of_the_job_or_of_a_trainer_that_they_do_not_show(tmp_path):
+    clean = series(tmp_path, "checkpoint-{}/model.pt")
+    assert firstfault.diagnose([tmp_path]).resume.flag == f"--resume_from_checkpoint {clean}"
+    for state in tmp_path.glob("*/trainer_state.json"):
+        state.unlink()
+    spoilt = firstfault.diagnose([tmp_path])
+    assert (spoilt.resume.checkpoint, spoilt.resume.flag) == (clean, None)
+    for report in (spoilt, firstfault.diagnose([clean])):
+        told = results.diagnosis(report)
+        assert (told.state, "· job " in told.brief) == (None, False)
 
 
 def test_a_clean_one_needs_no_sound_loss_after_it(tmp_path):

@@ -31,6 +31,7 @@ class Contents:
     name: str
     files: list[Path]
     step: int | None = None
+    has_trainer_state: bool = False
     tensors: int = 0  # of floats
     not_finite: list[StoredTensor] = field(default_factory=list)  # less those that hold such values on purpose
     beyond_half: list[StoredTensor] = field(default_factory=list)  # weights only

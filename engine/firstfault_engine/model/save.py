@@ -26,6 +26,7 @@ class Save:
     state: SaveState = "complete"
     finish: Line | None = None  # the word that the training ended, where only that shows it to be complete
     is_on_disk: bool = False
+    has_trainer_state: bool = False
     contents: Contents | None = None  # where its tensors were read
     is_before_start: bool = False  # the job was resumed from it
     # The diagnosis places a copy in the training, as far as that can be told.

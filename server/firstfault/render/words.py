@@ -19,6 +19,7 @@ _RANGES_SHOWN = 8
 NO_DIFF = "The fix's diff is left out, because the lines in it hold a secret."
 CAUSE_UNKNOWN = "firstfault does not know the cause."
 ALSO_BROKEN = "The same upgrade also breaks"
+ROLES = {"initiator": "started it", "collateral": "collateral", "silent": "said nothing"}
 COMPARISONS = {
     "same-failure": "The same failure as in the earlier run.",
     "different-failure": "A different failure from the earlier run's.",
@@ -62,7 +63,7 @@ def headline(report: Report) -> str:
         return "The job may have failed"
     if report.warnings:
         return f"No failure, but {count(len(report.warnings), 'warning')}"
-    return "No NaN or Inf in what was saved" if _is_on_checkpoints(report) else "No failure in these logs"
+    return "No NaN or Inf in what was saved" if is_on_checkpoints(report) else "No failure in these logs"
 
 
 def leading_cause(report: Report) -> Cause | None:
@@ -76,7 +77,7 @@ def plain_headline(report: Report) -> str:
     return printable(" ".join((lead.title if lead else headline(report)).replace("`", "").split())).rstrip(".")
 
 
-def _is_on_checkpoints(report: Report) -> bool:
+def is_on_checkpoints(report: Report) -> bool:
     """Whether there was no log to tell of the job."""
     return bool(report.checkpoints) and report.progress is None
 
@@ -99,7 +100,7 @@ def summary(report: Report) -> str:
         return f"What is visible follows from some other fault.{last_step}"
     if report.verdict == "inconclusive":
         return f"These inputs neither show a cause nor rule one out.{last_step}"
-    if _is_on_checkpoints(report):
+    if is_on_checkpoints(report):
         tensors = count(sum(each.tensors for each in report.checkpoints), "tensor")
         names = shorten(", ".join(each.path for each in report.checkpoints), 300)
         return f"Read {tensors} of floats, in {names}."

@@ -42,7 +42,7 @@ class Problem(Model):
 
 class Diagnosis(Result):
     verdict: Verdict
-    state: State
+    state: State | None = Field(description="The job's. Null where only checkpoints were read.")
     comparison: Comparison | None = Field(description="With the earlier run. Only 'passed' shows that a fix worked.")
     cause: Problem | None
     is_cause_unknown: bool = Field(description="If so, work it out from the log in the brief.")
@@ -109,7 +109,7 @@ def diagnosis(report: Report) -> Diagnosis:
     is_cut = CUT in brief[-len(CUT) - 1 :] or len(report.warnings) > _ITEMS_SHOWN
     return Diagnosis(
         verdict=report.verdict,
-        state=report.state,
+        state=None if words.is_on_checkpoints(report) else report.state,
         comparison=report.comparison,
         cause=report.cause and _problem(report.cause),
         is_cause_unknown=words.is_cause_unknown(report),

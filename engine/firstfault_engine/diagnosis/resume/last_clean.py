@@ -20,7 +20,7 @@ def resume_from_last_clean(context: Context) -> Resume | None:
     warnings += [f"{each.cut.source} {each.cut.reason}." for each in spoilt if each.cut][:1]
     if (clean := last_clean(read, spoilt[0])) is None:
         return Resume(advice="None of the checkpoints that were read beside it is clean.", warnings=warnings)
-    save = Save(clean.name, clean.step, is_on_disk=True)
+    save = Save(clean.name, clean.step, is_on_disk=True, has_trainer_state=clean.has_trainer_state)
     flag = resume_flag(save, context.facts, context.run.frameworks, is_newest=False)
     if names:
         warnings.append("A run often diverges before its first NaN: if the loss was rising by then, go further back.")

@@ -43,7 +43,7 @@ def resume_flag(save: Save, facts: Mapping[str, str], frameworks: Frameworks, *,
         "folder": save.path or facts.get("setting.output_dir", ""),
         "step": "" if save.step is None else str(save.step),
         "is_newest": str(is_newest).lower(),
-        "on_disk": str(save.is_on_disk).lower(),
+        "has_trainer_state": str(save.has_trainer_state).lower(),
         "line": save.line.text if save.line else "",
     }
     for framework in frameworks:

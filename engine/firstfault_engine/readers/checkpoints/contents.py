@@ -1,5 +1,6 @@
 """Reads the tensors of a run's checkpoints: of each series the newest first, as far back as the first clean one."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from firstfault_engine.readers.checkpoints.formats.scanning import scan_file
 from firstfault_engine.readers.checkpoints.names import is_numbered
 from firstfault_engine.readers.checkpoints.purposes import purpose_of
 from firstfault_engine.readers.checkpoints.series import missing_shard, series_of
+from firstfault_engine.readers.files.documents import TRAINER_STATE
 from firstfault_engine.readers.files.folders import name_of, reason_of
 from firstfault_engine.readers.text.job import list_names
 
@@ -84,6 +86,7 @@ class _Reader:
 
     def read(self, contents: Contents, *, in_full: bool) -> None:
         self._done, self._shown, self._total = 0, 0, _size_of(contents)
+        contents.has_trainer_state = os.path.exists(contents.path / TRAINER_STATE)
         if not contents.files:
             contents.unread = Unread(contents.name, "holds no safetensors file and none of `torch.save`")
         elif contents.path.is_dir() and (shard := missing_shard(contents.files)):

@@ -95,6 +95,7 @@ def _found(path: Path, run: Run) -> Save:
 
 
 def _add_contents(save: Save, path: Path, run: Run) -> None:
+    save.has_trainer_state = os.path.exists(path / "trainer_state.json")
     for contents in run.checkpoints:
         if os.path.abspath(path) in map(os.path.abspath, (contents.path, *contents.files)):
             save.contents = contents

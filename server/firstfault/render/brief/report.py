@@ -35,7 +35,6 @@ _STANDINGS = {
 }
 _UNKNOWN = f"{words.CAUSE_UNKNOWN} Its advice below is general: work from the log."
 _GENERAL_ADVICE = "Advice for this kind of failure, not tried on this job."
-_ROLES = {"initiator": "started it", "collateral": "collateral", "silent": "said nothing"}
 
 
 def report_brief(report: Report) -> str:
@@ -71,7 +70,8 @@ def _blocks(report: Report) -> Iterator[str]:
     cause = report.cause
     yield f"## {prose(words.headline(report))}"
     last_step = [] if report.last_step is None else [f"last step {words.last_step_of(report)}"]
-    yield " · ".join([f"**{words.badge(report)}**", f"job {report.state}", *last_step])
+    state = [] if words.is_on_checkpoints(report) else [f"job {report.state}"]
+    yield " · ".join([f"**{words.badge(report)}**", *state, *last_step])
     yield _DATA
     yield fenced(words.shorten((cause and words.own_words(cause)) or "", 2 * LINE_LIMIT))
     standing = _UNKNOWN if words.is_cause_unknown(report) else _STANDINGS[cause.confidence] if cause else ""
@@ -131,7 +131,7 @@ def _quoted(evidence: Sequence[Evidence]) -> str:
 
 def _fate(group: RankGroup) -> str:
     line = f" ({span(f'{group.evidence.source}:{group.evidence.line}')})" if group.evidence else ""
-    return f"- {words.rank_list(group.ranks) or 'rank unknown'}, {_ROLES[group.role]}: {prose(group.title)}{line}"
+    return f"- {words.rank_list(group.ranks) or 'rank unknown'}, {words.ROLES[group.role]}: {prose(group.title)}{line}"
 
 
 def _warning(warning: Cause) -> str:

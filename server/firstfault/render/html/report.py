@@ -14,7 +14,6 @@ from firstfault.render.html.page import Content, Markup, block, listing, page, p
 from firstfault_engine.model.report import Cause, Evidence, Location, RankGroup, Report, Suspect
 
 PLACEHOLDER = re.compile(r"<[a-zA-Z][\w ]{0,60}>")  # in a verify command
-_ROLES = {"initiator": "started it", "collateral": "collateral", "silent": "said nothing"}
 _CLOCK = re.compile(r"\d\d:\d\d:\d\d")
 _EVIDENCE_LIMIT = 1_000
 _ASK = "Ask the assistant"
@@ -241,7 +240,7 @@ def _fate(group: RankGroup, controls: _Controls) -> Markup:
         tag(
             "div",
             tag("strong", words.rank_list(group.ranks) or "rank unknown"),
-            tag("span", _ROLES[group.role], class_="chip tone"),
+            tag("span", words.ROLES[group.role], class_="chip tone"),
             clock and tag("span", clock[0], class_="muted", title=group.time),
             group.evidence and tag("span", controls.evidence(group.evidence), class_="end"),
             class_="row",
