@@ -63,7 +63,9 @@ def _run() -> int:
         # Usage errors have no common public class across the supported versions of typer.
         if not hasattr(error, "format_message"):
             raise
-        return _refuse(f"{error.format_message()} (see firstfault --help)")
+        from firstfault.cli.usage import reworded
+
+        return _refuse(f"{reworded(error.format_message())} (see firstfault --help)")
     return status if isinstance(status, int) else 0
 
 

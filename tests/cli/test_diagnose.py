@@ -226,3 +226,10 @@ def test_explain_shows_searches_and_lists(firstfault):
     assert "cuda-out-of-memory" in firstfault("explain", "out", "of", "memory").stdout
     assert len(firstfault("explain").stdout.splitlines()) > 150
     assert firstfault("explain", "xyzzy").returncode == 1
+
+
+@pytest.mark.parametrize(("given", "meant"), [("md", "markdown"), ("jsno", "json")])
+def test_a_wrong_format_gets_the_one_that_was_meant(firstfault, given, meant):
+    said = firstfault("diagnose", "--format", given).stderr
+    assert f"'--format': '{given}' is not one of" in said
+    assert f"Did you mean '{meant}'?" in said
