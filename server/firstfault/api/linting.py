@@ -83,15 +83,8 @@ class Projects:
 
     def fix(self, unsafe: bool, write: bool) -> FixResult:
         """Applies each warning's first safe fix, or with `unsafe` its first. Without `write`, only in the diffs."""
-        from firstfault_engine.fixes.fixing import fix_paths
-
         linters = [(group.linter(), group.paths) for group in self._groups]  # a bad setting stops it before any write
-        results = [fix_paths(linter, paths, unsafe, write) for linter, paths in linters]
-        return FixResult(
-            changed=[file for result in results for file in result.changed],
-            fixed=sum(result.fixed for result in results),
-            remaining=merged(result.remaining for result in results),
-        )
+        return fix_groups(linters, unsafe, write)
 
     def killed_fixes(self, finish: bool) -> Iterator[KilledFix]:
         """Yields the fixes that were left half written. With `finish`, writes the rest of each."""
@@ -104,6 +97,18 @@ class Projects:
                 edited = list(journal.finish()) if finish else []
                 if unwritten or edited:
                     yield KilledFix(journal.path, False, unwritten, edited)
+
+
+def fix_groups(groups: Iterable[tuple["Linter", list[Path]]], unsafe: bool, write: bool) -> FixResult:
+    """Fixes each linter's paths, and returns the results as one."""
+    from firstfault_engine.fixes.fixing import fix_paths
+
+    results = [fix_paths(linter, paths, unsafe, write) for linter, paths in groups]
+    return FixResult(
+        changed=[file for result in results for file in result.changed],
+        fixed=sum(result.fixed for result in results),
+        remaining=merged(result.remaining for result in results),
+    )
 
 
 def source_lines(path: Path, cell: int | None) -> list[str]:

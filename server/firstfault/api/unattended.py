@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from firstfault.api.linting import linters_for, project_for
+from firstfault.api.linting import fix_groups, linters_for, project_for
 from firstfault_engine.errors import InputError
-from firstfault_engine.fixes.fixing import fix_paths
 from firstfault_engine.model.findings import FixResult, LintResult, merged
 from firstfault_engine.privacy.masking import mask_model
 from firstfault_engine.privacy.secrets import Secrets
@@ -58,12 +57,9 @@ class Code:
 
     def fixes(self, unsafe: bool) -> FixResult:
         """Returns what `lint --fix` would change."""
-        results = [fix_paths(linter, paths, unsafe, write=False) for linter, paths in self._groups]
-        return FixResult(
-            changed=[file for result in results for file in result.changed],
-            fixed=sum(result.fixed for result in results),
-            remaining=_usable(merged(result.remaining for result in results)),
-        )
+        result = fix_groups(self._groups, unsafe, write=False)
+        _usable(result.remaining)
+        return result
 
 
 def _usable(result: LintResult) -> LintResult:

@@ -50,8 +50,7 @@ class ChatTools:
 
     async def _last_failure(self) -> results.PastDiagnosis:
         for record in self._history.newest_first():
-            report = record.report
-            if report.verdict != "no-failure" or report.warnings or report.state == "stalled":
+            if record.is_bad:
                 await self._searches.complete(record)
                 return results.past_diagnosis(record.report, record.subject, record.time)
         raise InputError("firstfault has seen no failed run in this workspace. Give its logs to the diagnose tool.")
