@@ -6,7 +6,7 @@ Each function of the analysis that looks at the disk is a `lint_input`.
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
@@ -72,6 +72,18 @@ def recording_inputs() -> Iterator[Inputs]:
         yield inputs
     finally:
         _recording.reset(token)
+
+
+def recording_apart() -> AbstractContextManager[Inputs | None]:
+    """Starts a record for `note_all` to take into another process, if one is being kept at all."""
+    return recording_inputs() if _recording.get() else nullcontext()
+
+
+def note_all(others: Inputs | None) -> None:
+    if others and (inputs := _recording.get()):
+        inputs.is_repeatable &= others.is_repeatable
+        for question, digest in others.answers.items():
+            inputs.is_repeatable &= inputs.answers.setdefault(question, digest) == digest
 
 
 def are_unchanged(stored: list[Any]) -> bool:

@@ -13,6 +13,7 @@ from firstfault_engine.analysis.flow.core.cooperative import Pause, in_turns, ne
 from firstfault_engine.analysis.flow.core.recording import Recording
 from firstfault_engine.analysis.flow.index import Index
 from firstfault_engine.analysis.flow.results import FlowResults
+from firstfault_engine.analysis.forking import in_processes
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new, collecting_rarely
 from firstfault_engine.analysis.incremental import DraftResults, LastCheck, last_check_of, moved_findings
 from firstfault_engine.analysis.inputs import note_unrepeatable
@@ -64,25 +65,30 @@ class Linter:
 
     @collecting_rarely()
     def lint_paths(
-        self, paths: Sequence[Path], progress: Callable[[int, int], None] | None = None, fixes: WantedFixes = ALL_FIXES
+        self,
+        paths: Sequence[Path],
+        progress: Callable[[int, int], None] | None = None,
+        fixes: WantedFixes = ALL_FIXES,
+        processes: int = 1,
     ) -> LintResult:
-        """Indexes the project, and reports on these files and folders. `progress` gets files done and in all."""
+        """Indexes the project, and reports on these files and folders. `progress` gets files done and in all.
+
+        With more than one of `processes` a long run forks, which only a program of our own may allow.
+        """
         unreadable: dict[Path, str] = {}
         found = self._find(paths, unreadable)
         files = _to_lint(found)
         if self._assume_fp16:
             self._index.leave_out_project()
-        for _ in self._index.steps_for_all(found):
+        for _ in self._index.steps_for_all(found, processes):
             collect_what_is_new()
             if progress:
                 progress(0, len(files))
         results = [LintResult(skipped=[Skipped(path=str(path), reason=reason) for path, reason in unreadable.items()])]
-        for done, path in enumerate(files, 1):
-            is_imported = self._workspace.is_parsed(path)
-            results.append(self._lint(path, fixes))
-            if not is_imported:  # most files never are, and their trees would push out those that all of them use
-                self._workspace.drop_tree(path)
-            collect_what_is_new()
+        if any(path.suffix not in SOURCE_SUFFIXES for path in files):
+            processes = 1  # such a file is indexed only as it is checked, which bears on the files after it
+        for done, result in enumerate(in_processes(partial(self._lint_once, fixes=fixes), files, processes), 1):
+            results.append(result)
             if progress:
                 progress(done, len(files))
         if reason := self._index.failures.get(self.project):
@@ -224,6 +230,14 @@ class Linter:
             raise InputError(f"{path}: {error}") from error
         except KeyError as error:
             raise InputError(f"{path}: has no cell {cell}") from error
+
+    def _lint_once(self, path: Path, fixes: WantedFixes) -> LintResult:
+        is_imported = self._workspace.is_parsed(path)
+        result = self._lint(path, fixes)
+        if not is_imported:  # most files never are, and their trees would push out those that all of them use
+            self._workspace.drop_tree(path)
+        collect_what_is_new()
+        return result
 
     def _lint(self, path: Path, fixes: WantedFixes) -> LintResult:
         for _ in self._index.steps_for(path, are_short=False):

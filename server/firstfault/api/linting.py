@@ -51,10 +51,14 @@ class _Group(NamedTuple):
         load_settings(self.project, [rule.name for rule in rules])  # raises for a wrong rule, with its line
         return Linter(self.project, rules, self.settings, python)
 
-    def lint(self, progress: Callable[[int, int], None] | None, fixes_of: Collection[Severity]) -> LintResult:
+    def lint(
+        self, progress: Callable[[int, int], None] | None, fixes_of: Collection[Severity], may_fork: bool
+    ) -> LintResult:
+        from firstfault_engine.analysis.forking import usable_processes
         from firstfault_engine.analysis.rule import WantedFixes
 
-        return self.linter().lint_paths(self.paths, progress, WantedFixes(lambda found: found.severity in fixes_of))
+        fixes = WantedFixes(lambda found: found.severity in fixes_of)
+        return self.linter().lint_paths(self.paths, progress, fixes, usable_processes() if may_fork else 1)
 
 
 class Projects:
@@ -74,11 +78,12 @@ class Projects:
         progress: Callable[[int, int], None] | None = None,
         fixes_of: tuple[Severity, ...] = ("warning", "hint"),
         use_cache: bool = False,
+        may_fork: bool = False,
     ) -> LintResult:
         """Returns the findings, with fixes for those severities. `progress` gets the files done and their total."""
         from firstfault.api.lint_cache import cached
 
-        runs = [((group, fixes_of), partial(group.lint, progress, fixes_of)) for group in self._groups]
+        runs = [((group, fixes_of), partial(group.lint, progress, fixes_of, may_fork)) for group in self._groups]
         return merged(cached(request, run) if use_cache else run() for request, run in runs)
 
     def fix(self, unsafe: bool, write: bool) -> FixResult:

@@ -94,7 +94,7 @@ def _check(projects: Projects, fixes_of: tuple[Severity, ...], use_cache: bool) 
     from firstfault.cli.progress import progress_bar
 
     with progress_bar("Checking") as progress:
-        result = projects.lint(progress, fixes_of, use_cache)
+        result = projects.lint(progress, fixes_of, use_cache, may_fork=True)
     return _usable(result)
 
 

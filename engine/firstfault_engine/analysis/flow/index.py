@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from firstfault_engine.analysis.flow.core.cooperative import Pause, in_turns, ne
 from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.entry_points import definitions_at, entry_points, may_bring_fp16
 from firstfault_engine.analysis.flow.interpreter import follow
+from firstfault_engine.analysis.forking import in_processes
+from firstfault_engine.analysis.gc_tuning import collect_what_is_new
 from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.text_edits import is_installed
@@ -59,7 +63,7 @@ class Index:
                 self._plan(next(iter(self._unplanned)))
             yield
 
-    def steps_for_all(self, paths: Collection[Path]) -> Iterator[None]:
+    def steps_for_all(self, paths: Collection[Path], processes: int = 1) -> Iterator[None]:
         """Does the work that bears on these files. Of a project that cannot import any of them, that is none."""
         yield from self._walk or ()  # first, since a walk drops a named file that git ignores
         self._walk = None
@@ -68,6 +72,8 @@ class Index:
             postponed = {path: None for path in self._unplanned if path not in paths}
             self._unplanned = {path: None for path in self._unplanned if path in paths}
         self.include(paths)
+        if processes > 1:
+            yield from self._steps_in_processes(processes)
         yield from self.steps(are_short=False)
         self._unplanned |= postponed
 
@@ -141,6 +147,32 @@ class Index:
         """Returns the recordings in which 16 bits run a model that is out of view, the scripts' first."""
         entries = sorted((entry for entry in self._losing if not self._callers[entry]), key=lambda e: (e.line > 0, e))
         return {entry: self._losing[entry] for entry in entries}
+
+    def _steps_in_processes(self, processes: int) -> Iterator[None]:
+        """Has entry points followed ahead of their turn, and then takes or drops each run as `steps` would."""
+        for path in list(self._unplanned):
+            self._plan(path)
+            yield
+        files = [list(entries) for _, entries in groupby(self._pending, key=lambda entry: entry.path)]
+        uncalled = ([entry for entry in entries if not self._callers[entry]] for entries in files)
+        for number, runs in enumerate(in_processes(self._follow_ahead, uncalled, processes)):
+            for entry in files[number]:
+                if entry in runs and not self._callers[entry]:
+                    self._runs[entry] = _Run(runs[entry][0], iter(()), runs[entry][1])
+                self._advance(entry, may_pause=False)
+            yield
+
+    def _follow_ahead(self, entries: list[EntryPoint]) -> dict[EntryPoint, tuple[Recording, bool]]:
+        """Returns the runs of those entry points that no earlier one reaches, with their `may_have_missed_fp16`."""
+        runs: dict[EntryPoint, tuple[Recording, bool]] = {}
+        for entry in entries:
+            is_reached = any(entry in recording.reached for recording, _ in runs.values())
+            with suppress(Exception):  # `_advance` meets it again, and reports it
+                if not is_reached and (run := self._start(entry, may_pause=False)):
+                    next(run.turns, None)
+                    runs[entry] = run.recording, run.may_have_missed_fp16
+                    collect_what_is_new()
+        return runs
 
     def _are_out_of_reach(self, paths: Collection[Path]) -> bool:
         """Whether all are installed or lie outside the project, none of whose files names their modules or packages."""
