@@ -1,5 +1,6 @@
 """What the server makes of terminal output, through a real LSP client."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,22 @@ async def test_only_failed_pytorch_commands_notify(tmp_path):
             await editor.run(*command)
             assert len(editor.noticed) == len(await editor.ask("history")) == notifies, command
             await editor.ask("forget")  # or the next would be its rerun
+
+
+async def test_a_notification_names_the_line_to_change_and_not_the_one_that_raised(tmp_path):
+    (tmp_path / "tune.py").write_text(
+        'from peft import LoraConfig, get_peft_model\nconfig = LoraConfig(target_modules=["query"])\n'
+        "get_peft_model(model, config)\n"
+    )
+    output = (
+        f'Traceback (most recent call last):\n  File "{tmp_path / "tune.py"}", line 3, in <module>\n'
+        "    get_peft_model(model, config)\nValueError: Target modules {'query'} not found in the base model.\n"
+    )
+    patient = "from firstfault.lsp.diagnosis import terminals; terminals._ORIGIN_SECONDS = 60; import runpy; "
+    server = (sys.executable, "-c", patient + "runpy.run_module('firstfault', run_name='__main__')", "server")
+    async with extension_in(tmp_path, command=server) as editor:
+        await editor.run("accelerate launch tune.py", output, 1)
+        assert "tune.py:2" in editor.noticed[0].message
 
 
 async def test_a_nan_notifies_once_while_the_job_runs_and_its_report_is_completed(tmp_path):

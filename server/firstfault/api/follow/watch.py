@@ -45,6 +45,11 @@ class Watch:
         self._failing_since: float | None = None
         self._report: Report | None = None  # of all output so far
 
+    @property
+    def steps(self) -> int:
+        """How many lines of progress have been read."""
+        return sum(reader.steps for reader, _ in self._sources.values())
+
     def feed(self, source: str, data: bytes, among: int = 1) -> None:
         """Reads more of a source's output. `among` is the number of the job's sources, where that is known."""
         if source not in self._sources:
@@ -86,7 +91,14 @@ class Watch:
                 return report
         if (self._is_alarmed or self._failing_since is not None) and (failure := self._check_failure(now)):
             return failure
-        silence = now - self._last_output
+        return self.check_stalled()
+
+    def check_stalled(self) -> Report | None:
+        """Returns the report once the job has been silent for longer than its pace explains."""
+        self._is_live = True
+        if self._last_output is None:
+            return None
+        silence = self._clock() - self._last_output
         last_line = self._last_line.decode(errors="ignore")
         if silence < self._timeout.seconds("" if "loss" in last_line else last_line):
             return None

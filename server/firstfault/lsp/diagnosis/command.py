@@ -32,10 +32,12 @@ class Command:
         self.dropped = 0
         self.report: Report | None = None  # on all of its output, kept in the history or not
         self.record: Record | None = None
+        self.stall: Record | None = None  # on its silence, until it goes on
         self.has_notified = False  # of its failure; a finding does not use that up
         self.told: set[tuple[str, str]] = set()  # the findings, each by its id and place
         self.checking: asyncio.Task[None] | None = None
         self.following: asyncio.Task[None] | None = None  # its files
+        self.awaiting_stall: asyncio.Task[None] | None = None
         self.lock = asyncio.Lock()  # one thread at a time uses the watch and the transcript
         self.redirections = redirections_of(self.invocation)
         self.files = [OutputFile(target) for target in self.redirections.files if params.cwd and self.line.runs_a_job]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from contextlib import suppress
 
 from firstfault.api.follow.watch import Watch
 from firstfault.api.history.reruns import Rerun
@@ -24,10 +25,12 @@ from firstfault.lsp.diagnosis.diagnoser import Diagnoser, as_diagnosis, as_part_
 from firstfault.lsp.diagnosis.jobs import Jobs
 from firstfault.lsp.diagnosis.messages import CommandOutput, Diagnosis, Input, InTerminal, Span
 from firstfault.lsp.diagnosis.reruns import Reruns
+from firstfault.lsp.diagnosis.stalls import STALL_SECONDS, await_stall, withdraw_stall
 from firstfault_engine.model.report import Cause, Report
 
 _COMMANDS_KEPT = 8  # that have ended, for Diagnose Last Failed Command and for links
 _CHECK_SECONDS = 1.0
+_ORIGIN_SECONDS = 2.0  # that a notification waits for the search of the workspace
 _CHECK_SHARE = 0.05  # of one core, at most, goes on checking a running command
 _SILENT_SECONDS = 86_400  # after which a job in the background is taken to have ended
 _NOT_THE_JOBS_FAULT = (126, 127, 130, 148)  # never started; stopped with Ctrl-C or Ctrl-Z
@@ -94,7 +97,12 @@ class Terminals:
         }
         if command.line.runs_a_job or command.line.shows_a_live_log:
             session = self._checker.session
-            command.watch = await in_thread(lambda: Watch(session.catalogue(), setup=session.setup()))
+            command.watch = await in_thread(
+                lambda: Watch(session.catalogue(), stall_after=STALL_SECONDS, setup=session.setup())
+            )
+        if command.line.starts_ranks:
+            stall = await_stall(command, self._diagnoser, lambda: command in self._running.values())
+            command.awaiting_stall = asyncio.create_task(stall)
         if command.files:
             command.following = asyncio.create_task(self._follow_files(command))
         return command
@@ -192,6 +200,8 @@ class Terminals:
                 self._ended.append(command)
             if not (watch and command.line.runs_a_job):
                 return
+            if not shows_ctrl_c(command.last_words):
+                await withdraw_stall(command, self._diagnoser)  # its end says more
             line = command.params.command_line
             report = await in_thread(watch.finish, exit_code, line)
             has_ended = exit_code is not None and not (invocation.is_in_background or shows_ctrl_c(command.last_words))
@@ -221,6 +231,8 @@ class Terminals:
             record = await self._keep(command, report, has_ended)
             self._announce_findings(command, record)
             if is_news:
+                with suppress(asyncio.TimeoutError):  # so that it names the line to change, as the report will
+                    await asyncio.wait_for(self._diagnoser.searches.finish(record.id), _ORIGIN_SECONDS)
                 self._diagnoser.announce(record, "failed" if command.params.exit_code else "went wrong")
             if command not in self._ended:
                 self._ended.append(command)
