@@ -17,6 +17,8 @@ from firstfault_rules.lint._rounding.angles import rounded_angles, sides_of
 from firstfault_rules.lint._rounding.formats import LAST_EXACT, coarsest, format_of, held_in
 from firstfault_rules.lint._rounding.spelling import SAME_VALUES, names_given, near, scope_name, steps_to
 
+_COUNTS = ("arange", "linspace", "cumsum")
+_KEEPS_COUNTING = SAME_VALUES | {"add", "sub", "mul"}
 _COUNTING = re.compile(r"arange|linspace|cumsum|pos|alibi|grid")
 _SEQUENCE = re.compile(r"(?i)seq|position|ctx|context|tokens|numel|^(?:max|[kq]|kv|key|query|src|tgt)_len|^block_size$")
 _IMAGE_SIDE = re.compile(r"(?i)^(?:[hw]|ht|wd|height|width)$")
@@ -53,10 +55,20 @@ def check(context: Context) -> None:
 
 def _long_counts(def_use: DefUse) -> Iterator[tuple[ast.expr, Precision]]:
     """Yields what puts more positions into 16 bits than those hold, whatever is made of them."""
-    context = def_use.context
-    for each in context.operations("arange", "linspace", "cumsum", "cast", where=near(context.module, _COUNTING)):
+    context, is_near = def_use.context, near(def_use.module, _COUNTING)
+    for each in context.operations(*_COUNTS, "cast", where=lambda node: is_near(node) and _may_count(def_use, node)):
         if (narrow := _first_rounding(context, each)) and _counts_far(def_use, each, narrow):
             yield each.node, narrow
+
+
+def _may_count(def_use: DefUse, node: ast.expr) -> bool:
+    """Whether it may round a count, going by the spelling alone: following the code is the costly part."""
+    if last_name(node) in ("float", "double"):
+        return False
+    return any(
+        source.name in _COUNTS if (source := def_use.operation(step)) else meaning_of(last_name(step)) == "positions"
+        for step in steps_to(def_use, node, _KEEPS_COUNTING)
+    )
 
 
 def _is_flagged_elsewhere(context: Context, place: Place | None) -> bool:
@@ -75,7 +87,7 @@ def _counts_far(def_use: DefUse, rounding: Evaluation, precision: Precision) -> 
     """Whether the positions are seen to go on past those that the format holds."""
     if any(meaning_of(name) == "timesteps" for name in names_given(def_use, rounding.node)):
         return False  # timesteps-half's
-    for step in steps_to(def_use, rounding.node, SAME_VALUES | {"add", "sub", "mul"}):
+    for step in steps_to(def_use, rounding.node, _KEEPS_COUNTING):
         source = def_use.operation(step)
         if source and source.name == "sub" and not def_use.numbers(source.args[-1]):
             return False  # distances, of which the near ones stay exact

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 
 from firstfault_engine.analysis.flow.auditing import Auditor
@@ -67,7 +67,7 @@ class FlowResults:
         read = {path for recording in (*self.recordings, *self.local_recordings) for path in recording.read}
         return read | self._candidates.files_read
 
-    @property
+    @cached_property
     def meets_16_bits(self) -> bool:
         is_open = self._assume_fp16 or self._is_draft or _NAMES_16_BITS.search(self._module.text) is not None
         return is_open or any(each.sources or each.has_bf16 for each in self.basis)

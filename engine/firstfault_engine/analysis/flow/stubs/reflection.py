@@ -44,7 +44,7 @@ def registered(state: State, name: Value | None) -> Value | None:
         for word in constants(name)
         if type(word) is str and word.isidentifier()
         for path in mentions.registering_files()
-        if f" {word}" in mentions.text(path)
+        if any(f"\n{kind} {word}" in mentions.text(path) for kind in ("def", "class"))
         if re.search(rf"(?m)^@[\w.]*register.*\n(?:@.*\n)*(?:def|class) {word}\b", mentions.text(path))
     ]
     return join_all(found) if found else None
