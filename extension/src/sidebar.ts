@@ -87,12 +87,13 @@ function runRow(run: Run): vscode.TreeItem {
   return Object.assign(row("report", run), { description: run.description, iconPath: ICONS[run.group], contextValue });
 }
 
-/** Its icon is that of its newest run. */
-function jobRow([{ job, folder, group }]: Job): vscode.TreeItem {
+/** Its icon and command are those of its newest run, whose own row has little room for the command. */
+function jobRow([{ job, folder, group, description }]: Job): vscode.TreeItem {
   const top = vscode.workspace.workspaceFolders?.length === 1 && vscode.workspace.workspaceFolders[0]?.uri.fsPath;
+  const where = folder && folder !== top && vscode.workspace.asRelativePath(folder);
   return Object.assign(new vscode.TreeItem(job, vscode.TreeItemCollapsibleState.Expanded), {
     id: `job:${folder}:${job}`,
-    description: folder && folder !== top ? vscode.workspace.asRelativePath(folder) : undefined,
+    description: [where, description !== job && description].filter(Boolean).join(" · "),
     tooltip: `${job}\n${folder}`,
     iconPath: ICONS[group],
   });

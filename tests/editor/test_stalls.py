@@ -43,7 +43,10 @@ async def test_a_silent_job_of_ranks_is_told_of_until_it_goes_on_or_is_fixed(tmp
 
         send = await stall()
         await send("^CSignalException: Process 7 got signal: 2\n", ended=True, exitCode=1)
+        stalled = editor.noticed[0]
+        assert "does not know the cause" in (await editor.page(stalled)).html
         await editor.run(JOB, steps(1, 400), 0)
+        assert "does not know the cause" not in (await editor.page(stalled)).html
         assert editor.noticed[-1].message.startswith("Fixed: The job has stalled")
         assert [row.group for row in await editor.ask("history")] == ["no-failure", "fixed"]
 

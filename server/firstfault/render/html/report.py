@@ -54,7 +54,8 @@ def report_html(
         tag("p", _SEARCHING, class_="muted", role="status") if is_searching else None,
         [tag("p", prose(notice), class_="muted", role="status") for notice in notices],
     ]
-    offer = _offer_of_brief(controls) if words.is_cause_unknown(report) else None
+    is_fixed = sequel is not None and sequel.tone == "fixed"
+    offer = _offer_of_brief(controls) if words.is_cause_unknown(report) and not is_fixed else None
     masthead = _masthead(subject, controls, not offer, can_rerun)
     warnings = section("Warnings", cards[1:] if lead else cards)
     body = [masthead, header(report, sequel), offer, _sections(report, controls, in_code, warnings)]
