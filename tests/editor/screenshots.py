@@ -1,6 +1,8 @@
 """Photographs every view in real VS Code, in each theme.
 
 PYTHONPATH=tests python -m editor.screenshots FOLDER [LAST_VIEW]
+
+docs/images holds the dark pictures of the first views, up to `warning`.
 """
 
 import random
@@ -21,25 +23,29 @@ WORLD, INITIATOR = 1024, 613
 
 def main(destination, last_view=None):
     with tempfile.TemporaryDirectory() as scratch, running_code_server(Path(scratch), build_vsix()) as server:
-        project = shutil.copytree(SAMPLES, Path(scratch) / "classifier", ignore=shutil.ignore_patterns("__pycache__"))
-        (project / "pyproject.toml").touch()
-        (project / "large_job.log").write_text(large_job())
-        server.configure({"editor.minimap.enabled": False, "editor.fontSize": 13, "breadcrumbs.enabled": False})
-        with server.open(project, size=(1440, 900)) as window:
-            window.wait_for_server()
-            current = None
-            for view in views(window):
-                names = list(THEMES) if view.__name__ in ("report", "ranks") else ["dark", "light"]
-                for name in sorted(names, key=lambda name: name != current):  # a change of theme is slow
-                    if name != current:
-                        window.choose_theme(THEMES[current := name])
-                    window.page.mouse.move(20, 600)  # away from anything that has a tooltip
-                    view()
-                    window.page.wait_for_timeout(1500)
-                    window.page.screenshot(path=destination / f"{view.__name__}-{name}.png")
-                    window.page.keyboard.press("Escape")
-                if view.__name__ == last_view:
-                    break
+        photograph(server, Path(scratch), destination, last_view)
+
+
+def photograph(server, scratch, destination, last_view):
+    project = shutil.copytree(SAMPLES, scratch / "classifier", ignore=shutil.ignore_patterns("__pycache__"))
+    (project / "pyproject.toml").touch()
+    (project / "large_job.log").write_text(large_job())
+    server.configure({"editor.minimap.enabled": False, "editor.fontSize": 13, "breadcrumbs.enabled": False})
+    with server.open(project, size=(1440, 900)) as window:
+        window.wait_for_server()
+        current = None
+        for view in views(window):
+            names = list(THEMES) if view.__name__ in ("report", "ranks") else ["dark", "light"]
+            for name in sorted(names, key=lambda name: name != current):  # a change of theme is slow
+                if name != current:
+                    window.choose_theme(THEMES[current := name])
+                window.page.mouse.move(20, 600)  # away from anything that has a tooltip
+                view()
+                window.page.wait_for_timeout(1500)
+                window.page.screenshot(path=destination / f"{view.__name__}-{name}.png")
+                window.page.keyboard.press("Escape")
+            if view.__name__ == last_view:
+                break
 
 
 def views(window):
