@@ -2,6 +2,7 @@
 
 from firstfault_engine.analysis.precision import precision_by
 from firstfault_engine.analysis.rule import Context, Rule
+from firstfault_engine.model.findings import Severity
 
 _MESSAGE = (
     "On CUDA this raises under autocast, even for fp32 inputs. Pass the logits to `binary_cross_entropy_with_logits`, "
@@ -13,7 +14,7 @@ def check(context: Context) -> None:
     refused = [(way.node, way.refused_by) for way in context.operations("binary_cross_entropy") if way.refused_by]
     for node, origin in sorted(refused, key=lambda each: each[1].kind == "assumed"):
         # A loss that is only supposed to run under autocast may well be computed after the block.
-        severity = "hint" if origin.kind == "assumed" else None
+        severity: Severity | None = "hint" if origin.kind == "assumed" else None
         context.report(node, _MESSAGE, precision_by("bf16" if origin.is_bf16 else "fp16", origin), severity=severity)
 
 
