@@ -114,14 +114,6 @@ def test_a_quick_fix_that_reaches_another_file_saves_it(window):
     expect(window.page.locator(".tab.dirty")).to_have_count(0)
 
 
-def test_a_file_that_the_editor_decodes_wrongly_is_not_saved(window):
-    data = f"# coding: latin-1\n# caf\xe9\n{ATTENTION}{HALVED}".encode("latin-1")
-    (window.folder / "latin.py").write_bytes(data)
-    diagnose_nan(window, "latin").click()
-    window.toast("latin.py is not UTF-8")
-    assert (window.folder / "latin.py").read_bytes() == data
-
-
 def test_fix_on_save_leaves_an_excluded_file_alone(window):
     settings = window.write(".vscode/settings.json", json.dumps(FIX_ON_SAVE))
     ours = window.write("ours.py", ATTENTION + HALVED)
@@ -211,3 +203,12 @@ def test_a_wrong_setting_is_named_and_opened_and_the_server_goes_on(window, tmp_
         window.wait_for_server()
     finally:
         settings.unlink()
+
+
+# Last, since VS Code keeps the file open for minutes, and its warning would be counted in later tests.
+def test_a_file_that_the_editor_decodes_wrongly_is_not_saved(window):
+    data = f"# coding: latin-1\n# caf\xe9\n{ATTENTION}{HALVED}".encode("latin-1")
+    (window.folder / "latin.py").write_bytes(data)
+    diagnose_nan(window, "latin").click()
+    window.toast("latin.py is not UTF-8")
+    assert (window.folder / "latin.py").read_bytes() == data

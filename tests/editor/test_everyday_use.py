@@ -26,6 +26,11 @@ def shared_window(code_server, tmp_path_factory):
     # The server imports modules of these names. Importing the workspace's would stop it.
     for name in ("pygls", "lsprotocol", "firstfault"):
         (folder / f"{name}.py").write_text("raise SystemExit(9)")
+    # Nothing shows when VS Code has noticed a new tasks.json, so it is there from the start.
+    task = {"label": "train", "type": "shell", "command": "python shapes.py"}
+    task["group"] = {"kind": "build", "isDefault": True}
+    (folder / ".vscode").mkdir()
+    (folder / ".vscode" / "tasks.json").write_text(json.dumps({"version": "2.0.0", "tasks": [task]}))
     with code_server.open(folder) as window:
         window.wait_for_server()
         yield window
@@ -151,15 +156,6 @@ def test_a_nan_is_reported_while_the_job_still_runs(window):
 
 def test_a_failed_task_notifies(window):
     window.write("shapes.py", programs.SHAPES)
-    (window.folder / ".vscode").mkdir(exist_ok=True)
-    task = {
-        "label": "train",
-        "type": "shell",
-        "command": "python shapes.py",
-        "group": {"kind": "build", "isDefault": True},
-    }
-    window.write(".vscode/tasks.json", json.dumps({"version": "2.0.0", "tasks": [task]}))
-    window.open("tasks.json")
     window.run("Tasks: Run Build Task")
     window.toast("failed").get_by_role("button", name="Show Report").click()
     expect(window.report.locator("h1")).to_contain_text(SHAPE_ERROR)
