@@ -14,7 +14,8 @@ def test_an_interpreter_that_the_log_contradicts_gets_a_note(tmp_path):
     assert box.diagnose(python=box.python).notes == []
 
 
-def test_an_environment_without_pip_gets_a_command_that_works(tmp_path):
+def test_an_environment_without_pip_gets_a_command_that_works(tmp_path, monkeypatch):
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)  # an active one would be taken for the job's
     box = Sandbox(tmp_path)
     (box.packages / "pip").unlink()
     box.install("lib", "1.0", {"lib.py": "def go():\n    import yaml\n"})

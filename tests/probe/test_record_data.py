@@ -44,8 +44,8 @@ def report_on(lines):
 
 
 def essence(lines):
-    """All of the report but the numbers of its lines."""
-    return re.sub(r'"source":"[^"]*","line":\d+', "", report_on(lines).model_dump_json())
+    """All of the report but the numbers of its lines, and its excerpt of the log."""
+    return re.sub(r'"source":"[^"]*","line":\d+', "", report_on(lines).model_dump_json(exclude={"excerpt"}))
 
 
 def test_the_data_is_typed_and_the_lines_are_rendered_from_it(printed):
@@ -82,7 +82,7 @@ def test_a_terminal_gets_only_the_lines(monkeypatch):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_lines_data_and_both_give_one_report(name, printed):
     both = []
-    for block in re.split(r"(?m)^(?=.*\| (?:fault|warning): )", SAMPLES[name])[1:]:
+    for block in re.split(r"(?m)^(?=.*\| (?:fault|mistake|warning): )", SAMPLES[name])[1:]:
         rank = re.search(r"rank (\d+) \|", block)
         (level, head), *fields = re.findall(r"(?m)\| +([a-z ]+): (.*)", block)
         step = next((int(text) for key, text in fields if key == "step"), None)

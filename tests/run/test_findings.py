@@ -118,7 +118,7 @@ def test_a_finding_is_told_once_while_the_job_still_runs(tmp_path):
     write(tmp_path, TELLS + "    tell(1); tell(1); tell(8); input()\n")
     command = [*RUN, "--report", "report.json", "--", sys.executable, "train.py"]
     with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
-        early = "".join(takewhile(lambda line: "fix:" not in line, job.stderr))
+        early = "".join(takewhile(lambda line: "|   data:" not in line, job.stderr))
         assert f"mistake: {NEVER_CLEARED}: They pile up." in early
         assert "origin: train.py:1 in tell" in early
         job.stdin.write("\n")

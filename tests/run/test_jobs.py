@@ -164,9 +164,12 @@ STEPS = "for step in range(20): print(f'step {step} loss {2 / (step + 1):.3f}')"
 
 def test_an_error_that_a_healthy_script_logs_is_no_cause(tmp_path):
     write(tmp_path, f"import logging\ntry: import flash_attn_9\nexcept ImportError: logging.exception('')\n{STEPS}")
-    done, report = run(tmp_path, sys.executable, "train.py")
+    # In one pipe, as in a terminal. Two would not show which came first, in a job that is over this soon.
+    streams = {"capture_output": False, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done, report = run(tmp_path, sys.executable, "train.py", **streams)
     assert (report["verdict"], report["cause"]) == ("no-failure", None)
-    assert done.stderr.endswith("No module named 'flash_attn_9'\n")
+    assert "No module named 'flash_attn_9'\n" in done.stdout
+    assert "firstfault" not in done.stdout.replace(str(tmp_path), "")
 
 
 def test_a_crash_that_the_script_swallows_is_a_cause(tmp_path):
