@@ -46,6 +46,15 @@ def test_the_chain_leads_from_the_origin_to_the_crash(job):
     assert cause.fix[0].startswith('Read "n_steps" in place of "n_step" at train.py:3')
 
 
+def test_a_general_fix_that_says_the_same_as_the_specific_one_is_left_out(tmp_path):
+    script = (
+        "from peft import LoraConfig, get_peft_model\nfrom transformers import GPT2Config, GPT2LMHeadModel\n"
+        'get_peft_model(GPT2LMHeadModel(GPT2Config()), LoraConfig(target_modules=["q_proj"]))'
+    )
+    cause = cause_for(tmp_path, script, "ValueError: Target modules {'q_proj'} not found in the base model.")
+    assert ["train.py:3" in fix for fix in cause.fix if "all-linear" in fix] == [True]
+
+
 @pytest.mark.skipif(not shutil.which("patch"), reason="needs the patch command")
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_patch_takes_the_diff_and_changes_nothing_else(job, newline):

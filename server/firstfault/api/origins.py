@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from firstfault_engine.model.report import Cause, Location, Trace
 
 MAX_FIXES = 4
+_CODE = re.compile(r"`[^`]+`|\b\w+_\w+")
 
 
 def add_origin(cause: Cause, source: Path, catalogue: Catalogue | None = None) -> None:
@@ -54,9 +55,16 @@ def add_origin(cause: Cause, source: Path, catalogue: Catalogue | None = None) -
 
 
 def _put_first(cause: Cause, fixes: list[str | None], room: int = MAX_FIXES) -> None:
-    """Puts the specific fixes first. The general ones, which tend to repeat them, fill what is left of `room`."""
+    """Puts the specific fixes first. The general ones that fit in `room` follow, unless they repeat them."""
     if specific := list(filter(None, fixes)):  # the snippet belonged to the fix that was first
-        cause.fix, cause.snippet = list(dict.fromkeys([*specific, *cause.fix]))[: max(room, len(specific))], None
+        general = (fix for fix in cause.fix[: max(0, room - len(specific))] if not _repeats(fix, " ".join(specific)))
+        cause.fix, cause.snippet = list(dict.fromkeys([*specific, *general])), None
+
+
+def _repeats(fix: str, said: str) -> bool:
+    """Whether nearly all names in the fix's code have been said. One with a condition is for another case."""
+    names = set(re.findall(r"\w+", " ".join(_CODE.findall(fix))))
+    return not fix.startswith("If ") and len(names.intersection(re.findall(r"\w+", said))) >= 0.75 * len(names) > 0
 
 
 def _is_same_line(one: Location, other: Location) -> bool:
