@@ -115,6 +115,12 @@ def test_without_a_cause_it_has_the_telling_lines_and_the_tail():
     assert "does not know the cause" in brief
 
 
+def test_an_unknown_cause_is_given_no_confidence():
+    crash = 'Traceback (most recent call last):\n  File "weave.py", line 3, in <module>\n    loom()\nLoomError: jam\n'
+    brief = report_brief(diagnose_text(crash))
+    assert "**cause unknown**" in brief and "likely" not in brief
+
+
 @pytest.mark.parametrize(
     ("confidence", "said"), [("confirmed", "shows this cause"), ("likely", "inferred"), ("possible", "only a guess")]
 )

@@ -255,7 +255,7 @@ def test_checkpoints_alone_say_nothing_of_the_job_or_of_a_trainer_that_they_do_n
     assert (spoilt.resume.checkpoint, spoilt.resume.flag) == (clean, None)
     for report in (spoilt, firstfault.diagnose([clean])):
         told = results.diagnosis(report)
-        assert (told.state, "· job " in told.brief) == (None, False)
+        assert (report.state, told.state, "· job " in told.brief) == (None, None, False)
 
 
 def test_a_clean_one_needs_no_sound_loss_after_it(tmp_path):

@@ -36,7 +36,7 @@ def compared(new: Report, old: Report) -> Report:
 
 def is_only_unread(report: Report) -> bool:
     """Whether it is inconclusive for what could not be read, with no sign that the job stopped."""
-    return bool(report.unread) and report.cause is None and report.state in ("running", "finished")
+    return bool(report.unread) and report.cause is None and report.state not in ("failed", "stalled")
 
 
 def _to_get_past(old: Report) -> set[str]:

@@ -78,7 +78,7 @@ def _add_checkpoints(report: Report, context: Context) -> None:
 
     report.checkpoints = checked_checkpoints(context.run)
     if not context.run.inputs.has_log and not context.run.timelines.has_progress:
-        report.progress = None
+        report.state = report.progress = None
     if report.verdict != "no-failure" and not report.resume:
         report.resume = resume_from_last_clean(context)
 

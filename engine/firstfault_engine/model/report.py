@@ -223,7 +223,7 @@ class Excerpt(Model):
 class Report(Model):
     schema_version: Literal[1] = Field(default=1, alias="schema")
     verdict: Verdict
-    state: State = "running"
+    state: State | None = "running"  # None: only checkpoints were read, which say nothing of the job
     last_step: int | None = None
     last_epoch: int | None = None  # where the steps count within each epoch
     progress: Progress | None = None

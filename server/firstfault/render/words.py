@@ -63,7 +63,7 @@ def headline(report: Report) -> str:
         return "The job may have failed"
     if report.warnings:
         return f"No failure, but {count(len(report.warnings), 'warning')}"
-    return "No NaN or Inf in what was saved" if is_on_checkpoints(report) else "No failure in these logs"
+    return "No failure in these logs" if report.state else "No NaN or Inf in what was saved"
 
 
 def leading_cause(report: Report) -> Cause | None:
@@ -77,13 +77,10 @@ def plain_headline(report: Report) -> str:
     return printable(" ".join((lead.title if lead else headline(report)).replace("`", "").split())).rstrip(".")
 
 
-def is_on_checkpoints(report: Report) -> bool:
-    """Whether there was no log to tell of the job."""
-    return bool(report.checkpoints) and report.progress is None
-
-
 def badge(report: Report) -> str:
-    return f"{report.cause.confidence} · {report.cause.category}" if report.cause else report.verdict
+    if report.cause is None:
+        return report.verdict
+    return "cause unknown" if is_cause_unknown(report) else f"{report.cause.confidence} · {report.cause.category}"
 
 
 def last_step_of(report: Report) -> str:
@@ -100,7 +97,7 @@ def summary(report: Report) -> str:
         return f"What is visible follows from some other fault.{last_step}"
     if report.verdict == "inconclusive":
         return f"These inputs neither show a cause nor rule one out.{last_step}"
-    if is_on_checkpoints(report):
+    if report.state is None:
         tensors = count(sum(each.tensors for each in report.checkpoints), "tensor")
         names = shorten(", ".join(each.path for each in report.checkpoints), 300)
         return f"Read {tensors} of floats, in {names}."

@@ -109,7 +109,7 @@ def diagnosis(report: Report) -> Diagnosis:
     is_cut = CUT in brief[-len(CUT) - 1 :] or len(report.warnings) > _ITEMS_SHOWN
     return Diagnosis(
         verdict=report.verdict,
-        state=None if words.is_on_checkpoints(report) else report.state,
+        state=report.state,
         comparison=report.comparison,
         cause=report.cause and _problem(report.cause),
         is_cause_unknown=words.is_cause_unknown(report),

@@ -110,7 +110,7 @@ class Diagnoser:
         """Shows a notification of one line on the record. It leads with the cause, since its end may be cut off."""
         cause, subject = words.leading_cause(record.report), words.shorten(record.subject, 60)
         facts = [*_file_and_line(cause), *words.who_and_when(cause)] if cause else []
-        if cause and cause.confidence != "confirmed":
+        if cause and cause.confidence != "confirmed" and not words.is_cause_unknown(record.report):
             facts.insert(0, cause.confidence)
         message = words.shorten(words.plain_headline(record.report), 160) + (f" ({', '.join(facts)})" if facts else "")
         message += f". {subject} {ending}." if ending else f", in {subject}."

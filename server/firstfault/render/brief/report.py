@@ -70,7 +70,7 @@ def _blocks(report: Report) -> Iterator[str]:
     cause = report.cause
     yield f"## {prose(words.headline(report))}"
     last_step = [] if report.last_step is None else [f"last step {words.last_step_of(report)}"]
-    state = [] if words.is_on_checkpoints(report) else [f"job {report.state}"]
+    state = [f"job {report.state}"] if report.state else []
     yield " · ".join([f"**{words.badge(report)}**", *state, *last_step])
     yield _DATA
     yield fenced(words.shorten((cause and words.own_words(cause)) or "", 2 * LINE_LIMIT))
