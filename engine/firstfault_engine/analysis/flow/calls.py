@@ -35,8 +35,9 @@ from firstfault_engine.analysis.flow.glue import unless_glue
 from firstfault_engine.analysis.flow.parameters import bind, unknown_argument
 from firstfault_engine.analysis.flow.stubs import dispatch
 from firstfault_engine.analysis.flow.stubs.autocast import entered
+from firstfault_engine.analysis.flow.stubs.layers import call_layer
 from firstfault_engine.analysis.flow.stubs.managers import Block
-from firstfault_engine.analysis.flow.stubs.modules import call_layer, is_module_class, run_module
+from firstfault_engine.analysis.flow.stubs.modules import is_module_class, run_module
 from firstfault_engine.analysis.flow.stubs.tensors import unknown_result
 from firstfault_engine.analysis.module import last_name
 

@@ -24,8 +24,16 @@ from firstfault_engine.analysis.flow.core.values import (
 )
 from firstfault_engine.analysis.flow.stubs import shapes
 from firstfault_engine.analysis.flow.stubs.autocast import policy_of
+from firstfault_engine.analysis.flow.stubs.factories import MAX_LITERALS, facts_of_made
 from firstfault_engine.analysis.flow.stubs.meanings import is_side_of_box, meaning_after
-from firstfault_engine.analysis.layout import is_test
+from firstfault_engine.analysis.flow.stubs.safeguards import (
+    exceeded_after,
+    gain_after,
+    guard_after,
+    limit_after,
+    name_of_operand,
+    norm_step_after,
+)
 from firstfault_engine.analysis.module import span_of
 from firstfault_engine.analysis.precision import (
     FP16_MAX,
@@ -33,20 +41,13 @@ from firstfault_engine.analysis.precision import (
     NO_FACTS,
     ROUNDS_TO_ZERO,
     Facts,
-    Guard,
-    Limit,
     Meaning,
-    NormStep,
     Rounding,
 )
 from firstfault_engine.analysis.ranges import ANY, Range
 
 FITS_FP16 = Range(-FP16_MAX, FP16_MAX)
 _MAX_EVALUATIONS = 8  # kept of one operation; beyond them, only another dtype is news
-_MAX_LITERALS = 64
-_KEEP_A_GUARD = frozenset({"sqrt", "abs", "neg", "pow", "square", "mul", "div", "sum", "mean", "cat", "stack"})
-_KEEP_A_STEP = table.names("mul div add clamp clamp_min max maximum neg abs dropout pad tril triu topk sort")
-_NORMS = ("norm", "vector_norm")
 _MOVES = (table.VIEWS | table.PARTS | table.COPIES) - {"pad", "tril", "triu"}
 _ADDENDS = ("addmm", "baddbmm", "addbmm", "addmv")
 
@@ -69,7 +70,7 @@ def with_facts(state: State, name: str, call: Call, result: Tensor, is_in_place:
     elif (
         name in table.FACTORIES or name in table.COPYING_FACTORIES or name.endswith("_like") or name.startswith("new_")
     ):
-        facts = _rounded(state, _made(state, name, call), call.node, result)
+        facts = _rounded(state, facts_of_made(state, name, call), call.node, result)
     else:
         facts = _computed(state, name, call, values, result)
     result = result._replace(facts=in_dtype(facts, result))
@@ -100,7 +101,7 @@ def _operands(name: str, call: Call) -> list[Value]:
     """Returns the arguments that are computed with, in the order that `Evaluation.operands` documents."""
     first = call.get(0, "input", "tensor", "tensors", "condition") or NONE
     if name in table.JOINS:
-        return list(first.items[:_MAX_LITERALS]) or [NONE] if type(first) is ListValue else [first]
+        return list(first.items[:MAX_LITERALS]) or [NONE] if type(first) is ListValue else [first]
     if name == "einsum":
         rest = call.args[1:]
         return list(rest[0].items if len(rest) == 1 and type(rest[0]) is ListValue else rest) or [NONE]
@@ -130,7 +131,7 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
     is_whole_softmax = first.made_by == "softmax" and terms is not None and terms.over != "all elements"
     if name == "sum" and is_whole_softmax:
         bounds = bounds._replace(zero="never")
-    elif name == "div" and operands[-1].exceeds and operands[-1].exceeds == _name_of_operand(call.node):
+    elif name == "div" and operands[-1].exceeds and operands[-1].exceeds == name_of_operand(call.node):
         bounds = ranges.UNIT
     are_numbers = [_is_number(value, name) for value in values]
     meaning, is_scaled = meaning_after(name, operands, are_numbers)
@@ -146,11 +147,11 @@ def _computed(state: State, name: str, call: Call, values: list[Value], result: 
         meaning,
         is_scaled,
         _rounded_before(meaning, operands),
-        _guard(state, name, call, operands),
-        _norm_step(name, values),
-        _exceeds(name, call, operands),
-        _limit(name, operands),
-        _gain(name, operands, are_numbers),
+        guard_after(state, name, call, operands),
+        norm_step_after(name, values),
+        exceeded_after(name, call, operands),
+        limit_after(name, operands),
+        gain_after(name, operands, are_numbers),
     )
     if not meaning or result.dtype not in NARROW:
         return facts
@@ -227,79 +228,6 @@ def _axes(name: str, call: Call, operands: Sequence[Facts]) -> tuple[Axes, Terms
     return ANY_AXES, None
 
 
-def _guard(state: State, name: str, call: Call, operands: Sequence[Facts]) -> Guard | None:
-    if name in ("add", "clamp", "clamp_min", "maximum") and len(operands) > 1:
-        for guarded, floor in (operands[:2], operands[1::-1]):
-            if 0 < floor.range.high <= ROUNDS_TO_ZERO and guarded.range.low <= 0:
-                zero = "exact" if name != "add" and guarded.range.low < 0 else guarded.range.zero
-                return Guard(floor.range.high, state.place(call.node), zero)
-    if name in ("add", "sub") and all(each.range.low != each.range.high for each in operands):
-        guarded, other = operands if operands[0].guard else operands[::-1]  # the eps may stand amid the terms
-        is_amid = guarded.made_by in ("add", "sub") and other.range.zero != "never"
-        return guarded.guard if is_amid else None
-    if name in _KEEP_A_GUARD:
-        return next((each.guard for each in (operands[:1] if name == "div" else operands) if each.guard), None)
-    return None
-
-
-def _limit(name: str, operands: Sequence[Facts]) -> Limit | None:
-    """Returns the number of `finfo` that a fill, a choice, a sum or a product with a mask puts into the result."""
-    is_masking = name == "mul" and all(each.limit or each.range.low != each.range.high for each in operands)
-    if name == "add" and not all(each.limit is None or each.made_by for each in operands):
-        return None  # a number such as `finfo.eps` is only added
-    if is_masking or name in table.FILLS or name in ("where", "triu", "tril", "add"):
-        return next((each.limit for each in operands if each.limit), None)
-    return None
-
-
-def _gain(name: str, operands: Sequence[Facts], are_numbers: Sequence[bool]) -> float:
-    if name not in ("mul", "div"):
-        return 1
-    left, right = (
-        each.range.size if is_number and 0 < each.range.low == each.range.high else each.gain
-        for each, is_number in zip(operands, are_numbers, strict=True)
-    )
-    if name == "mul":
-        return left * right
-    return left / right if 0 < operands[1].range.low == operands[1].range.high and left and right else 1
-
-
-def _norm_step(name: str, values: Sequence[Value]) -> NormStep:
-    if name == "normalize":
-        return "unit"
-    if name in _NORMS:
-        return "length"
-    if name == "sum":
-        return "sum"
-    tensors = filter(None, map(as_tensor, values))
-    steps = [each.facts.step for each in tensors if not each.scalar and (each.facts.step or not each.learned)]
-    if name in ("sqrt", "rsqrt"):
-        return ("length" if name == "sqrt" else "inverse length") if steps == ["sum"] else ""
-    if (name == "div" and steps[-1:] == ["length"]) or (name == "mul" and "inverse length" in steps):
-        return "unit"
-    if len(steps) == 1 and name in _KEEP_A_STEP:
-        return "" if name == "add" and steps == ["unit"] else steps[0]
-    return "unit" if name in table.JOINS and set(steps) == {"unit"} else ""
-
-
-def _exceeds(name: str, call: Call, operands: Sequence[Facts]) -> str:
-    """Returns the variable whose magnitudes the result is at least as large as."""
-    if name == "abs" or name in _NORMS:
-        return _name_of_operand(call.node)
-    only_raises = name in ("amax", "max", "maximum", "clamp_min") or (name == "clamp" and not call.get(2, "max"))
-    return operands[0].exceeds if only_raises or (name == "add" and operands[1].range.high > 0) else ""
-
-
-def _name_of_operand(node: ast.expr | None) -> str:
-    match node:
-        case ast.BinOp(left=ast.Name(id=name)) | ast.Name(id=name):
-            return name
-        case ast.Call(func=ast.Attribute(value=ast.Name(id=owner)), args=args):
-            is_function = owner in ("torch", "F")
-            return (args[0].id if args and isinstance(args[0], ast.Name) else "") if is_function else owner
-    return ""
-
-
 def _has_twin_operands(node: ast.expr | None) -> bool:
     """Whether it is `x * x`. Equal values are not enough: two parts of one tensor have the same."""
     match node:
@@ -331,60 +259,6 @@ def _rounded(state: State, facts: Facts, node: ast.expr | None, result: Tensor, 
     if facts.rounded and (facts.rounded.dtype != "unknown" or result.dtype == "unknown"):
         return facts
     return facts._replace(rounded=Rounding(state.place(node), result.dtype, result.origin, size or facts.range.size))
-
-
-def _made(state: State, name: str, call: Call) -> Facts:
-    """Returns the facts of what a factory gives."""
-    is_like, is_new = name.endswith("_like"), name.startswith("new_")
-    kind, args = name.removesuffix("_like").removeprefix("new_"), call.args[is_like or is_new :]
-    if kind == "arange":
-        return _counted(state, call)
-    if kind in ("tensor", "as_tensor", "asarray", "scalar_tensor"):
-        data = args[0] if args else call.get(None, "data") or NONE
-        if type(data) is not ListValue:
-            return facts_of(data)
-        numbers = _literals(data)
-        bounds = reduce(ranges.hull, numbers)._replace(is_sample=True) if numbers else ANY
-        return Facts(bounds, shapes.of_literal(data), name)
-    sizes = None if call.is_open else shapes.sizes(args[:1] if kind == "full" else args)
-    is_sized = sizes and kind in ("zeros", "ones", "full", "empty", "rand", "randn")
-    shape = facts_of(call.get(0)).axes if is_like else tuple(sizes) if sizes and is_sized else ANY_AXES
-    if shape != ANY_AXES and not is_like and is_test(state.frame.scope.module.path, state.workspace.project):
-        shape = (None,) * len(shape)  # a test's sizes say nothing of real ones
-    bounds = table.FACTORY_RANGES.get(kind, ANY)
-    if kind == "full":
-        fill = facts_of(call.get(2 if is_new else 1, "fill_value"))
-        if fill.limit:
-            return Facts(ANY, shape, name, state.place(call.node), limit=fill.limit)
-        bounds = fill.range
-    elif kind == "linspace" and len(args) > 2:
-        bounds, shape = ranges.hull(*(facts_of(end).range for end in args[:2])), (shapes.integer(args[2]),)
-        bounds = ranges.between(bounds.low, bounds.high)
-    return Facts(bounds if bounds == ANY else bounds._replace(is_sample=True), shape, name, state.place(call.node))
-
-
-def _counted(state: State, call: Call) -> Facts:
-    ends = [*call.args[:2], *(call.keywords[key] for key in ("start", "end") if key in call.keywords)]
-    start, end = (facts_of(each).range for each in [Const(0), Const(0), *ends][-2:])
-    step = call.get(2, "step") or Const(1)
-    if step != Const(1):  # the exponents of frequencies, or the steps of a grid
-        whole = ranges.hull(start, end)
-        spanned = ranges.between(whole.low, whole.high)._replace(is_sample=True)
-        return Facts(spanned, (None,), "arange", meaning="positions" if facts_of(step).range.size >= 1 else None)
-    count = end.high - start.low
-    length: axes.Axis = int(count) if start.low == start.high and end.low == end.high and count % 1 == 0 else "rows"
-    bounds = ranges.between(start.low, end.high, "exact")._replace(is_sample=True)
-    return Facts(bounds, (length,), "arange", state.place(call.node), meaning="positions")
-
-
-def _literals(data: ListValue) -> list[Range]:
-    """Returns the ranges of the numbers in a nested list. Empty if there are many."""
-    pending: list[Value] = list(data.items)
-    for item in pending:
-        if len(pending) > _MAX_LITERALS:
-            return []
-        pending += item.items if type(item) is ListValue else ()
-    return [facts_of(item).range for item in pending if type(item) is not ListValue]
 
 
 def on_unknowns(state: State, name: str, left: Value, right: Value, node: ast.expr, is_in_place: bool) -> Unknown:
