@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,27 +32,6 @@ Extent = tuple[float, float]
 unobserved = torch._C._DisableTorchDispatch
 # Returns the number in a tensor with no axes. It is faster than `item`, which is dispatched as an operation.
 number_in: Callable[[Tensor], Any] = Tensor.tolist
-
-
-class SeenTensors:
-    """A set of tensors by identity, which keeps none of them alive."""
-
-    def __init__(self) -> None:
-        self._references: dict[int, weakref.ref[Tensor]] = {}
-
-    def __contains__(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._references
-
-    def add(self, tensor: Tensor) -> bool:
-        """Add a tensor, and return whether it is new."""
-        key, references = id(tensor), self._references
-        if key in references:
-            return False
-        references[key] = weakref.ref(tensor, lambda _: references.pop(key, None))
-        return True
-
-    def clear(self) -> None:
-        self._references.clear()
 
 
 def is_checkable(value: object) -> bool:

@@ -71,6 +71,14 @@ def cond():
     return torch.cond(X.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (X,))
 
 
+def swapped_weights():
+    model = small_model()
+    train(model, 2)
+    for weight in model.parameters():
+        torch.utils.swap_tensors(weight, nn.Parameter(weight.detach() * 2))
+    return weight
+
+
 def needs_torch(*version):
     return pytest.mark.skipif(torch.__version__ < version, reason="this torch does not have it on a CPU")
 
@@ -94,6 +102,7 @@ MACHINERY = [
     traced_operations,
     pytest.param(flex, marks=needs_torch(2, 5)),
     pytest.param(cond, marks=needs_torch(2, 3)),
+    pytest.param(swapped_weights, marks=needs_torch(2, 3)),
 ]
 
 

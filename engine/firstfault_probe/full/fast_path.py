@@ -11,9 +11,10 @@ from torch import Tensor
 from firstfault_probe.full.operations import CAST, COMPUTE, MOVE, Operation, flatten
 from firstfault_probe.full.recorder import Before, Recorder
 from firstfault_probe.full.taint import Origin, Source, Taint
+from firstfault_probe.identity import IdSet
 from firstfault_probe.places import here
 from firstfault_probe.run import Run
-from firstfault_probe.tensors import ALL_FLOATS, Extent, SeenTensors, extent, is_dense, is_finite, number_in
+from firstfault_probe.tensors import ALL_FLOATS, Extent, extent, is_dense, is_finite, number_in
 
 
 class FastPath:
@@ -21,7 +22,7 @@ class FastPath:
         self._run = run
         self._recorder = recorder
         self._is_marked = recorder.memories.is_marked
-        self._optimized = SeenTensors()
+        self._optimized = IdSet()
 
     def before_update(self, operation: Operation, args: tuple[Any, ...], tensors: list[Tensor]) -> Before:
         """Return just enough to tell afterwards whether a tensor was bad before it was updated in place."""

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from firstfault_probe.compiling import CAN_STAY_COMPILED, is_compiled, is_compiling
+from firstfault_probe.identity import IdSet
 from firstfault_probe.layers import Layer
 from firstfault_probe.light.batches import Batch
 from firstfault_probe.light.spikes import Spikes, Step
@@ -21,7 +22,6 @@ from firstfault_probe.record import Field, Record
 from firstfault_probe.run import Run, Watcher
 from firstfault_probe.tensors import (
     PRECISIONS,
-    SeenTensors,
     is_checkable,
     must_wait_for,
     number_in,
@@ -60,9 +60,9 @@ class LightWatcher(Watcher):
         self._batches: list[Batch] = []
         self._spikes = Spikes()
         self._hooks: list[RemovableHandle] = []
-        self._hooked = SeenTensors()
+        self._hooked = IdSet()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._checked = SeenTensors()
+        self._checked = IdSet()
         self._dtypes: set[torch.dtype] = set()
         self._batch: Batch | None = None
         self._has_reported = False

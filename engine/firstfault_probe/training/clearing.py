@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.atlas import Atlas
 from firstfault_probe.training.history import History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.order import STRIKES, Mark, can_clear_after, mark_of
 from firstfault_probe.training.readings import Readings, held_by, is_torchs, leaves_of, nodes_under
@@ -41,7 +41,7 @@ class Clearing(Observer):
         self._backward: Site | None = None
         self._cleared_at: Site | None = None
         self._by_hand = Readings()
-        self._by_hand_leaf: ById[bool] = ById()
+        self._by_hand_leaf = IdSet()
 
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
         if self.loop.is_inspecting and source.loops_around(sites := running_sites()):
@@ -108,8 +108,8 @@ class Clearing(Observer):
         if not self.loop.passes:
             leaves = leaves_of(nodes_under(root.grad_fn for root in roots))
             for leaf in sorted(leaves, key=Tensor.numel)[-1:]:
-                self._by_hand_leaf[leaf] = True
-        for leaf, _ in self._by_hand_leaf.items():
+                self._by_hand_leaf.add(leaf)
+        for leaf in self._by_hand_leaf:
             self._by_hand.sample(("weights", self.loop.passes), leaf)
             self._by_hand.peak(("peak", self.loop.passes), leaf.grad)
         if self.loop.passes < STRIKES:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,8 +15,8 @@ from torch.optim import Optimizer
 from firstfault_probe.crash.construction import built_sites, is_replica
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.files import is_users
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.readings import held_by, spread
 from firstfault_probe.training.taps import hook, tap
@@ -67,7 +66,7 @@ class History(Observer):
         self.attachments: ById[Attachment] = ById()
         self._pasts: ById[Past] = ById()
         self.now = 0  # a clock that starts with the first optimizer
-        self._frozen: list[weakref.ref[Tensor]] = []
+        self._frozen = IdSet()
         self._setters: contextlib.ExitStack | None = None
         hooks = nn.modules.module
         loop.on_stop(hooks.register_module_parameter_registration_hook(hook(self._on_parameter)).remove)
@@ -96,13 +95,12 @@ class History(Observer):
             frozen = [each for each, past in self._pasts.items() if past.frozen_at and not each.requires_grad]
             for parameter in frozen:
                 self.of(parameter).frozen_for = self.now
-            self._frozen = [weakref.ref(each) for each in spread(frozen, SENTINELS)]
+            self._frozen = IdSet(spread(frozen, SENTINELS))
 
     def after_step(self, optimizer: Optimizer) -> None:
         self.making(optimizer).steps += 1
-        thawed = [each for each in self._frozen if getattr(each(), "requires_grad", True)]
-        if thawed:
-            self._frozen = [each for each in self._frozen if not any(each is other for other in thawed)]
+        for thawed in (each for each in self._frozen if each.requires_grad):
+            self._frozen.pop(thawed)
             self.loop.inspect(4)
         for parameter in held_by(optimizer) if self.loop.is_inspecting else ():
             if parameter.grad is not None:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.tensors import all_tensors_in
 from firstfault_probe.training import source
 from firstfault_probe.training.evaluations import ON_PURPOSE, Purpose, purpose_of
 from firstfault_probe.training.history import is_loading
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.readings import held_by, leaves_of, nodes_under
 from firstfault_probe.training.taps import uses_cuda
@@ -36,7 +36,7 @@ class _Pass:
 
     model: weakref.ref[nn.Module]
     stack: list[Site]
-    input: weakref.ref[Tensor] | None
+    input: IdSet  # its first tensor
     is_training: bool
     has_grad: bool
     active: set[str] = field(default_factory=set)  # the kinds of layers that ran in training mode
@@ -85,8 +85,7 @@ class Modes(Observer):
             self._switches[module] = _Switch(site, self.loop.passes, is_by_loader)
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs = all_tensors_in([args, kwargs])
-        given = weakref.ref(inputs[0]) if inputs else None
+        given = IdSet(all_tensors_in([args, kwargs])[:1])
         self._pass = _Pass(weakref.ref(model), running_sites(), given, model.training, torch.is_grad_enabled())
 
     def module_called(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -186,9 +185,8 @@ class Modes(Observer):
             return False
         if call.has_grad and call.stack[-1] in self._life(model).trained_at:
             return False
-        given = call.input and call.input()
-        inputs = [each.input() for each in others if each.input and each.stack == call.stack]
-        if given is not None and sum(each is given for each in inputs) > 1:  # Monte Carlo dropout
+        alike = [each for each in others if each.stack == call.stack]
+        if sum(given in each.input for given in call.input for each in alike) > 1:  # Monte Carlo dropout
             return False
         switch = self._switches.get(model)
         is_asked_for = switch and switch.passes == self.loop.passes and _is_just_before(switch.site, call.stack)

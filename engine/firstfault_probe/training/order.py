@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.history import History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.readings import Readings, held_by, spread
 
@@ -42,13 +42,13 @@ class _Round:
     is_in_closure: bool = False  # which an optimizer may call as often as it likes
 
 
-@dataclass
+@dataclass(eq=False)
 class _Ledger:
     """It outlives its optimizer, which may be gone when the job ends."""
 
     optimizer: weakref.ref[Optimizer]
     site: Site | None
-    probes: list[weakref.ref[Tensor]] = field(default_factory=list)
+    probes: IdSet = field(default_factory=IdSet)  # a few of its parameters
     marks: list[Mark | None] = field(default_factory=list)
     round: _Round = field(default_factory=_Round)
     steps: int = 0
@@ -62,11 +62,8 @@ class _Ledger:
     is_excused: bool = False
     told: Site | None = None
 
-    def parameters(self) -> list[Tensor]:
-        return [each for reference in self.probes if (each := reference()) is not None]
-
     def sample_weights(self) -> None:
-        for parameter in self.parameters():
+        for parameter in self.probes:
             self.samples.sample((id(parameter), self.passes), parameter)
 
     def have_weights_stayed(self) -> bool:
@@ -93,13 +90,13 @@ class Order(Observer):
     def before_backward(self, roots: list[Tensor]) -> None:
         self._stack = tuple(running_sites()) if self._ledgers else ()
         for ledger in self._ledgers:
-            ledger.marks = [mark_of(each) for each in ledger.parameters()]
+            ledger.marks = [mark_of(each) for each in ledger.probes]
 
     def after_backward(self) -> None:
         for ledger in list(self._ledgers):
             if not ledger.probes:
                 self._choose_probes(ledger)
-            marks = [mark_of(each) for each in ledger.parameters()]
+            marks = [mark_of(each) for each in ledger.probes]
             if any(marks) and marks != ledger.marks:
                 ledger.round.fresh = ledger.last_pass = self._stack
                 ledger.round.is_used = False
@@ -112,7 +109,7 @@ class Order(Observer):
     def _choose_probes(self, ledger: _Ledger) -> None:
         optimizer = ledger.optimizer()
         held = [each for each in held_by(optimizer) if each.grad is not None] if optimizer else []
-        ledger.probes = [weakref.ref(each) for each in spread(held, PROBES)]
+        ledger.probes = IdSet(spread(held, PROBES))
         ledger.misses += not held
         if ledger.misses > AMONG_OTHERS:  # It has shards or copies, or its turn has not come.
             self._ledgers.remove(ledger)
@@ -171,7 +168,7 @@ class Order(Observer):
         """Code may have put the gradients back, and an optimizer of another kind may have kept them."""
         optimizer = ledger.optimizer()
         readings = Readings()
-        for at, parameter in enumerate(ledger.parameters()):
+        for at, parameter in enumerate(ledger.probes):
             readings.peak(at, parameter.grad)
         is_unknown = optimizer is None or not type(optimizer).__module__.startswith(("torch.optim.", "transformers."))
         return not is_unknown and all(peak == [0] for peak in readings.read().values())
@@ -203,7 +200,7 @@ class Order(Observer):
             or _uses_gradients(ledger.last_pass)
         ):
             return
-        if any(self._history.of(each).is_trained for each in ledger.parameters()):
+        if any(self._history.of(each).is_trained for each in ledger.probes):
             return
         # A step may be waiting for the end of an epoch. A loss scaler may skip it, and the compiler may hide it.
         is_due = is_over or ledger.passes >= LONGEST_ACCUMULATION
@@ -227,7 +224,7 @@ class Order(Observer):
 
 def _clears(owner: Optimizer | nn.Module, ledger: _Ledger) -> bool:
     if isinstance(owner, nn.Module):
-        return set(map(id, ledger.parameters())) <= set(map(id, nn.Module.parameters(owner)))
+        return set(map(id, ledger.probes)) <= set(map(id, nn.Module.parameters(owner)))
     optimizer = ledger.optimizer()
     return optimizer is not None and optimizer.param_groups is owner.param_groups  # as a wrapper's are
 

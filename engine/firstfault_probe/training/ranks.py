@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.identity import ById
 from firstfault_probe.training import source
 from firstfault_probe.training.history import History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import Step
 from firstfault_probe.training.readings import is_torchs, spread

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer, lr_scheduler
 
 from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.history import History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.readings import rate_of
 from firstfault_probe.training.taps import tap
 
 ZERO = "learning-rate-always-zero"
 FEWEST_STEPS = 10
+MAX_WRAPPERS = 4
 LONGEST_EPOCH = 5000  # steps at 0 that are taken for the first epoch of a warm-up
 # A schedule has ended early once the rate has been below this share of its peak for this share of the run.
 # The last two are for one that counts epochs and is stepped after each batch.
@@ -70,7 +71,7 @@ class Schedule(Observer):
         super().__init__(loop)
         self._history = history
         self._courses: ById[_Course] = ById()
-        self._schedulers: ById[bool] = ById()
+        self._schedulers = IdSet()
         self._at_zero: list[_Course] = []  # They outlive their optimizers.
         self._last_learning = -FEWEST_STEPS  # the last step of any optimizer with a rate
         # Unlike a tap on `step`, this leaves torch's warnings pointing at the user's line.
@@ -80,11 +81,12 @@ class Schedule(Observer):
 
     def _on_scheduler(self, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         optimizer = scheduler.optimizer
-        while "optimizer" in vars(optimizer):  # accelerate's wrapper
-            optimizer = optimizer.optimizer
+        for _ in range(MAX_WRAPPERS):  # such as accelerate's. The attribute may also be the optimizer itself, or None.
+            if isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
+                optimizer = inner
         course = self._courses.get(optimizer)
         if course is None or scheduler not in self._schedulers:
-            self._schedulers[scheduler] = True
+            self._schedulers.add(scheduler)
             made = source.line_making(scheduler, "sched")
             self._courses[optimizer] = _Course(made, type(scheduler), told=course.told if course else None)
             return

@@ -13,7 +13,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import stored
-from firstfault_probe.training.identity import ById
+from firstfault_probe.identity import ById
 from firstfault_probe.training.inputs import generators, search, seeds
 from firstfault_probe.training.inputs.reads import fingerprint, joined, plain_tensors, samples_of
 from firstfault_probe.training.loop import Loop, Observer, users_line

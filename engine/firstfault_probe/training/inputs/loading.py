@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
-from firstfault_probe.training.identity import ById
+from firstfault_probe.identity import ById
 from firstfault_probe.training.inputs import search
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.taps import tap

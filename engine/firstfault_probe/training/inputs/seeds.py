@@ -92,8 +92,9 @@ def seeding_for_all_ranks(statements: list[Statement]) -> Site | None:
 def _is_seeding(node: ast.AST) -> bool:
     return (
         isinstance(node, ast.Call)
-        and bool(node.args or node.keywords)
         and bool(_SEEDS.search(search.called_name(node)))
+        # With no seed, or None, the system gives a fresh one.
+        and any(ast.unparse(each) != "None" for each in (*node.args, *(one.value for one in node.keywords)))
     )
 
 
@@ -113,7 +114,7 @@ def _locals_of(statement: Statement) -> set[str]:
     arguments = getattr(statement.scope, "args", None)
     if arguments is None:
         return set()
-    names = [each.arg for each in arguments.args]
+    names = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
     required = set(names[: len(names) - len(arguments.defaults)]) - {"self", "args", "cfg", "config"}
     # One with a default is constant only if no call gives it.
     calls = [part for each in search.nearby_statements() for part in each.parts if isinstance(part, ast.Call)]

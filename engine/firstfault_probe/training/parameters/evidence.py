@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from firstfault_probe.crash.construction import are_copies
 from firstfault_probe.crash.frames import Site
+from firstfault_probe.identity import ById
 from firstfault_probe.training import taps
 from firstfault_probe.training.atlas import Atlas
 from firstfault_probe.training.history import History, Making
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.readings import Readings, Values, held_by, leaves_of, nodes_under, spread
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site
 from firstfault_probe.crash.objects import registered
+from firstfault_probe.identity import ById
 from firstfault_probe.training.atlas import built_line
 from firstfault_probe.training.history import History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
 from firstfault_probe.training.parameters.intent import UNTRAINED_WORDS

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from firstfault_probe.crash.frames import Site
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.atlas import variable_of
 from firstfault_probe.training.history import History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
 from firstfault_probe.training.parameters.intent import BACKBONE_WORDS, UNTRAINED_WORDS
@@ -38,7 +38,7 @@ class Gradients(Observer):
         self._history = history
         self._starved = Strikes()
         self._idle = Strikes()
-        self._cleared: ById[bool] = ById()  # It has had a gradient, or has been traced.
+        self._cleared = IdSet()  # It has had a gradient, or has been traced.
         self._told: ById[tuple[str, Site | None]] = ById()
         self._tracer: Tracer | None = None
         self._traced: weakref.ref[Optimizer] | None = None
@@ -57,7 +57,7 @@ class Gradients(Observer):
         for parameter in trainable:
             # Weight decay moves a weight whose gradient is zero.
             if id(parameter) in step.has_gradient or id(parameter) in step.has_moved - step.is_zero:
-                self._cleared[parameter] = True
+                self._cleared.add(parameter)
                 if told := self._told.pop(parameter):
                     self.findings.withdraw(*told, "These weights get gradients after all.")
         if step.backward_site is None:
@@ -89,7 +89,7 @@ class Gradients(Observer):
             self._tracer.enter()
             self.loop.inspect(4)
         for weight in weights:
-            self._cleared[weight] = True
+            self._cleared.add(weight)
 
     def _stop(self) -> None:
         if self._tracer is not None:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site
 from firstfault_probe.crash.objects import is_module, is_tensor, members, stored
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.atlas import built_line
 from firstfault_probe.training.history import History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
 from firstfault_probe.training.parameters.intent import FIXED_WORDS, PARTIAL_WORDS, UNTRAINED_WORDS
@@ -31,11 +31,11 @@ class Membership(Observer):
         super().__init__(loop)
         self._history = history
         self._strikes = Strikes()
-        self._judged: ById[bool] = ById()
+        self._judged = IdSet()
         self._told: ById[tuple[str, Site | None]] = ById()
-        self._is_managed: ById[bool] = ById()  # something other than an optimizer changes it
+        self._managed = IdSet()  # something other than an optimizer changes it
         self._model_began = 0
-        self._known: ById[bool] = ById()
+        self._known = IdSet()
         self._newborn: ById[tuple[Site, str]] = ById()
         self._rebuilt: Counter[tuple[Site, str]] = Counter()
 
@@ -46,7 +46,7 @@ class Membership(Observer):
             # An old module may be given new parameters, as sharding does.
             if is_new and module not in self._known and (site := _line_in_forward(module)):
                 self._newborn[parameter] = site, type(module).__name__
-        self._known[module] = True
+        self._known.add(module)
 
     def model_called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model_began = self._history.now
@@ -70,15 +70,15 @@ class Membership(Observer):
             return
         for stray in step.strays:
             if id(stray) in step.has_moved:
-                self._is_managed[stray] = True
+                self._managed.add(stray)
         new = [each for each in step.strays if each not in self._judged]
         due = [each for each in new if self._strikes.count(each, True) >= STRIKES]
         if len(due) < len(new) and self.loop.is_news("strays"):
             self.loop.inspect(STRIKES)
         for stray in due:
-            self._judged[stray] = True
+            self._judged.add(stray)
         # Only some are sampled, so one that is updated by hand speaks for all.
-        if not due or any(each in self._is_managed for each in due):
+        if not due or any(each in self._managed for each in due):
             return
         due = [each for each in due if each.grad is not None]
         owned = [each for each in due if step.atlas.owner(each) is not None]

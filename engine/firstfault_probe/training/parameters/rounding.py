@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site
+from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.tensors import PRECISIONS
 from firstfault_probe.training import source
 from firstfault_probe.training.history import HALVES, History
-from firstfault_probe.training.identity import ById
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step
 from firstfault_probe.training.readings import is_torchs, rate_of
@@ -39,7 +39,7 @@ class Rounding(Observer):
         super().__init__(loop)
         self._history = history
         self._trials: ById[_Trial] = ById()
-        self._seen: ById[bool] = ById()
+        self._seen = IdSet()
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if (trial := self._trials.get(optimizer)) and (rate := rate_of(optimizer)) is not None:
@@ -52,10 +52,9 @@ class Rounding(Observer):
                 self.loop.inspect(1)
 
     def judge(self, step: Step) -> None:
-        if step.optimizer not in self._seen:
-            self._seen[step.optimizer] = True
-            if is_torchs(step.optimizer) and any(each.dtype in HALVES for each in step.held):
-                self._trials[step.optimizer] = _Trial(rate_of(step.optimizer) or 0.0)
+        is_new = self._seen.add(step.optimizer)
+        if is_new and is_torchs(step.optimizer) and any(each.dtype in HALVES for each in step.held):
+            self._trials[step.optimizer] = _Trial(rate_of(step.optimizer) or 0.0)
         trial = self._trials.get(step.optimizer)
         if trial is None or trial.is_rising:
             return

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from firstfault_probe.crash.frames import Site, running_sites
+from firstfault_probe.identity import ById
 from firstfault_probe.tensors import all_tensors_in
 from firstfault_probe.training import source, taps
-from firstfault_probe.training.identity import ById
 
 LEAVING = {"item", "tolist", "numpy", "__array__", "__float__", "__int__"}
 FLAT = {"round", "floor", "ceil", "trunc", "sign", "heaviside"}  # Their gradient is zero.
