@@ -9,6 +9,7 @@ from firstfault_engine.privacy.randomness import has_random_part
 
 # Every name that can be a secret's holds one of these.
 NAME_HINTS = ("token", "key", "secret", "pass", "pw", "cred", "auth", "cookie", "_pat", "_api", "jwt", "signature")
+NAME_HINT = lazy_pattern("|".join(NAME_HINTS))
 
 _Kind = Literal["password", "key", "doubtful"]  # the last is a secret only if its value looks generated
 
@@ -37,7 +38,7 @@ _DESCRIPTIONS = frozenset({
 _MIN_TOKEN_LENGTH = 8
 _JUDGED_CHARACTERS = 100
 
-_NAME = lazy_pattern(rf"(?<![\w.-])[\w.-]{{0,80}}?(?i:{'|'.join(NAME_HINTS)})[\w.-]{{0,40}}")
+NAME = lazy_pattern(rf"(?<![\w.-])[\w.-]{{0,80}}?(?i:{'|'.join(NAME_HINTS)})[\w.-]{{0,40}}")
 _WORD = lazy_pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SEPARATOR = lazy_pattern(
     r"""(?P<assigns>(?:\\?['"`]\]?|\*\*)?(?:: ?str(?: \| None)?)?[ \t]{0,120}(?::=|=>|==?|[:：│┃|]|%3D)[ \t]{0,120}"""
@@ -52,12 +53,12 @@ _QUOTED = lazy_pattern(
     rf"""(?P<value>(?:(?(joined)(?!)|(?:{_JOINED})(?=\w))|(?!(?P=quote))(?:\\.|.)){{0,4000}})"""
 )
 _UNQUOTED = lazy_pattern(r"(?:(?i:basic|bearer|token) )?(?P<value>\S{1,4000}(?:(?<=\\) \S{1,200})*)")
-_PHRASE = lazy_pattern(r"(?P<value>[^\s=:#(]{1,200}(?: [^\s=:#(]{1,200}){1,10})(?:\s+#.*)?")
+_PHRASE = lazy_pattern(r"(?P<value>[^\s=:#(]{1,200}(?: [^\s=:#(]{1,200}){1,30})(?:\s+#.*)?")
 _CLOSERS = ",;)]}'\"`"
 _NO_VALUE = lazy_pattern(
     r"(?i)none|null|nil|true|false|yes|no|unset|not|str|bool|any|\*+|-+|\.+|[\[({]*|<[^<>]{1,40}>|\[[a-z_]{1,20}\]?"
     r"|\d+\.\d+(?:e[-+]?\d+)?[a-z%/]{0,5}|\$\{.*|\$\(.*|\$env:\w+|\{+[a-z_][\w.]*(?:[}\[(].*)?|%s|(?-i:\$(?:[A-Z_]+|\d))"
-    r"|\d{1,3}|torch\..*|tensor\(.*|[\w.]*(?:error|exception|warning):"
+    r"|\\|[|>][-+]?|\d{1,3}|torch\..*|tensor\(.*|[\w.]*(?:error|exception|warning):"
 )
 _SETTING = lazy_pattern(r"(?:self|cls|args|opts?|cfg|conf|config|settings|os)\.[A-Za-z_]")
 _EXPRESSION = lazy_pattern(r"(?P<variable>[A-Za-z_][A-Za-z_.]*)(?:\d*[\[(]|(?P<end>[,):}]|\s|$))|\{")
@@ -65,14 +66,14 @@ _PATH = lazy_pattern(r"(?:~|\.{0,2}|[A-Z]:)[/\\].*")
 # Hydra names a run's folder after its overrides.
 _IN_PATH = lazy_pattern(r"""(?<![^\s'"(])[\w.~:-]*[/\\][\w./\\,=+-]*$""")
 _IN_SENTENCE = lazy_pattern(r"[A-Za-z] $")
-_LINE_START = lazy_pattern(r"^\s*$|[\]:|-] +$")  # or the end of a logger's prefix
+_LINE_START = lazy_pattern(r"^\s*$|(?:[\]:|-]|INFO|DEBUG) +$|\]:$")  # or the end of a logger's prefix
 _NUMBER = lazy_pattern(r"-?\d{1,7}")
 
 
 def named_secrets(text: str) -> Iterator[tuple[int, int]]:
     """The start and end of each such value in one line."""
     position = 0
-    while name := _NAME.search(text, position):
+    while name := NAME.search(text, position):
         position = name.end()
         if (separator := _SEPARATOR.match(text, position)) and (span := _secret_after(name, separator)):
             yield span
@@ -82,11 +83,12 @@ def named_secrets(text: str) -> Iterator[tuple[int, int]]:
 def _secret_after(name: re.Match[str], separator: re.Match[str]) -> tuple[int, int] | None:
     text = name.string
     before = text[max(name.start() - 20, 0) : name.start()]
-    kind = "password" if name[0] + separator[0] == "PASS=" else _kind_of(name[0], before)  # `PASS: ` is a test's
+    kind = "password" if name[0] + separator[0] == "PASS=" else kind_of(name[0], before)  # `PASS: ` is a test's
     if kind is None:
         return None
     is_flag = name[0].startswith("-")
-    if kind == "key" and separator[0] == ": " and name[0].isalpha() and _IN_SENTENCE.search(before):
+    is_in_sentence = _IN_SENTENCE.search(before) and not _LINE_START.search(before)
+    if kind == "key" and separator[0] == ": " and name[0].isalpha() and is_in_sentence:
         kind = "doubtful"  # "Unable to locate credentials: timed out"
     if not separator["assigns"]:
         if is_flag and text[separator.end() :].lstrip("\\'\"").startswith("--"):
@@ -129,11 +131,11 @@ def _is_code(text: str, start: int, separator: str, before: str) -> bool:
     if found is None or not (is_spaced or before.endswith(("(", ", ", "    ", '"')) or found["end"] == ","):
         return False
     is_variable = found["end"] is not None
-    return not is_variable or (bool(_kind_of(found["variable"], "")) and (is_spaced or bool(found["end"].strip())))
+    return not is_variable or (bool(kind_of(found["variable"], "")) and (is_spaced or bool(found["end"].strip())))
 
 
-def _kind_of(name: str, before: str) -> _Kind | None:
-    """`before` may hold the name's first words, as in `API key: …`."""
+def kind_of(name: str, before: str) -> _Kind | None:
+    """What the name says of its value. `before` may hold the name's first words, as in `API key: …`."""
     words = [word.lower() for word in _WORD.findall(name)]
     if words[-2:] == ["key", "id"]:
         words.pop()

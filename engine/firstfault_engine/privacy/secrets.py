@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from firstfault_engine.lazy_pattern import lazy_pattern
-from firstfault_engine.privacy.named_secrets import NAME_HINTS, named_secrets
+from firstfault_engine.privacy.named_secrets import NAME_HINT, named_secrets
 from firstfault_engine.privacy.randomness import is_random
+from firstfault_engine.privacy.wrapped_values import WrappedValues, opening_of
 
 MASK = "***"
 MAX_KNOWN = 100  # values that are looked for again; a data set of passwords must not slow the reading
 
 _CACHED_CHARS = 2000
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_NAME_HINT = lazy_pattern("|".join(NAME_HINTS))
 _LONG_RUN = lazy_pattern(r"[A-Za-z0-9]{20}")
 # Every alternative starts with a plain letter, which lets the search skip ahead. Each must also match with zeros for
 # its digits, as `_has_hint` sees it.
@@ -60,8 +60,6 @@ _PLACE = lazy_pattern(
     r"|(?:hooks\.slack\.com/[a-z]+|discord(?:app)?\.com/api/webhooks|/bot/v2/hook|office\.com/webhookb2)/([\w/@-]+)"
     r"|PRIVATE KEY-----([^-]{16,})"
 )
-_OPEN_NAME = lazy_pattern(r"""(?<![\w.-])([\w.-]{1,80})['"]?[:,]?\s*$""")
-_CONTINUATION = lazy_pattern(r"""\s*(?:['"]?value['"]?: ?|(?=['"][^'"]*['"],?\s*$))""")
 # Masked wherever it stands, a password such as `postgres` or `1234` would garble the log, and so give itself away.
 _DISTINCTIVE = lazy_pattern(r"(?=.*[A-Za-z])(?=.*[\d!@#$%^&*])[^(\[]{6,500}|[a-z]{16,500}|\d{10,500}")
 
@@ -71,48 +69,47 @@ class Secrets:
 
     def __init__(self) -> None:
         self._known: set[str] = set()
-        self._open_name: str | None = None  # that ended the last line
 
     @classmethod
     def of_environment(cls) -> "Secrets":
         """Knows those of our own environment, which is often the job's too."""
         secrets = cls()
         for name, value in os.environ.items():
-            if _NAME_HINT.search(name.lower()) or "@" in value:
+            if NAME_HINT.search(name.lower()) or "@" in value:
                 secrets.learn(f"{name}='{value}'")
         return secrets
 
     def learn(self, text: str) -> None:
-        for line in text.split("\n"):
-            self._find(line)
+        wrapped = WrappedValues()
+        for position, line in enumerate(text.split("\n")):
+            self._find(line, wrapped, position)
 
     def mask(self, text: str) -> str:
-        if "\n" in text:
-            return "\n".join(map(self.mask, text.split("\n")))
-        spans = self._find(text)
-        for value in self._known:
-            if value in text:
-                spans += [found.span() for found in re.finditer(re.escape(value), text)]
-        return _masked(text, spans) if spans else text
+        wrapped = WrappedValues()
+        return "\n".join([self.mask_line(line, wrapped, position) for position, line in enumerate(text.split("\n"))])
 
-    def _find(self, line: str) -> list[tuple[int, int]]:
-        if self._open_name is None and len(line) < _CACHED_CHARS and not _has_hint(_with_zeros(line)):
+    def mask_line(self, line: str, wrapped: WrappedValues, position: int) -> str:
+        """Masks one line of the text that `wrapped` follows."""
+        spans = self._find(line, wrapped, position)
+        for value in self._known:
+            if value in line:
+                spans += [found.span() for found in re.finditer(re.escape(value), line)]
+        return _masked(line, spans) if spans else line
+
+    def _find(self, line: str, wrapped: WrappedValues, position: int) -> list[tuple[int, int]]:
+        if wrapped.opening is None and len(line) < _CACHED_CHARS and not _has_hint(_with_zeros(line)):
             return []
-        spans = [span for span in (*self._continued(line), *_spans_in(line)) if line[slice(*span)] != MASK]
+        found = (*wrapped.spans(line, position, _spans_in), *_spans_in(line))
+        spans = [span for span in found if line[slice(*span)] != MASK]
         for start, end in spans:
             if len(self._known) < MAX_KNOWN and _DISTINCTIVE.fullmatch(line, start, end):
                 self._known.add(line[start:end])
         return spans
 
-    def _continued(self, line: str) -> list[tuple[int, int]]:
-        """The value of a name on the line before, as Kubernetes, W&B's config.yaml and a printed list have it."""
-        name, ending = self._open_name, line[-100:]
-        found = _OPEN_NAME.search(ending) if _NAME_HINT.search(ending.lower()) else None
-        self._open_name = found[1] if found else None
-        if not (name and (value := _CONTINUATION.match(line)) and (value[0].strip() or name.startswith("--"))):
-            return []
-        shift = value.end() - len(name) - 1
-        return [(start + shift, end + shift) for start, end in named_secrets(f"{name}={line[value.end() :]}")]
+
+def leaves_secret_open(line: str) -> bool:
+    """Whether the lines after this one may hold a secret that only it shows to be one."""
+    return opening_of(line) is not None and _has_hint(_with_zeros(line[-_CACHED_CHARS:]))
 
 
 def _with_zeros(line: str) -> bytes:
@@ -124,7 +121,7 @@ def _has_hint(line: bytes) -> bool:
     """Whether a line may hold or announce a secret, whatever its digits. Most lines of a log differ only in those."""
     text = line.decode(errors="surrogatepass")
     lower = text.lower()
-    return bool(_FORM.search(text) or _LONG_RUN.search(text) or _PLACE_HINT.search(lower) or _NAME_HINT.search(lower))
+    return bool(_FORM.search(text) or _LONG_RUN.search(text) or _PLACE_HINT.search(lower) or NAME_HINT.search(lower))
 
 
 def _spans_in(line: str) -> Iterator[tuple[int, int]]:
@@ -144,7 +141,7 @@ def _spans_in(line: str) -> Iterator[tuple[int, int]]:
     lower = line.lower()
     if _PLACE_HINT.search(lower):
         yield from (found.span(found.lastindex or 0) for found in _PLACE.finditer(line))
-    if _NAME_HINT.search(lower):
+    if NAME_HINT.search(lower):
         yield from named_secrets(line)
 
 

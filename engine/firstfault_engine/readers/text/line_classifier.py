@@ -11,6 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
+from firstfault_engine.privacy.secrets import leaves_secret_open
 from firstfault_engine.readers.metrics.parsing import Reading, may_hold_metrics, read_metrics
 from firstfault_engine.readers.text.cleaning import MAX_LINE_CHARS, decode
 from firstfault_engine.readers.text.splitting import Splitter
@@ -58,6 +59,7 @@ class Kind(NamedTuple):
     needs_context: bool  # may be one line of several that belong together
     useful: bool  # may say how the job was set up, or how far it came
     opens_stack: bool  # of one process, among those of all ranks
+    opens_secret: bool  # names one, whose value may follow
     saves: bool  # tells of a checkpoint
     topic: int  # the same for all templates that are of interest for the same reasons
     has_writer: bool
@@ -98,6 +100,7 @@ class LineClassifier:
             needs_context=bool(strong),
             useful=bool(uses or _SETTING.search(text, 0, 200)),
             opens_stack=bool(_STACK_HEADER.search(text)),
+            opens_secret=leaves_secret_open(text.rpartition(b"\n")[2].decode()),
             saves=bool(uses) and not (_SAVING_WORDS if is_routine else _CHECKPOINT_WORDS).isdisjoint(words),
             topic=hash(uses),
             has_writer=bool((alarms or readings) and find_writer(sample)[0]),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from firstfault_engine.privacy.wrapped_values import REACH
 from firstfault_engine.readers.text.block import Block
 from firstfault_engine.readers.text.budget import Allowance, Budget
 from firstfault_engine.readers.text.cleaning import MAX_LINE_CHARS
@@ -46,6 +47,7 @@ class Prefilter:
         self._topics: Counter[int] = Counter()
         self._plain = 0
         self._context_due = 0
+        self._last_opening = -REACH - 1  # of a secret, counted from the start of the next block
         self.has_thinned_alarms = False
 
     def choose(self, block: Block, usual: Callable[[str], float | None]) -> Choice:
@@ -55,6 +57,7 @@ class Prefilter:
         choice = Choice()
         alarms = self._choose_new(choice, block, kinds)
         self._choose_context(choice, block, alarms, kinds)
+        self._keep_secrets_whole(choice, block, {template for template, kind in kinds.items() if kind.opens_secret})
         self._sampler.add_samples(choice.measure, block, kinds, last, usual)
         return choice
 
@@ -133,6 +136,19 @@ class Prefilter:
         if kind.alarming:
             return kind.has_writer or self._repeats[key] <= MAX_REPEATS
         return self._repeats[key] < MAX_REPEATS and (kind.useful or self._plain < self._allowance.plain)
+
+    def _keep_secrets_whole(self, choice: Choice, block: Block, openings: set[bytes]) -> None:
+        """A line that may be a secret's value is masked only if it is read in order, from the line with its name."""
+        opening, done = self._last_opening, 0
+        if openings or opening >= -REACH:
+            held_back = {*choice.tail, *choice.saves}
+            for index in sorted(choice.keep | choice.context | held_back):
+                opening = max(block.indices(openings, max(index - REACH, done), index + 1), default=opening)
+                if index - opening <= REACH:
+                    choice.measure.update(range(max(opening, done), index + 1))
+                    choice.keep.update(held_back.intersection([index]))
+                    done = index + 1
+        self._last_opening = opening - block.size
 
     def _choose_context(
         self, choice: Choice, block: Block, alarms: list[tuple[int, int]], kinds: dict[bytes, Kind]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
 from firstfault_engine.privacy.secrets import Secrets
+from firstfault_engine.privacy.wrapped_values import WrappedValues
 from firstfault_engine.readers.text.cleaning import decode, first_piece_end, tidy, unfolded
 from firstfault_engine.readers.text.json_records import Record, read_record
 from firstfault_engine.readers.text.learned_prefixes import LearnedPrefixes
@@ -29,6 +30,7 @@ class Splitter:
     labels: Labels = field(default_factory=Labels)
     learned: LearnedPrefixes = field(default_factory=LearnedPrefixes)
     _previous: Line | None = None
+    _wrapped: WrappedValues = field(default_factory=WrappedValues)
 
     def __post_init__(self) -> None:
         *folders, name = re.split(r"[/\\]", self.source)
@@ -77,7 +79,8 @@ class Splitter:
             end = first_piece_end(text, body)
             content = text[body:end].rstrip()
             if content:
-                line.text = self.secrets.mask(content)
+                # A sample of a template has no number, and is no part of the text.
+                line.text = self.secrets.mask_line(content, self._wrapped if number else WrappedValues(), position)
                 line.raw = prefix + line.text
                 read_header(line)
                 lines.append(line)

@@ -20,7 +20,7 @@ from firstfault_engine.privacy.texts import texts_of
 from firstfault_engine.readers.profile.job_command import other_steps
 
 MAX_RECORDS = 100
-MASKING = 1  # raise it when more is masked, and stored records are masked again
+MASKING = 2  # raise it when more is masked, and stored records are masked again
 
 logger = logging.getLogger(__name__)
 
