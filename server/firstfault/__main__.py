@@ -35,7 +35,7 @@ def _prepare_streams() -> None:
 
 
 def _run() -> int:
-    import typer
+    import click
 
     from firstfault.cli.app import app
     from firstfault_engine.errors import InputError
@@ -45,28 +45,24 @@ def _run() -> int:
         sys.stdout.flush()
     except InputError as error:
         return _refuse(str(error))
-    except typer.Abort:
-        return INTERRUPTED
-    except SystemExit as stop:
-        # typer answers a closed pipe with status 1, which here would mean that a fault was found.
-        if not isinstance(stop.__context__, BrokenPipeError):
-            raise
-        return PIPE_CLOSED
+    except click.Abort as stop:
+        return _close_pipe() if isinstance(stop.__cause__, BrokenPipeError) else INTERRUPTED
     except BrokenPipeError:
-        _drop_unwritten_output()
-        return PIPE_CLOSED
+        return _close_pipe()
     except OSError as error:
         return _refuse(_explain(error))
     except MemoryError:
         return _refuse("ran out of memory; give it fewer files at a time")
-    except Exception as error:
-        # Usage errors have no common public class across the supported versions of typer.
-        if not hasattr(error, "format_message"):
-            raise
+    except click.UsageError as error:
         from firstfault.cli.usage import reworded
 
         return _refuse(f"{reworded(error.format_message())} (see firstfault --help)")
     return status if isinstance(status, int) else 0
+
+
+def _close_pipe() -> int:
+    _drop_unwritten_output()
+    return PIPE_CLOSED
 
 
 def _explain(error: OSError) -> str:

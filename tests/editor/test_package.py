@@ -38,7 +38,7 @@ def test_it_carries_every_python_and_nothing_of_the_machine_that_built_it(unpack
 
 @pytest.mark.asyncio
 async def test_it_serves_from_its_own_libraries_whatever_the_workspace_holds(unpacked, sample_project, monkeypatch):
-    for name in ("json", "pydantic", "pygls", "firstfault", "sitecustomize", "typer"):
+    for name in ("json", "pydantic", "pygls", "firstfault", "sitecustomize", "click"):
         (sample_project / f"{name}.py").write_text("raise SystemExit(9)")
     monkeypatch.setenv("PYTHONPATH", str(sample_project))
     command = [sys.executable, "-I", "-S", str(unpacked / "python" / "entry.py"), "server"]

@@ -30,7 +30,7 @@ def test_it_needs_no_firstfault_there_and_brings_none_of_its_libraries(firstfaul
     (tmp_path / "path" / "sitecustomize.py").write_text("print('my own sitecustomize')")
     (tmp_path / "job.py").write_text(
         "import importlib.util as util, sitecustomize\n"
-        "print([name for name in ('firstfault', 'firstfault_engine', 'pydantic', 'typer') if util.find_spec(name)])\n"
+        "print([name for name in ('firstfault', 'firstfault_engine', 'pydantic', 'click') if util.find_spec(name)])\n"
         "print(sitecustomize.__file__, bool(util.find_spec('torch')))\n"
         f"import torch\ntry:\n    print({OVERFLOW})\nexcept Exception:\n    pass\nprint('went on')\n"
     )

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-import typer
 
 import firstfault as api
 import firstfault_probe
@@ -22,13 +21,12 @@ STORED = Path(__file__).with_name("stored")
 
 
 def interfaces():
-    commands = typer.main.get_command(app).commands
     manifest = json.loads((ROOT / "package.json").read_text())["contributes"]
     models = {"report": api.Report, "finding": api.Finding, "settings": Settings, "catalogue entry": Entry}
     return {
         "flags": [
             f"{name} {flag}"
-            for name, command in commands.items()
+            for name, command in app.commands.items()
             for parameter in command.params
             for flag in parameter.opts
             if flag.startswith("-")

@@ -236,7 +236,7 @@ def test_a_notebook(tmp_path):
         "print(len(torch.nn.modules.module._global_parameter_registration_hooks), 'pydantic' in sys.modules)",
     ]
     (tmp_path / "temp").mkdir()
-    write(tmp_path, "raise SystemExit('not the library')", "typer.py")
+    write(tmp_path, "raise SystemExit('not the library')", "click.py")
     folder = Path(firstfault_probe.__file__).parents[1]
     environment = {
         **os.environ,

@@ -1,8 +1,6 @@
-"""The commands of `firstfault`."""
+"""The commands of `firstfault`. Each returns its exit status, or None for 0."""
 
-from typing import Annotated
-
-import typer
+import click
 
 from firstfault import __version__
 from firstfault.cli.compare import compare
@@ -14,40 +12,40 @@ from firstfault.cli.probe import probe
 from firstfault.cli.run import diagnose_cell, run
 from firstfault.cli.verify import verify
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(context_settings={"allow_interspersed_args": False})(run)
-# Typer suggests hidden commands too, so this name is like no other.
-app.command("report-on-failed-notebook-cell", hidden=True)(diagnose_cell)
-app.command()(diagnose)
-app.command()(lint)
-app.command(context_settings={"allow_interspersed_args": False})(probe)
-app.command()(verify)
-app.command()(compare)
-app.command()(explain)
-app.command()(mcp)
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """Returns them in the order given, where click would sort them."""
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except (KeyboardInterrupt, BrokenPipeError) as stop:
+            # click would answer the one with an empty line, and the other with status 1, which here means a fault.
+            raise click.Abort from stop
 
 
-@app.command()
-def server(stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = True) -> None:
+@click.command()
+@click.option(
+    "--stdio", is_flag=True, hidden=True, expose_value=False
+)  # the only transport; some clients always say so
+def server() -> None:
     """Run the language server on standard input and output."""
-    # Some clients always pass --stdio, which is the only transport.
     from firstfault.lsp.server import serve
 
     serve()
 
 
-@app.callback(invoke_without_command=True)
-def main(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
-) -> None:
+@click.group(
+    cls=_Commands,
+    commands=[run, diagnose_cell, diagnose, lint, probe, verify, compare, explain, mcp, server],
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(__version__, message="firstfault %(version)s", help="Print the version.")
+@click.pass_context
+def app(context: click.Context) -> None:
     """Say why a PyTorch run crashed, hung, turned NaN or does not learn, and which line to change."""
-    if version:
-        print(f"firstfault {__version__}")
-        raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())

@@ -1,23 +1,21 @@
 """`firstfault compare`."""
 
-from typing import Annotated
+import click
 
-import typer
-
-from firstfault.cli.verify import Python
+from firstfault.cli.verify import python_option
 
 
-def compare(
-    module: Annotated[
-        str, typer.Argument(metavar="MODULE", help="Such as 'nn.LayerNorm(768)' or 'model.py:Block(64)'.")
-    ],
-    inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT", help="Such as 'torch.randn(2, 768)' or a saved batch.pt.")
-    ],
-    backend: Annotated[str, typer.Option(metavar="NAME", help="The torch.compile backend.")] = "inductor",
-    python: Python = None,
-) -> None:
-    """Tell whether the compiler is at fault. Runs fp32, fp16 and bf16, eager and compiled; exits 0 if all agree."""
+@click.command()
+@click.argument("module")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--backend", metavar="NAME", default="inductor", help="The torch.compile backend.")
+@python_option
+def compare(module: str, inputs: tuple[str, ...], backend: str, python: str | None) -> int:
+    """Tell whether the compiler is at fault. Runs fp32, fp16 and bf16, eager and compiled; exits 0 if all agree.
+
+    MODULE is such as 'nn.LayerNorm(768)' or 'model.py:Block(64)', and each INPUT such as 'torch.randn(2, 768)' or a
+    saved batch.pt.
+    """
     from firstfault.api.probing.comparing import compare_module
 
-    raise typer.Exit(compare_module(module, inputs, backend, python))
+    return compare_module(module, inputs, backend, python)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
-from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Literal, get_args
 
-import typer
+import click
 
 from firstfault_engine.errors import InputError
 
@@ -18,50 +18,56 @@ if TYPE_CHECKING:
 _STDIN = "-"
 
 
-class Format(str, Enum):
-    text = "text"
-    json = "json"
-    markdown = "markdown"
-    html = "html"
+Format = Literal["text", "json", "markdown", "html"]
+_PATH = click.Path(path_type=Path)
 
 
+@click.command()
+@click.argument("inputs", metavar="[FILE|DIR|-]...", nargs=-1)
+@click.option("--format", "form", type=click.Choice(get_args(Format)), default="text", help="How to write the report.")
+@click.option("--source", metavar="DIR", type=_PATH, help="The job's code, in which to look for the mistake.")
+@click.option("--python", metavar="PATH", type=_PATH, help="The job's interpreter, whose packages are read as files.")
+@click.option("--fix", is_flag=True, help="Apply the report's patch. The source is the working directory unless given.")
+@click.option("--follow", "-f", is_flag=True, help="Watch until the job fails, stalls or finishes.")
+@click.option(
+    "--stall-after",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0),
+    default=30.0,
+    help="With --follow, the shortest silence that can be a stall.",
+)
+@click.option("--job", metavar="ID", help="A Slurm job: finds its logs, and reads its accounting record.")
+@click.option(
+    "--against",
+    metavar="OLD",
+    type=_PATH,
+    help="An earlier run's logs or JSON report. Exits 0 only once past its failure.",
+)
+@click.option(
+    "--exit-code", metavar="N", type=int, help="The job's exit code, which tells how it ended where its logs do not."
+)
+@click.option("--sample", metavar="ID", help="Diagnose a catalogue entry's sample log.")
+@click.option("--anonymize", is_flag=True, help="Replace user names, hosts and addresses.")
+@click.option("--full", is_flag=True, help="In text, show what does not fit one screen too.")
 def diagnose(
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="FILE|DIR|-", help="The logs or checkpoints of one job.", show_default=False),
-    ] = None,
-    output_format: Annotated[Format, typer.Option("--format", help="How to write the report.")] = Format.text,
-    source: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The job's code, in which to look for the mistake.")
-    ] = None,
-    python: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="The job's interpreter, whose packages are read as files.")
-    ] = None,
-    fix: Annotated[
-        bool, typer.Option("--fix", help="Apply the report's patch. The source is the working directory unless given.")
-    ] = False,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Watch until the job fails, stalls or finishes.")
-    ] = False,
-    stall_after: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0, help="With --follow, the shortest silence that can be a stall.")
-    ] = 30.0,
-    job: Annotated[
-        str | None, typer.Option(metavar="ID", help="A Slurm job: finds its logs, and reads its accounting record.")
-    ] = None,
-    against: Annotated[
-        Path | None,
-        typer.Option(metavar="OLD", help="An earlier run's logs or JSON report. Exits 0 only once past its failure."),
-    ] = None,
-    exit_code: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="The job's exit code, which tells how it ended where its logs do not."),
-    ] = None,
-    sample: Annotated[str | None, typer.Option(metavar="ID", help="Diagnose a catalogue entry's sample log.")] = None,
-    anonymize: Annotated[bool, typer.Option("--anonymize", help="Replace user names, hosts and addresses.")] = False,
-    full: Annotated[bool, typer.Option("--full", help="In text, show what does not fit one screen too.")] = False,
-) -> None:
-    """Name the first fault in a job's logs. Exits 0 for no failure, 1 for a failure, 2 for unusable input."""
+    inputs: tuple[str, ...],
+    form: Format,
+    source: Path | None,
+    python: Path | None,
+    fix: bool,
+    follow: bool,
+    stall_after: float,
+    job: str | None,
+    against: Path | None,
+    exit_code: int | None,
+    sample: str | None,
+    anonymize: bool,
+    full: bool,
+) -> int:
+    """Name the first fault in a job's logs. Exits 0 for no failure, 1 for a failure, 2 for unusable input.
+
+    Give the logs or checkpoints of one job: files, folders, or - for standard input.
+    """
     from firstfault.api import diagnosing
     from firstfault.cli.progress import progress_bar
     from firstfault.render.paths import shorten_paths
@@ -74,10 +80,12 @@ def diagnose(
         raise InputError(
             "--exit-code is for a job that has ended, and --follow for one that runs; give one or the other"
         )
+    if math.isnan(stall_after):  # which is in every range, to click
+        raise InputError("--stall-after takes a number of seconds")
     if fix and sample is not None:
         raise InputError("--fix changes your code, which a sample says nothing about")
     source = source or (Path() if fix else None)
-    paths = _paths(inputs or []) if sample is None and job is None else []
+    paths = _paths(inputs) if sample is None and job is None else []
     if follow and sys.stderr.isatty() and (inputs or job is not None):
         print("Watching until the job fails, stalls or finishes. Ctrl-C stops watching.", file=sys.stderr)
     saved = None
@@ -113,12 +121,12 @@ def diagnose(
 
         repair_and_say(report, source)
     shorten_paths(report)
-    _write(diagnosing.anonymized(report) if anonymize else report, output_format, full)
+    _write(diagnosing.anonymized(report) if anonymize else report, form, full)
     is_well = report.comparison == "passed" if against else report.verdict == "no-failure"
-    raise typer.Exit(0 if is_well else 1)
+    return 0 if is_well else 1
 
 
-def _paths(inputs: list[str]) -> list[Path]:
+def _paths(inputs: tuple[str, ...]) -> list[Path]:
     """Returns the files and folders to read. None at all stands for standard input."""
     if not inputs and sys.stdin.isatty():
         raise InputError(
@@ -129,15 +137,15 @@ def _paths(inputs: list[str]) -> list[Path]:
     return [Path(name) for name in inputs if name != _STDIN]
 
 
-def _write(report: Report, output_format: Format, full: bool) -> None:
-    if output_format is Format.json:
+def _write(report: Report, form: Format, full: bool) -> None:
+    if form == "json":
         # json.dumps writes ASCII, so no control character or undecodable file name reaches the terminal.
         print(json.dumps(report.model_dump(by_alias=True), indent=2))
-    elif output_format is Format.markdown:
+    elif form == "markdown":
         from firstfault.render.brief.report import report_brief
 
         sys.stdout.write(report_brief(report))
-    elif output_format is Format.html:
+    elif form == "html":
         from firstfault.render.html.report import report_html
 
         sys.stdout.buffer.write(report_html(report).encode())

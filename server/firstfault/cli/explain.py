@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 if TYPE_CHECKING:
     from firstfault.render.article import Article
@@ -14,30 +14,29 @@ if TYPE_CHECKING:
 _MATCHES_SHOWN = 20
 
 
-def explain(
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="ID|RULE|WORDS", help="With none, list everything.")
-    ] = None,
-) -> None:
-    """Show or search the known failures and the lint rules. Exits 1 when nothing matches."""
+@click.command()
+@click.argument("words", metavar="[ID|RULE|WORDS]...", nargs=-1)
+def explain(words: tuple[str, ...]) -> int:
+    """Show or search the known failures and the lint rules. With no words, lists all. Exits 1 when nothing matches."""
     from firstfault.api.explaining import all_topics, search_topics, topics_named
     from firstfault.render.article import article_on, article_rows
     from firstfault.render.terminal import show, width
 
-    query = " ".join(words or []).strip()
+    query = " ".join(words).strip()
     if not query:
         show(_index(list(map(article_on, all_topics()))))
-        return
+        return 0
     named = topics_named(query)
     found = list(map(article_on, named or search_topics(query)))
     if not found:
         show([[(f"Nothing matches {query!r}. `firstfault explain` lists everything.", "")]])
-        raise typer.Exit(1)
+        return 1
     if named or len(found) == 1:
         show([row for article in found for row in (*article_rows(article, width()), [])][:-1])
-        return
+        return 0
     rest: list[Row] = [[(f"and {len(found) - _MATCHES_SHOWN} more; add a word to narrow them down", "dim")]]
     show([*_index(found[:_MATCHES_SHOWN]), *(rest if len(found) > _MATCHES_SHOWN else [])])
+    return 0
 
 
 def _index(articles: Sequence[Article]) -> Iterator[Row]:

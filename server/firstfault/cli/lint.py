@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from enum import Enum
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Literal, get_args
 
-import typer
+import click
 
 from firstfault_engine.errors import InputError
 
@@ -18,45 +17,53 @@ if TYPE_CHECKING:
     from firstfault_engine.model.findings import Finding, LintResult, Severity
 
 
-class Format(str, Enum):
-    text = "text"
-    json = "json"
-    sarif = "sarif"
-    github = "github"
+Format = Literal["text", "json", "sarif", "github"]
 
 
+@click.command()
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(path_type=Path))
+@click.option(
+    "--format", "form", type=click.Choice(get_args(Format)), default="text", help="How to write the findings."
+)
+@click.option("--select", metavar="RULE,...", multiple=True, help="Run only these rules.")
+@click.option("--ignore", metavar="RULE,...", multiple=True, help="Leave these rules out.")
+@click.option("--fix", is_flag=True, help="Apply each warning's first safe fix.")
+@click.option("--unsafe-fixes", is_flag=True, help="Let --fix and --diff change kernels, memory or dtypes.")
+@click.option("--diff", is_flag=True, help="Print what --fix would change, and write nothing.")
+@click.option("--assume-fp16", is_flag=True, help="Treat every module in PATH as halved.")
+@click.option("--hints", is_flag=True, help="In text, list the hints too.")
+@click.option("--no-cache", is_flag=True, help="Neither use nor store an earlier result.")
 def lint(
-    paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="PATH", help="Files and folders; the current one by default.")
-    ] = None,
-    output_format: Annotated[Format, typer.Option("--format", help="How to write the findings.")] = Format.text,
-    select: Annotated[list[str] | None, typer.Option(metavar="RULE,...", help="Run only these rules.")] = None,
-    ignore: Annotated[list[str] | None, typer.Option(metavar="RULE,...", help="Leave these rules out.")] = None,
-    fix: Annotated[bool, typer.Option("--fix", help="Apply each warning's first safe fix.")] = False,
-    unsafe_fixes: Annotated[
-        bool, typer.Option("--unsafe-fixes", help="Let --fix and --diff change kernels, memory or dtypes.")
-    ] = False,
-    diff: Annotated[bool, typer.Option("--diff", help="Print what --fix would change, and write nothing.")] = False,
-    assume_fp16: Annotated[bool, typer.Option("--assume-fp16", help="Treat every module in PATH as halved.")] = False,
-    hints: Annotated[bool, typer.Option("--hints", help="In text, list the hints too.")] = False,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor store an earlier result.")] = False,
-) -> None:
-    """Find and fix precision and training-loop bugs. Exits 0 without warnings, 1 with, 2 for unusable input."""
+    paths: tuple[Path, ...],
+    form: Format,
+    select: tuple[str, ...],
+    ignore: tuple[str, ...],
+    fix: bool,
+    unsafe_fixes: bool,
+    diff: bool,
+    assume_fp16: bool,
+    hints: bool,
+    no_cache: bool,
+) -> int:
+    """Find and fix precision and training-loop bugs. Exits 0 without warnings, 1 with, 2 for unusable input.
+
+    Each PATH is a file or a folder; the current one by default.
+    """
     from firstfault.api.linting import Projects
 
-    if diff and output_format is not Format.text:
-        raise InputError(f"--diff prints a diff, so it cannot go with --format {output_format.value}")
-    projects = Projects(paths or [Path()], _names(select) if select else None, _names(ignore or []), assume_fp16)
+    if diff and form != "text":
+        raise InputError(f"--diff prints a diff, so it cannot go with --format {form}")
+    projects = Projects(paths or [Path()], _names(select) if select else None, _names(ignore), assume_fp16)
     for killed in projects.killed_fixes(finish=fix and not diff):
         _warn(_about_killed(killed, is_finished=fix and not diff))
     if diff:
         result, changes = _fix(projects, unsafe_fixes, write=False)
     else:
-        shown = _with_fixes_shown(output_format, hints)
+        shown = _with_fixes_shown(form, hints)
         result = _fix(projects, unsafe_fixes, write=True)[0] if fix else _check(projects, shown, not no_cache)
         changes = False
-        _write(result, output_format, hints)
-    raise typer.Exit(int(changes or any(finding.severity == "warning" for finding in result.findings)))
+        _write(result, form, hints)
+    return int(changes or any(finding.severity == "warning" for finding in result.findings))
 
 
 def _names(options: Sequence[str]) -> list[str]:
@@ -85,9 +92,9 @@ def _warn(problem: str) -> None:
 
 
 def _with_fixes_shown(form: Format, hints: bool) -> tuple[Severity, ...]:
-    if form in (Format.github, Format.sarif):
+    if form in ("github", "sarif"):
         return ()
-    return ("warning", "hint") if hints or form is Format.json else ("warning",)
+    return ("warning", "hint") if hints or form == "json" else ("warning",)
 
 
 def _check(projects: Projects, fixes_of: tuple[Severity, ...], use_cache: bool) -> LintResult:
@@ -141,11 +148,11 @@ def _write(result: LintResult, form: Format, hints: bool) -> None:
     from firstfault.render.terminal import show, width
 
     findings = [with_short_paths(finding) for finding in result.findings]
-    if form is Format.json:
+    if form == "json":
         sys.stdout.write(render.findings_json(findings))
-    elif form is Format.github:
+    elif form == "github":
         sys.stdout.write(render.findings_github(result.findings, _repository()))
-    elif form is Format.sarif:
+    elif form == "sarif":
         from firstfault.api.explaining import lint_rules
         from firstfault.render.sarif import findings_sarif
 

@@ -3,19 +3,19 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from firstfault_engine.errors import InputError
 
 
-def mcp(
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="DIR", help="The project; the current folder by default.")
-    ] = None,
-) -> None:
-    """Run the MCP server for coding assistants. It offers diagnose, lint, explain and patches, over stdio."""
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=click.Path(path_type=Path), required=False)
+def mcp(folder: Path | None) -> None:
+    """Run the MCP server for coding assistants. It offers diagnose, lint, explain and patches, over stdio.
+
+    DIR is the project; the current folder by default.
+    """
     if folder and not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
     sys.dont_write_bytecode = True  # the server writes no file

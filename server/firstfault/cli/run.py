@@ -7,9 +7,9 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from firstfault_engine.errors import InputError
 
@@ -18,23 +18,25 @@ if TYPE_CHECKING:
     from firstfault_engine.model.report import Report
 
 
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", metavar="-- COMMAND...", nargs=-1)
+@click.option(
+    "--report",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Write the report there as JSON, however the job ends.",
+)
+@click.option("--deep", is_flag=True, help="Also run the first batch again, to find leaks between samples or in time.")
+@click.option("--ignore", metavar="CHECK", multiple=True, help="Leave out these training checks, or `all`.")
+@click.option("--fix", is_flag=True, help="If the job fails, apply the report's patch.")
+@click.option("--full", is_flag=True, help="Show what does not fit one screen too.")
 def run(
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND", help="The training command, unchanged.")
-    ] = None,
-    report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the report there as JSON, however the job ends.")
-    ] = None,
-    deep: Annotated[
-        bool, typer.Option("--deep", help="Also run the first batch again, to find leaks between samples or in time.")
-    ] = False,
-    ignore: Annotated[
-        list[str] | None, typer.Option(metavar="CHECK", help="Leave out these training checks, or `all`.")
-    ] = None,
-    fix: Annotated[bool, typer.Option("--fix", help="If the job fails, apply the report's patch.")] = False,
-    full: Annotated[bool, typer.Option("--full", help="Show what does not fit one screen too.")] = False,
-) -> None:
-    """Run a job, and say why it fails or does not learn. Exits with the command's own status."""
+    command: tuple[str, ...], report: Path | None, deep: bool, ignore: tuple[str, ...], fix: bool, full: bool
+) -> int:
+    """Run a job, and say why it fails or does not learn. Exits with the command's own status.
+
+    COMMAND is the training command, unchanged.
+    """
     from firstfault.api.running.checks import chosen_checks
     from firstfault.api.running.job import end_like, run_job
 
@@ -42,7 +44,7 @@ def run(
         raise InputError("give the command to run, as in: firstfault run -- python train.py")
     if report:
         _refuse_unwritable(report)
-    job = run_job(command, chosen_checks(deep, ignore or []), _tell)
+    job = run_job(command, chosen_checks(deep, ignore), _tell)
     # Whatever happens to us from here on, the status is the job's.
     try:
         _conclude(job, report, fix, full)
@@ -53,9 +55,12 @@ def run(
     except Exception as error:
         _say(f"the report could not be shown: {type(error).__name__}: {error}")
     end_like(job)
-    raise typer.Exit(job.exit_code)
+    return job.exit_code
 
 
+# click suggests hidden commands too, so this name is like no other.
+@click.command("report-on-failed-notebook-cell", hidden=True)
+@click.argument("records", type=click.Path(path_type=Path))
 def diagnose_cell(records: Path) -> None:
     """Diagnose the traceback on standard input, with the records that `%load_ext firstfault_probe` made of it."""
     from firstfault.api.running.reporting import report_on_cell

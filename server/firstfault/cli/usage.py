@@ -1,4 +1,4 @@
-"""Rewords typer's messages on a wrong command line."""
+"""Rewords click's messages on a wrong command line."""
 
 import difflib
 import re
@@ -7,8 +7,7 @@ _WRONG_CHOICE = re.compile(r"'([^']+)' is not one of ('.+')\.$")
 
 
 def reworded(message: str) -> str:
-    """Returns it without pydantic's prefix, and with the choice that was likely meant."""
-    message = message.replace(": Value error, ", ": ")
+    """Returns it with the choice that was likely meant."""
     if found := _WRONG_CHOICE.search(message):
         given, choices = found[1].lower(), re.findall(r"'([^']+)'", found[2])
         abbreviated = [choice for choice in choices if choice[0] == given[0] and _has_in_order(choice, given)]

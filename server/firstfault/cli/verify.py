@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 if TYPE_CHECKING:
     from firstfault_engine.model.findings import Finding
 
-Python = Annotated[
-    str | None, typer.Option("--python", metavar="PATH", help="The interpreter that trains; `python` by default.")
-]
+python_option = click.option("--python", metavar="PATH", help="The interpreter that trains; `python` by default.")
 
 
-def verify(
-    target: Annotated[str, typer.Argument(metavar="FILE[:LINE]", help="A file, or one finding in it.")],
-    python: Python = None,
-) -> None:
-    """Run a fix beside the code that it replaces. Uses generated tensors, and exits 0 if that proves the fix."""
+@click.command()
+@click.argument("target", metavar="FILE[:LINE]")
+@python_option
+def verify(target: str, python: str | None) -> int:
+    """Run a fix beside the code that it replaces. Uses generated tensors, and exits 0 if that proves the fix.
+
+    Give a file, or the line of one finding in it.
+    """
     from firstfault.api.probing.verifying import findings_at, verify_fixes
     from firstfault.render.findings import why_not
     from firstfault.render.words import printable
@@ -27,8 +28,8 @@ def verify(
     if not findings:
         print(printable(f"{target}: not verified: lint finds nothing to fix there. To test the code as it is now, run"))
         print("  firstfault probe -- <your training command>")
-        raise typer.Exit(1)
-    raise typer.Exit(verify_fixes(findings, python, _title, lambda fix: printable(why_not(fix))))
+        return 1
+    return verify_fixes(findings, python, _title, lambda fix: printable(why_not(fix)))
 
 
 def _title(finding: Finding) -> str:
