@@ -175,6 +175,8 @@ def test_the_jobs_code_is_never_run(tmp_path):
         "x = (1,)\nfor _ in range(60):\n    x = (x, x)\n{x: 1}",
         "x, y = [1], [2]\nfor _ in range(6):\n    x, y = [x] * 900, [y] * 900\nz = x if unknown else y",
         "class A: pass\nfor _ in range(60):\n    class B(A): pass\n    class A(B, A): pass\nA().x",
+        "m = torch.nn.ReLU()\nfor _ in range(60):\n    m = torch.nn.Sequential(m, m)\nm(torch.ones(1))",
+        "m = torch.nn.ModuleList([torch.nn.ReLU()])\nfor _ in range(60):\n    m.extend(m)",
         "x = []\nx.append(x)\ntorch.tensor(x), x == x",
     ],
 )

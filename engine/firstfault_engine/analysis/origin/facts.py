@@ -23,6 +23,7 @@ from firstfault_engine.analysis.origin.core.values import (
     Unknown,
     Value,
     bounds,
+    span_of,
     type_name,
 )
 from firstfault_engine.analysis.origin.placeholders import reassignment
@@ -98,6 +99,7 @@ def _part(value: Value, name: str) -> Value | None:
         sizes = data.sizes or []
         named = {"dtype": data.dtype, "layout": data.layout, "span": data.span}
         named |= {"device": data.device} if data.device else {}
+        named |= {"cut": Value("cut", data.cut)} if data.cut else {}
         named |= {"strided": Value("strided", data.strided)} if data.strided else {}
         return sizes[int(at[2])] if at and -len(sizes) <= int(at[2]) < len(sizes) else named.get(name)
     if isinstance(data, Items):
@@ -258,6 +260,11 @@ _PROPERTIES: dict[str, Callable[[Value], object]] = {
     "keys": _keys,
     "lowest": lambda value: bounds(value.data)[0],
     "highest": lambda value: bounds(value.data)[1],
+    "under-gap": lambda value: span_of(value).under_gap,
+    "has-fractions": lambda value: span_of(value).has_fractions,
+    "is-called": lambda value: value.made.source.module.text.startswith(
+        "(", value.made.source.offsets(value.made.node)[1]
+    ),
     "decimal": _decimal,
     "factors": _factors,
     "time": lambda value: value.made.time,

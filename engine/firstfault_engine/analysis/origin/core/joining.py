@@ -13,6 +13,7 @@ from firstfault_engine.analysis.origin.core.values import (
     Unknown,
     Value,
     bounds,
+    span_of,
     type_name,
 )
 
@@ -56,7 +57,22 @@ def _scalar(values: Sequence[Value], kind: str) -> Value:
     lows, highs = zip(*(bounds(each.data) for each in values), strict=True)
     low, high = None if None in lows else min(lows), None if None in highs else max(highs)
     varies = low != high or any(getattr(each.data, "varies", False) for each in values)
-    return Value(Unknown(kind, low, high, varies), values[0 if high is None else highs.index(high)].step)
+    spans = [*map(span_of, values)]
+    joined = Unknown(kind, low, high, varies, _under_gap(spans), any(span.has_fractions for span in spans))
+    return Value(joined, values[0 if high is None else highs.index(high)].step)
+
+
+def _under_gap(spans: Sequence[Unknown]) -> int | None:
+    ranges: set[tuple[int, int]] = set()
+    for span in spans:
+        if span.low is None or span.high is None:
+            return None
+        ends = [span.high] if span.under_gap is None else [span.under_gap, span.high]
+        ranges.update(zip([span.low, span.high], ends, strict=False))
+    under_gap, reached = None, min(ranges)[0]
+    for low, high in sorted(ranges):
+        under_gap, reached = reached if low > reached + 1 else under_gap, max(reached, high)
+    return under_gap
 
 
 def _tensor(tensors: list[Tensor]) -> Tensor:

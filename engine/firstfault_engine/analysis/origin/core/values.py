@@ -14,6 +14,11 @@ from firstfault_engine.analysis.origin.core.sources import Node, Source
 CONSTANTS = (int, float, str, bytes, type(None), type(...), PurePosixPath)
 MAX_PARTS = 4_096  # of a constant: a list that holds another twice doubles with each level
 
+_GIVE_FRACTIONS = frozenset({
+    "rand", "randn", "random", "standard_normal", "normal", "uniform", "gauss", "lognormal", "beta", "gamma",
+    "exponential", "linspace", "div", "divide", "true_divide", "sigmoid", "softmax", "tanh", "mean",
+})  # fmt: skip
+
 
 class Unclear(Exception):
     """An operation cannot be followed, so its result is unknown."""
@@ -65,6 +70,8 @@ class Unknown:
     low: int | None = None
     high: int | None = None
     varies: bool = False  # from one sample to the next
+    under_gap: int | None = None  # where some whole numbers are left out, the highest below the last such gap
+    has_fractions: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -224,6 +231,15 @@ def bounds(data: Any) -> tuple[int | None, int | None]:
     if isinstance(data, int) or (isinstance(data, float) and data.is_integer()):
         return int(data), int(data)
     return (data.low, data.high) if isinstance(data, Unknown) else (None, None)
+
+
+def span_of(value: Value) -> Unknown:
+    """What is known of the numbers that it holds."""
+    value = value.data.span if isinstance(value.data, Tensor) else value
+    data = value.data
+    has_fractions = not data.is_integer() if isinstance(data, float) else value.made.by in _GIVE_FRACTIONS
+    known = data if isinstance(data, Unknown) else Unknown()
+    return Unknown("", *bounds(data), under_gap=known.under_gap, has_fractions=has_fractions or known.has_fractions)
 
 
 def type_name(data: Any) -> str:

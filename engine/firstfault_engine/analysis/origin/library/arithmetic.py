@@ -10,6 +10,7 @@ from firstfault_engine.analysis.origin.core.values import (
     Value,
     bounds,
     same_size,
+    span_of,
     type_name,
 )
 from firstfault_engine.analysis.origin.library.intervals import interval
@@ -74,6 +75,9 @@ def _scalar_sizes(value: Value) -> list[Value] | None:
 def _broadcast(call: Call) -> Any:
     left, right = call["input"], call["other"]
     span = Unknown("", *interval(call.name.rstrip("_"), bounds(left.data), bounds(right.data)))
+    span.has_fractions = call.name != "floor_divide" and (span_of(left).has_fractions or span_of(right).has_fractions)
+    if call.name == "mul" and span.high is not None and (factor := max(left.number or 1, right.number or 1)) > 1:
+        span.under_gap = span.high - factor
     if call.row["dtype"] == "bool":
         span = Unknown("", 0, 1)
     result = derive(call, broadcast(call, left, right), span=call.new(span, input=left))

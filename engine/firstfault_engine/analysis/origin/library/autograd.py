@@ -1,9 +1,11 @@
 """The backward pass, which walks the graph that the forward pass left, and optimizers."""
 
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from firstfault_engine.analysis.origin.core.machine import Machine
+from firstfault_engine.analysis.origin.core.sources import Node
 from firstfault_engine.analysis.origin.core.stubs import Call, attempt, stub
 from firstfault_engine.analysis.origin.core.values import Items, Operation, Step, Table, Tensor, Value, is_a, type_name
 from firstfault_engine.analysis.origin.library.creation import need_single
@@ -47,6 +49,7 @@ def _walk(machine: Machine, loss: Value, frees: bool) -> set[Tensor]:
     pending: list[tuple[Edge, Edge | None]] = [((loss, loss.data.operation), None)]
     seen: set[Operation] = set()
     reached: set[Tensor] = set()
+    recomputed: set[Node] = set()  # the calls that this step has made
     while pending:
         (value, operation), entry = pending.pop()
         reached.add(value.data)
@@ -55,8 +58,10 @@ def _walk(machine: Machine, loss: Value, frees: bool) -> set[Tensor]:
         seen.add(operation)
         machine.spend()
         entry = entry or ((value, operation) if earlier and operation.step.time < earlier.step.time else None)
+        recomputed.update([] if entry else [operation.step.node])
         if operation.freed:
-            _note_kept(machine, *(entry or (value, operation)), operation.freed)
+            value, kept = entry or (value, operation)
+            _note_kept(machine, value, kept, operation.freed, is_recurrent=bool(kept and kept.step.node in recomputed))
             continue
         operation.used_as = operation.used_as or value
         for tensor, count in operation.saved:
@@ -66,11 +71,14 @@ def _walk(machine: Machine, loss: Value, frees: bool) -> set[Tensor]:
         pending += ((edge, entry) for edge in operation.inputs)
     for operation in seen if frees else ():
         operation.freed = operation.freed or (here if operation.saved else None)
+    start = min((operation.step.time for operation in seen), default=here.time)
+    for demand in takewhile(lambda demand: demand.step.time > start, reversed(machine.demands)):
+        demand.operands["is_within_step"] = Value(True, here)  # between this step's forward and backward passes
     machine.latest["backward"] = Value("backward", here)
     return reached
 
 
-def _note_kept(machine: Machine, value: Value, operation: Operation | None, freed: Step) -> None:
+def _note_kept(machine: Machine, value: Value, operation: Operation | None, freed: Step, is_recurrent: bool) -> None:
     """`value` enters this graph from one that an earlier backward call has freed."""
     trail = value.step.trail()
     older = [step for step in trail if step.time <= freed.time] or trail[:1]
@@ -87,6 +95,7 @@ def _note_kept(machine: Machine, value: Value, operation: Operation | None, free
         is_same_call=freed.node is machine.frames[-1].node,
         is_part=any(step.by == "part" for step in trail[trail.index(stored) :]),
         is_from_loop=stored.time > loop,
+        is_state=is_recurrent and value.data.sizes != [],
     )
 
 
@@ -120,6 +129,7 @@ def _build_optimizer(call: Call) -> None:
         if (value := call.get(name)) and type_name(value.data) == "str":
             machine.uses(value, "number", False, name)
     found = machine.iterate(given)
+    machine.latest["built_optimizer"] = call.arguments[0]
     module = machine.latest.get("parameters of")
     cuts = (each.data.cut for each in parameters(module).values.values()) if module else ()
     frozen = next(filter(None, cuts), None)

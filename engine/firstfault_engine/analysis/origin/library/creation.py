@@ -14,6 +14,7 @@ from firstfault_engine.analysis.origin.core.values import (
     Value,
     bounds,
     is_a,
+    span_of,
     type_name,
     unknown_tensor,
 )
@@ -80,7 +81,7 @@ def _choice(call: Call) -> Any:
     if not call.get("size"):
         return replace(item.data, type="int") if is_count else item
     dtype = None if is_count or type_name(item.data) == "int" else call.new(Unknown())
-    return derive(call, given_sizes(call), dtype, call.new(Unknown("", *bounds(item.data))))
+    return derive(call, given_sizes(call), dtype, call.new(span_of(item)))
 
 
 @stub("rule.arange")
@@ -125,7 +126,7 @@ def _convert(call: Call) -> Any:
             found, sizes = Unknown(), None  # type: ignore[assignment]
     dtype = None if call.get("dtype") or "dtype" in call.row else call.new(found)
     call.named["element"] = element
-    result = derive(call, sizes, dtype, call.new(Unknown("", *bounds(element.data))))
+    result = derive(call, sizes, dtype, call.new(span_of(element)))
     # What was done to an array on purpose stays the origin of its layout.
     is_arranged = isinstance(data.data, Tensor) and "input" in (data.data.layout.step.about or {})
     result.layout = data.data.layout if is_arranged else call.new(result, data=data)
@@ -222,8 +223,9 @@ def _tolist(call: Call) -> Any:
 def _element(call: Call) -> Any:
     dtype = str(call.tensor().dtype.data)
     kind = next((kind for kind in ("int", "float", "bool") if kind in dtype[:6]), "")
-    low, high = bounds(call.tensor())
-    return low if kind == "int" and low is not None and low == high else Unknown(kind, low, high, varies=True)
+    span = span_of(call["input"])
+    is_fixed = kind == "int" and span.low is not None and span.low == span.high
+    return span.low if is_fixed else replace(span, type=kind, varies=True)
 
 
 @stub("Tensor.numpy", "input")
@@ -264,4 +266,4 @@ def _parameter(call: Call) -> Any:
 @stub("numpy.float32 numpy.float64 numpy.int64 numpy.int32", "input")
 def _numpy_scalar(call: Call) -> Any:
     sizes = call.tensor().sizes if isinstance(call["input"].data, Tensor) else []
-    return derive(call, sizes, call.new(call.name), call.new(Unknown("", *bounds(call["input"].data))))
+    return derive(call, sizes, call.new(call.name), call.new(span_of(call["input"])))

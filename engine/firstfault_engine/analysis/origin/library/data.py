@@ -14,10 +14,10 @@ from firstfault_engine.analysis.origin.core.values import (
     Tensor,
     Unknown,
     Value,
-    bounds,
     constant,
     is_a,
     same_size,
+    span_of,
     type_name,
 )
 from firstfault_engine.analysis.origin.library.tensors import is_arranged
@@ -202,7 +202,7 @@ def collated(machine: Machine, samples: list[Value], size: Value, loader: Value,
         return Value(replace(_stacked(data, size), device=_batch_device(machine, data.device)), sample.step)
     if type_name(data) in _SCALARS:
         step = handing_over(sample)
-        span = Value(Unknown("", *bounds(data)), step)
+        span = Value(span_of(sample), step)
         tensor = Tensor(
             [size], Value(_SCALARS[type_name(data)], step), Value(data, step), span, device=_batch_device(machine, None)
         )

@@ -4,7 +4,16 @@ from typing import Any
 
 from firstfault_engine.analysis.origin.core.joining import join
 from firstfault_engine.analysis.origin.core.stubs import UNFORESEEN, Call, stub
-from firstfault_engine.analysis.origin.core.values import Items, Tensor, Unclear, Unknown, Value, bounds, type_name
+from firstfault_engine.analysis.origin.core.values import (
+    Items,
+    Tensor,
+    Unclear,
+    Unknown,
+    Value,
+    bounds,
+    span_of,
+    type_name,
+)
 from firstfault_engine.analysis.origin.library.creation import nested
 from firstfault_engine.analysis.origin.library.tensors import (
     INDEX_DTYPES,
@@ -98,9 +107,9 @@ def _set(call: Call) -> Any:
     tensor, given = call.tensor(), call["other"]
     _get(Call(call.machine, call.name, call.package, (), call.keywords, {"input": call["input"], "key": call["key"]}))
     del call.named["key"]
-    span = join([tensor.span, call.new(Unknown("", *bounds(given.data)))])
+    span = join([tensor.span, call.new(span_of(given))])
     if bounds(span.data) != bounds(tensor):
-        span = call.new(span.data)
+        span = call.new(span.data, marker=given)
     return written(call, call["input"], derive(call, tensor.sizes, span=span))
 
 

@@ -54,7 +54,9 @@ def class_loss(call: Call) -> Any:
         machine.need("weights", same_size(count, classes), weight=call["weight"], got=count, wanted=classes)
     ignored = call.get("ignore_index")
     if not (ignored and ignored.number in (target.data.span.data.low, target.data.span.data.high)):
-        need_within(call, "label", target, classes, scores=scores)
+        need_within(
+            call, "label", target, classes, scores=scores, loss=call.layer or call.new(call.name), ignored=ignored
+        )
     return _loss(call, labels)
 
 
@@ -88,6 +90,5 @@ def distance_loss(call: Call) -> Any:
 
 def _need_float_target(call: Call, is_exact: bool) -> None:
     dtype = call.tensor().dtype.data
-    need_dtype(
-        call, "target", call["target"], [dtype] if is_exact and dtype in FLOATS else FLOATS, scores=call["input"]
-    )
+    wanted, is_binary = [dtype] if is_exact and dtype in FLOATS else FLOATS, call.row["rule"] == "binary_loss"
+    need_dtype(call, "target", call["target"], wanted, scores=call["input"], is_binary=call.new(is_binary))

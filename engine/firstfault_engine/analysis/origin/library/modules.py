@@ -22,6 +22,7 @@ from firstfault_engine.analysis.origin.library.table import rows
 from firstfault_engine.analysis.origin.library.tensors import FLOATS, apply, derive, device_named, dtype_named
 
 MAX_MODULES = 2_000
+LAYER_WORK = 40  # a layer's call costs about as much as so many expressions
 
 _SIZES = frozenset({"kernel_size", "num_layers", "input_size", "hidden_size", "embed_dim", "d_model", "nhead"})
 _MOVES = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"}
@@ -136,6 +137,7 @@ def _build_sequence(call: Call) -> None:
     is_named = len(given) == 1 and isinstance(given[0].data, Table)
     call.receiver.attributes = dict(given[0].data.values) if is_named else {str(n): v for n, v in enumerate(given)}
     call.receiver.state["is_partial"] = not call.keywords.is_complete
+    call.machine.spend(len(given))
     for each in call.receiver.attributes.values():
         call.machine.uses(each, "module", None if type_name(each.data) == "" or is_a(each.data, "Module") else False)
 
@@ -145,6 +147,7 @@ def _call_sequence(call: Call) -> Any:
     value = call["input"]
     call.machine.latest.setdefault("model_called", call["self"])
     for each in [each for each in call.receiver.attributes.values() if not isinstance(each.data, Tensor)]:
+        call.machine.spend(LAYER_WORK)
         value = call.machine.call(each, [value])
         if isinstance(value.data, Items):  # so that it leads to the layer that gave it
             value = Value(value.data, replace(each.made, by=value.made.by, about={"layer": each}))
@@ -156,6 +159,7 @@ def _extend(call: Call) -> Any:
     if call.name == "__init__":
         call.receiver.attributes = {}
     found = call.machine.iterate(call["modules"]) if call.get("modules") else Items("list", [])
+    call.machine.spend(len(found.items))
     for each in found.items:
         call.receiver.attributes[str(len(call.receiver.attributes))] = each
     call.receiver.state["is_partial"] = found.skipped != 0

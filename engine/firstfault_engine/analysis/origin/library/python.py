@@ -19,6 +19,7 @@ from firstfault_engine.analysis.origin.core.values import (
     Value,
     bounds,
     constant,
+    span_of,
     type_name,
 )
 from firstfault_engine.analysis.origin.library.creation import need_single
@@ -69,11 +70,12 @@ def _convert(call: Call) -> Any:
         need_single(call.machine, value, "number")
     if call.name == "str":
         return Unknown("str")
-    span = (0, 1) if type_name(value.data) == "bool" else bounds(value.data)
-    if call.name == "int" and span[0] is not None and span[0] == span[1]:
-        return span[0]
+    span = Unknown("", 0, 1) if type_name(value.data) == "bool" else span_of(value)
+    span.type, span.varies, span.has_fractions = call.name, True, span.has_fractions and call.name != "int"
+    if call.name == "int" and span.low is not None and span.low == span.high:
+        return span.low
     by = "item" if isinstance(value.data, Tensor) and value.data.needs_grad else call.name
-    return call.machine.new(Unknown(call.name, *span, varies=True), by)
+    return call.machine.new(span, by)
 
 
 @stub("builtins.bool", "value")

@@ -92,8 +92,8 @@ def _pad_sequence(call: Call) -> Any:
     sizes = [size_of(call, found.length), longest if call.constant("batch_first") else call.new(longest.data)]
     padding = call.get("padding_value") or call.new(0)
     span = join([join(parts).data.span, Value(Unknown("", *bounds(padding.data)), padding.step)])
-    if (bounds(padding.data)[0] or 0) < 0:
-        span = Value(span.data, padding.step)
+    if (bounds(padding.data)[0] or 0) < 0 or (padding.number or 0) > (bounds(join(parts).data)[1] or 0):
+        span = Value(span.data, replace(padding.made, about={"marker": padding}))
     return derive(call, [*(sizes if call.constant("batch_first") else sizes[::-1]), *rest], span=span)
 
 

@@ -231,6 +231,11 @@ def _record(call: Call, result: Tensor, inputs: list[Value]) -> None:
         cuts = [each.data.cut for each in inputs if each.data.cut]
         cuts += [each.made for each in call.named.values() if each.made.by == "item"]
         result.cut = cuts[0] if cuts else None
+        # A loss's target is meant to have no gradient. Of any other two operands, either may be.
+        if "target" not in call.named and (
+            other := next((each for each in cuts if each.node is not cuts[0].node), None)
+        ):
+            result.cut = replace(cuts[0], about={**(cuts[0].about or {}), "second": Value("cut", other)})
     elif machine.no_grad or call.has("cuts") or not is_differentiable:
         result.cut = machine.no_grad or machine.step(call.name, input=tracked[0])
     else:
@@ -256,4 +261,5 @@ def need_within(call: Call, role: str, indices: Value, size: Value, **more: Valu
         is_met = True
     needed = None if high is None else high + 1
     operands = {"input": indices, "size": size, "low": low, "high": high, "needed": needed, "layer": call.layer}
+    operands["last"] = size.number and size.number - 1
     call.machine.need("within", is_met, role=role, **(operands | more))
