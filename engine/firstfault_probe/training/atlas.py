@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -87,10 +88,9 @@ def built_line(module: nn.Module) -> Site | None:
 def variable_of(model: nn.Module) -> str | None:
     """The name that it was first given."""
     for site in reversed(built_sites(model)):
-        targets = [target for each in source.enclosing(site) for target in source.targets_of(each)]
-        if targets:
-            is_plain = len(targets) == 1 and isinstance(targets[0], (ast.Name, ast.Attribute))
-            return ast.unparse(targets[0]) if is_plain else None
+        if assigning := [each for each in source.enclosing(site) if isinstance(each.node, (ast.Assign, ast.AnnAssign))]:
+            named = re.match(r"([\w.]+)(:| =)", assigning[0].text)
+            return named[1] if named and len(assigning) == 1 else None
     return None
 
 

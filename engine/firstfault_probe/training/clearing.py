@@ -11,10 +11,12 @@ from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.atlas import Atlas
+from firstfault_probe.training.graph import leaves_of, nodes_under
 from firstfault_probe.training.history import History
 from firstfault_probe.training.loop import Loop, Observer, users_line
+from firstfault_probe.training.optimizers import held_by, is_torchs
 from firstfault_probe.training.order import STRIKES, Mark, can_clear_after, mark_of
-from firstfault_probe.training.readings import Readings, held_by, is_torchs, leaves_of, nodes_under
+from firstfault_probe.training.readings import Readings
 
 CHECK = "gradients-never-cleared"
 MAX_PASSES = 8  # that are followed in one step
@@ -44,7 +46,7 @@ class Clearing(Observer):
         self._by_hand_leaf = IdSet()
 
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
-        if self.loop.is_inspecting and source.loops_around(sites := running_sites()):
+        if self.loop.is_inspecting and source.loop_depth(sites := running_sites()):
             self._cleared_at = source.if_it_says(sites[-1], "zero_grad")
 
     def before_backward(self, roots: list[Tensor]) -> None:
@@ -118,7 +120,7 @@ class Clearing(Observer):
         is_kept = all(values.get(("peak", at), [0]) != [0] for at in later)
         if is_kept and all(values["weights", at] != values["weights", at - 1] for at in later):
             site = users_line()
-            text = "".join(map(source.head_of, source.statements_in(source.scope_of(site)))) if site else ""
+            text = "".join(each.text for each in source.statements_beside(site))
             if ".grad.mul_(" not in text and ".grad *=" not in text:  # momentum
                 summary = "The gradients are not cleared after an update, so each one applies the earlier ones again."
                 self.findings.tell(CHECK, summary, origin=site, step=self.loop.step, backward=site)

@@ -33,18 +33,18 @@ def purpose_of(stack: list[Site], training: set[Site]) -> Purpose:
     for site in stack:
         if site in training:
             continue
-        around = source.enclosing(site)
-        blocks = [each for each in around if isinstance(each, ast.With) and _is_switch(each)]
         is_own_function = site[0].co_name != "<module>" and not any(code is site[0] for code, _ in training)
-        own_loops = [each for each in around if isinstance(each, source.LOOPS) and not _holds_any(each, site, training)]
         texts += [site[0].co_name] if is_own_function else []
-        texts += [ast.unparse(each) for each in blocks[:1]] + [source.head_of(each) for each in own_loops]
+        if not (around := source.enclosing(site)):
+            continue
+        call, blocks = around[-1], list(filter(_is_switch, around))
+        loops = (each for each in around if isinstance(each.node, source.LOOPS))
+        own_loops = [each for each in loops if not _holds_any(each, site, training)]
+        texts += [ast.unparse(each.node) for each in blocks[:1]] + [each.text for each in own_loops]
         texts += [source.text_at(site)]
-        if around and (
-            any(map(_repeats, ast.walk(around[-1]))) or any(_redraws(each, around[-1]) for each in own_loops[-1:])
-        ):
+        if any(map(_repeats, ast.walk(call.node))) or any(_redraws(each, call) for each in own_loops[-1:]):
             return Purpose.OTHER
-        whole = [source.scope_of(site)] if is_own_function else blocks[:1] + around[-1:]
+        whole = [call.scope] if is_own_function and call.scope else [each.node for each in (*blocks[:1], call)]
         texts += ["accuracy" for each in whole if _COUNTS_HITS.search(ast.unparse(each))]
     words = {_PLAIN.get(word, word) for word in source.words_in(*texts)}
     if words & ON_PURPOSE:
@@ -52,22 +52,21 @@ def purpose_of(stack: list[Site], training: set[Site]) -> Purpose:
     return Purpose.EVALUATES if words & HELD_OUT else Purpose.MEASURES if words & MEASURING else Purpose.OTHER
 
 
-def _is_switch(block: ast.With) -> bool:
-    return any(word in source.head_of(block) for word in _SWITCHES)
+def _is_switch(block: source.Statement) -> bool:
+    return isinstance(block.node, ast.With) and any(word in block.text for word in _SWITCHES)
 
 
-def _holds_any(loop: ast.stmt, site: Site, sites: set[Site]) -> bool:
-    return any(code is site[0] and loop.lineno <= line <= (loop.end_lineno or 0) for code, line in sites)
+def _holds_any(loop: source.Statement, site: Site, sites: set[Site]) -> bool:
+    return any(code is site[0] and loop.spans(line) for code, line in sites)
 
 
-def _redraws(loop: ast.For | ast.While, call: ast.stmt) -> bool:
+def _redraws(loop: source.Statement, call: source.Statement) -> bool:
     """Whether the loop counts, and gives the call nothing new in each round."""
-    if not (isinstance(loop, ast.For) and ast.unparse(loop.iter).startswith("range(")):
+    if not (isinstance(loop.node, ast.For) and ast.unparse(loop.node.iter).startswith("range(")):
         return False
-    others = (each for each in source.statements_in(loop) if each is not call)
-    bound = [loop.target, *(target for each in others for target in source.targets_of(each))]
-    is_fetching = source.words_in(ast.unparse(call)) & {"next", "batch", "get", "sample"}
-    return not (is_fetching or source.names_in(call) & set().union(*map(source.names_in, bound)))
+    bound = [target for each in (loop, *loop.body) if each is not call for target in each.targets]
+    is_fetching = source.words_in(ast.unparse(call.node)) & {"next", "batch", "get", "sample"}
+    return not (is_fetching or source.names_in(call.node) & set().union(*map(source.names_in, bound)))
 
 
 def _repeats(node: ast.AST) -> bool:

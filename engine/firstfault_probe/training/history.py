@@ -18,7 +18,8 @@ from firstfault_probe.files import is_users
 from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.loop import Loop, Observer, users_line
-from firstfault_probe.training.readings import held_by, spread
+from firstfault_probe.training.optimizers import held_by
+from firstfault_probe.training.readings import spread
 from firstfault_probe.training.taps import hook, tap
 
 SENTINELS = 16  # frozen parameters that are looked at in each step, to notice an unfreezing

@@ -27,6 +27,7 @@ from firstfault_probe.patching import Undo, when_imported, wrap
 from firstfault_probe.training import taps
 from firstfault_probe.training.board import Board
 from firstfault_probe.training.findings import Findings
+from firstfault_probe.training.readings import Readings
 from firstfault_probe.training.taps import hook, is_real, tap
 
 FIRST_STEPS = 8  # that are inspected for each new optimizer
@@ -35,6 +36,7 @@ LONGEST_GAP = 1024  # steps between two inspected ones
 PASSES = 8  # backward passes of one step for which modules are hooked
 CALLS = 64  # outermost calls for which they are hooked, with no backward pass in between
 GLANCE = 8  # the same, where gradients have been switched off outside an inspected step
+LONGEST_WAIT = 64  # backward passes after which readings are read, though no optimizer has stepped
 
 
 class Observer:
@@ -68,12 +70,14 @@ class Loop:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.board = Board(findings.channel)
+        self.readings = Readings()  # that are read when the step ends
         self.steps = 0  # optimizer steps that have ended
         self.passes = 0  # backward passes that have ended
         self.is_hooked = False
         self.is_compiled = False  # Hooks that come and go would make the compiler warn and compile again.
         self._listeners: dict[str, list[taps.Listener]] = {name: [] for name in vars(Observer) if name[0] != "_"}
         self._is_stopped = False
+        self._has_optimizer = False
         self._steps_left = FIRST_STEPS
         self._passes_left = PASSES
         self._calls_left = CALLS
@@ -246,6 +250,8 @@ class Loop:
         if self._backward_depth or not is_real():
             return
         self._emit("after_backward")
+        if self.readings and (not self._has_optimizer or (self.passes + 1) % LONGEST_WAIT == 0):
+            taps.safely(self.readings.read)
         self.passes += 1
         self._passes_left -= 1
         if self._passes_left > 0 or (not self.steps and (self.passes == 1 or is_sparse(self.passes))):
@@ -271,6 +277,8 @@ class Loop:
         if self._step_depth or self._backward_depth or not is_real():
             return
         self._emit("after_step", optimizer)
+        if self.readings:
+            taps.safely(self.readings.read)
         self.steps += 1
         self._steps_left = max(self._steps_left - 1, is_sparse(self.steps + 1))
         if self._steps_left:
@@ -280,6 +288,7 @@ class Loop:
 
     def _on_optimizer(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if vars(optimizer).get("param_groups"):
+            self._has_optimizer = True
             self._emit("optimizer_made", optimizer)
             if self.is_news(tuple(running_sites())):
                 self.inspect(FIRST_STEPS)

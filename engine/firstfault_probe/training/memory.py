@@ -22,8 +22,8 @@ from firstfault_probe.crash.objects import is_a, is_module, is_tensor, length, m
 from firstfault_probe.crash.observations import size_text
 from firstfault_probe.files import is_users
 from firstfault_probe.training import source
+from firstfault_probe.training.graph import leaves_of, nodes_under
 from firstfault_probe.training.loop import Loop, Observer, is_sparse
-from firstfault_probe.training.readings import leaves_of, nodes_under
 
 CHECKS = GRAPHS, TENSORS = "graphs-kept", "tensors-kept"
 FIRST_LOOKS = (4, 8, 12)  # steps, and then the sparse ones
@@ -221,20 +221,20 @@ def _keeping_line(holder: _Holder, codes: list[CodeType]) -> Site | None:
     for name, within in searches:
         for code in within if name else ():
             own = name.replace("self", code.co_varnames[0], 1) if within is methods and code.co_argcount else name
-            for statement, site in source.statements_of(code):
+            for statement in source.statements_of(code):
                 if _adds_to(statement, own):
-                    return site
+                    return statement.site
     return None
 
 
-def _adds_to(statement: ast.stmt, name: str) -> bool:
-    value = getattr(statement, "value", None)
+def _adds_to(statement: source.Statement, name: str) -> bool:
+    value = getattr(statement.node, "value", None)
     if value is None or re.search(r"\.(item|tolist)\(\)\)*$", ast.unparse(value)):
         return False
     if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in _ADDERS:
         return _is_named(value.func.value, name)
-    for target in source.targets_of(statement):
-        if isinstance(statement, ast.AugAssign) and _is_named(target, name):
+    for target in statement.targets:
+        if isinstance(statement.node, ast.AugAssign) and _is_named(target, name):
             return True
         is_entry = isinstance(target, ast.Subscript) and ast.unparse(target.value) == name
         if is_entry or (ast.unparse(target) == name and name in source.names_in(value)):

@@ -17,9 +17,10 @@ from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.tensors import all_tensors_in
 from firstfault_probe.training import source
 from firstfault_probe.training.evaluations import ON_PURPOSE, Purpose, purpose_of
+from firstfault_probe.training.graph import leaves_of, nodes_under
 from firstfault_probe.training.history import is_loading
 from firstfault_probe.training.loop import Loop, Observer, users_line
-from firstfault_probe.training.readings import held_by, leaves_of, nodes_under
+from firstfault_probe.training.optimizers import held_by
 from firstfault_probe.training.taps import uses_cuda
 
 STRIKES = 2
@@ -244,7 +245,7 @@ class Modes(Observer):
             return
         if caller[0] in set(source.methods_of(type(self.loop.running[-2]))):
             built = f"{type(module).__name__}("
-            site = next((site for each, site in source.statements_of(caller[0]) if built in source.head_of(each)), None)
+            site = next((each.site for each in source.statements_of(caller[0]) if built in each.text), None)
             self._tell_dropout(site, "A Dropout layer is built anew in `forward`, where `eval()` cannot reach it")
 
     def _tell_dropout(self, site: Site | None, cause: str) -> None:
@@ -277,11 +278,12 @@ def _dropout_calls(kind: type) -> list[tuple[Site, str]]:
     for code in source.methods_of(kind):
         if not any(name.startswith("dropout") for name in code.co_names):
             continue
-        for node in ast.walk(source.scope_of((code, code.co_firstlineno))):
-            if isinstance(node, ast.Call) and _is_functional_dropout(node):
-                site = code, node.lineno
-                around = [source.head_of(each) for each in source.enclosing(site)]
-                calls.append((site, "training" * (len(node.args) > 2) + " ".join(around)))
+        for statement in source.statements_of(code):
+            for node in statement.parts:
+                if isinstance(node, ast.Call) and _is_functional_dropout(node):
+                    site = statement.site_of(node)
+                    around = [each.text for each in source.enclosing(site)]
+                    calls.append((site, "training" * (len(node.args) > 2) + " ".join(around)))
     return calls
 
 

@@ -14,7 +14,8 @@ from firstfault_probe.identity import ById, IdSet
 from firstfault_probe.training import source
 from firstfault_probe.training.history import History
 from firstfault_probe.training.loop import Loop, Observer, users_line
-from firstfault_probe.training.readings import Readings, held_by, spread
+from firstfault_probe.training.optimizers import held_by
+from firstfault_probe.training.readings import Readings, spread
 
 STRIKES = 3
 PROBES = 4  # parameters of each optimizer that stand for the others
@@ -176,7 +177,7 @@ class Order(Observer):
     def _tell(self, check: str, summary: str, done: _Round, is_certain: bool = False) -> None:
         stack, clearing = done.dropped[-1]
         origin, at = source.if_it_says(clearing, "zero_grad"), users_line()
-        if at and stack and at[0] is stack[-1][0] and source.loops_around([at]) < source.loops_around(stack[-1:]):
+        if at and stack and at[0] is stack[-1][0] and source.loop_depth([at]) < source.loop_depth(stack[-1:]):
             origin = at  # The step stands after the loop over batches.
         facts: dict[str, object] = {
             "backward": stack[-1] if stack else None,

@@ -14,11 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.identity import ById
-from firstfault_probe.training import source
+from firstfault_probe.training import search, source
+from firstfault_probe.training.atlas import built_line
 from firstfault_probe.training.history import History
 from firstfault_probe.training.loop import Loop, Observer
+from firstfault_probe.training.optimizers import is_torchs
 from firstfault_probe.training.parameters.evidence import Step
-from firstfault_probe.training.readings import is_torchs, spread
+from firstfault_probe.training.readings import spread
 
 TOPIC = "weights"
 COMPARED_STEPS = (1, 3, 6)  # of each optimizer, and then 16, 32, 64 and so on, so that the board stays small
@@ -88,7 +90,7 @@ class Ranks(Observer):
             is_first
             and _is_plain(step)
             and not _exchanges_weights()
-            and (not began_apart or source.is_said("DistributedSampler("))
+            and (not began_apart or search.is_said("DistributedSampler("))
         ):
             summary = f"{ranks} have different weights after a step: nothing averages their gradients."
             built = built_sites(step.atlas.root(owners[0]))
@@ -104,7 +106,7 @@ class Ranks(Observer):
         site = next(filter(None, inner), None)
         if id(wrapper) not in step.calls and site is not None:
             summary = f"{ranks} have different weights: the forward pass bypasses DDP, so gradients are never averaged."
-            self._tell("ddp-bypassed", summary, step, site, is_certain=True, wrapped=built_sites(wrapper)[-1])
+            self._tell("ddp-bypassed", summary, step, site, is_certain=True, wrapped=built_line(wrapper))
         elif step.making.steps > 1 and not vars(wrapper).get("_comm_hooks"):
             summary = f"{ranks} have different weights in {step.atlas.names(owners)}, although DDP wraps the model."
             self._tell("ranks-drift-apart", summary, step, self._cause_of_drift(step, wrapper, owners[0]))
@@ -116,9 +118,9 @@ class Ranks(Observer):
             attached = (self._history.attachments.get(each) for each in step.atlas.lineage(layer))
             return next((each.site for each in attached if each), None)
         for code, line in built_sites(wrapper)[-1:] if self._began_apart() else ():
-            for statement, site in source.statements_of(code):
-                if site[1] > line and source.words_in(source.head_of(statement)) & _SETTING_WORDS:
-                    return site
+            for statement in source.statements_of(code):
+                if statement.node.lineno > line and source.words_in(statement.text) & _SETTING_WORDS:
+                    return statement.site
         return None
 
     def _began_apart(self) -> bool:
@@ -157,14 +159,14 @@ def _is_plain(step: Step) -> bool:
     )
     is_own = source.if_it_says(step.backward_site, "backward") and source.if_it_says(step.site, "step")
     return bool(
-        step.calls and is_own and is_torchs(step.optimizer) and not is_parallel and not source.is_said("ensemble")
+        step.calls and is_own and is_torchs(step.optimizer) and not is_parallel and not search.is_said("ensemble")
     )
 
 
 def _blocks_with_collectives() -> list[tuple[set[str], set[str]]]:
     """For each of the user's collectives, its name and the words of its statement, loop and small function."""
     found = []
-    for path in source.files_matching("|".join(_COLLECTIVES)):
+    for path in search.files_matching("|".join(_COLLECTIVES)):
         for block in ast.walk(source.tree_of(path)):
             if isinstance(block, (*source.FUNCTIONS, ast.For, ast.Expr, ast.Assign)):
                 names = {each.rpartition(".")[2] for each in source.names_in(block)} | {getattr(block, "name", "")}
@@ -184,7 +186,7 @@ def _exchanges_weights() -> bool:
 
 def _averages_weights() -> bool:
     """Whether the ranks are meant to drift between averagings, as in local SGD."""
-    if source.is_said("localsgd", "local_sgd", "averager", "average_parameters", "diloco"):
+    if search.is_said("localsgd", "local_sgd", "averager", "average_parameters", "diloco"):
         return True
     blocks = _blocks_with_collectives()
     return any("all_reduce" in calls and names & _WEIGHT_WORDS and "grad" not in names for calls, names in blocks)
@@ -199,7 +201,7 @@ def _last_in_loop_scope(built: list[Site]) -> Site | None:
 def _seeding_by_rank(built: list[Site]) -> Site | None:
     """The last line that seeds the generator before the model is built, if it names the rank."""
     for code, line in reversed(built):
-        before = [(source.head_of(each), site) for each, site in source.statements_of(code) if site[1] < line]
-        if seeds := [each for each in before if "seed(" in each[0] and "Generator" not in each[0]]:
-            return seeds[-1][1] if "rank" in seeds[-1][0].lower() else None
+        before = [each for each in source.statements_of(code) if each.node.lineno < line]
+        if seeds := [each for each in before if "seed(" in each.text and "Generator" not in each.text]:
+            return seeds[-1].site if "rank" in seeds[-1].text.lower() else None
     return None

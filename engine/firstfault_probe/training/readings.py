@@ -1,17 +1,21 @@
-"""Takes small samples of weights and gradients, and reads many of them back from the device at once."""
+"""Takes small samples of tensors, and reads many of them back from the device at once."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from firstfault_probe.tensors import FLOATS, is_dense
+from firstfault_probe.tensors import FLOATS, all_tensors_in, is_dense
+from firstfault_probe.training import taps
 
-SAMPLE_SIZE = 24
+WEIGHT_VALUES = 24  # sampled of a weight or a gradient
+BATCH_VALUES = 61  # sampled of each tensor of a batch
+MAX_TENSORS = 8  # of a batch
 
 Item = TypeVar("Item")
 Values = list[float]
@@ -19,13 +23,20 @@ Values = list[float]
 
 class Readings:
     def __init__(self) -> None:
-        self._parts: dict[Hashable, Tensor] = {}
+        self._parts: dict[Hashable, Tensor] = {}  # by key, or by the function that waits for the values
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def ask(self, numbers: list[Tensor], answer: Callable[[Values], object]) -> None:
+        """Have the next reading call back with all their values."""
+        self._parts[functools.partial(taps.safely, answer)] = joined(numbers)
 
     def sample(self, key: Hashable, tensor: Tensor | None) -> None:
         """Take a few values from all over the tensor, always the same ones."""
         with torch._C.DisableTorchFunction():
             if (values := _values_of(tensor)) is not None:
-                count = min(SAMPLE_SIZE, values.numel())
+                count = min(WEIGHT_VALUES, values.numel())
                 stride = (values.numel() - 1) // max(count - 1, 1)
                 self._parts[key] = values.as_strided([count], [stride]).to(torch.float32, copy=True)
 
@@ -35,15 +46,20 @@ class Readings:
             if (values := _values_of(tensor)) is not None:
                 self._parts[key] = torch.linalg.vector_norm(values, float("inf")).float().reshape(1)
 
-    def read(self) -> dict[Any, Values]:
-        """Return all that was taken since the last reading, with one read-back for each device."""
-        parts, self._parts = self._parts, {}
+    def read(self, *others: Readings) -> dict[Any, Values]:
+        """Return all that it and the others have taken since their last reading, in one read-back for each device."""
+        parts: dict[Hashable, Tensor] = {}
+        for each in (self, *others):
+            parts |= each._parts
+            each._parts = {}
         found: dict[Hashable, Values] = {}
         with torch._C.DisableTorchFunction():
             for device in {part.device for part in parts.values()}:  # Each copy between devices would wait too.
                 there = {key: part for key, part in parts.items() if part.device == device}
                 values = iter(torch.cat(list(there.values())).tolist())
                 found |= {key: [next(values) for _ in range(len(part))] for key, part in there.items()}
+        for answer in filter(callable, parts):
+            answer(found.pop(answer))
         return found
 
 
@@ -71,32 +87,24 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
     return [items[at * (len(items) - 1) // (count - 1)] for at in range(count)]
 
 
-def held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def plain_tensors(value: Any) -> list[Tensor]:
+    """Those whose values can be read, and on which an operation runs no code of a subclass."""
+    return [each for each in all_tensors_in(value) if type(each) is Tensor and is_dense(each) and not each.is_complex()]
 
 
-def rate_of(optimizer: Optimizer) -> float | None:
-    """The highest learning rate of its groups, or None where one is no plain number."""
-    rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
-    return max(rates) if rates and all(isinstance(rate, (int, float)) for rate in rates) else None
+def samples_of(tensors: list[Tensor]) -> list[Tensor]:
+    """A few numbers that tell one batch from another."""
+    flat = [each.detach().reshape(-1) for each in tensors[:MAX_TENSORS]]
+    return [part for each in flat for part in (each[:: len(each) // BATCH_VALUES + 1], each.sum(dtype=torch.float32))]
 
 
-def is_torchs(optimizer: Optimizer) -> bool:
-    """Whether it is one of torch's own, of which we know that they apply the gradients and nothing else."""
-    return type(optimizer).__module__.startswith("torch.optim.")
+def fingerprint(values: list[float]) -> str:
+    return hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest()
 
 
-def nodes_under(roots: Iterable[Any]) -> set[Any]:
-    """The nodes of the autograd graph, from these down."""
-    nodes = set()
-    waiting = list(roots)
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return nodes
-
-
-def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
-    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+def joined(numbers: list[Tensor]) -> Tensor:
+    """All their values in one row, on the device that any of them is on."""
+    device = next((each.device for each in numbers if not each.is_cpu), numbers[0].device)
+    return torch.cat(
+        [each.detach().reshape(-1).to(device, torch.float32, non_blocking=each.is_cpu) for each in numbers]
+    )

@@ -10,10 +10,10 @@ from torch.optim import Optimizer, lr_scheduler
 
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.identity import ById, IdSet
-from firstfault_probe.training import source
+from firstfault_probe.training import search, source
 from firstfault_probe.training.history import History
 from firstfault_probe.training.loop import Loop, Observer
-from firstfault_probe.training.readings import rate_of
+from firstfault_probe.training.optimizers import rate_of
 from firstfault_probe.training.taps import tap
 
 ZERO = "learning-rate-always-zero"
@@ -94,7 +94,7 @@ class Schedule(Observer):
         if course.advances <= 2:
             course.stepped = sites = running_sites()
             course.is_in_batch_loop = (
-                bool(sites) and "step" in source.text_at(sites[-1]) and source.loops_around(sites) > 1
+                bool(sites) and "step" in source.text_at(sites[-1]) and source.loop_depth(sites) > 1
             )
         is_cosine = type(scheduler) is lr_scheduler.CosineAnnealingLR
         if is_cosine and scheduler.last_epoch == COSINE_SPANS * scheduler.T_max and course.is_per_batch:
@@ -191,12 +191,12 @@ def _cause_of_zero(optimizer: Optimizer, course: _Course, made: Site | None) -> 
 
 def _says_rate_is_set() -> bool:
     """Whether the user's code sets rates by hand, as a warm-up of its own does."""
-    return bool(source.files_matching(r"""\[['"]lr['"]\]\s*=(?!=)"""))
+    return bool(search.files_matching(r"""\[['"]lr['"]\]\s*=(?!=)"""))
 
 
 def _is_stepped_somewhere() -> bool:
     """Whether the running code steps a scheduler, or leaves that to a trainer."""
     sites = running_sites()
-    texts = (source.head_of(each).lower() for site in sites for each in source.statements_in(source.scope_of(site)))
+    texts = (each.text.lower() for site in sites for each in source.statements_beside(site))
     is_own_loop = bool(sites and source.if_it_says(sites[-1], "step"))
     return not is_own_loop or any(".step(" in text and re.search("sched|warm|lr", text) for text in texts)

@@ -6,9 +6,9 @@ import ast
 import functools
 import linecache
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType
+from typing import Any, NamedTuple
 
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import stored
@@ -19,55 +19,139 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.While)
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_NO_CODE = compile("", "", "exec")
+
+
+class Statement(NamedTuple):
+    """Any but a `def` or a `class`. Its text, parts and targets leave out the block under it."""
+
+    path: str
+    node: ast.stmt
+    scope: ast.stmt | None  # the function or class that holds it
+    blocks: tuple[ast.stmt, ...]  # those around it within its scope, outermost first
+
+    @property
+    def function(self) -> str:
+        return getattr(self.scope, "name", "<module>")
+
+    @property
+    def site(self) -> Site:
+        return self.site_of(self.node)
+
+    @property
+    def text(self) -> str:
+        return " ".join(map(ast.unparse, self._head)) if hasattr(self.node, "body") else ast.unparse(self.node)
+
+    @property
+    def parts(self) -> list[ast.AST]:
+        """Its expressions, at any depth."""
+        return [node for part in self._head for node in ast.walk(part)]
+
+    @property
+    def targets(self) -> list[ast.expr]:
+        """The variables, attributes and items that it assigns to."""
+        named = (each for each in self.parts if isinstance(each, (ast.Name, ast.Attribute, ast.Subscript)))
+        return [each for each in named if isinstance(each.ctx, ast.Store)]
+
+    @property
+    def bound(self) -> list[str]:
+        """Its targets as text."""
+        return list(map(ast.unparse, self.targets))
+
+    @property
+    def siblings(self) -> list[Statement]:
+        """All the statements of its scope, in order."""
+        return [each for each in file_statements(self.path) if each.scope is self.scope]
+
+    @property
+    def body(self) -> list[Statement]:
+        """The statements under it, at any depth."""
+        return [each for each in self.siblings if self.node in each.blocks]
+
+    @property
+    def _head(self) -> list[ast.AST]:
+        return [each for each in ast.iter_child_nodes(self.node) if isinstance(each, (ast.expr, ast.withitem))]
+
+    def spans(self, line: int) -> bool:
+        return self.node.lineno <= line <= (self.node.end_lineno or 0)
+
+    def site_of(self, part: Any) -> Site:
+        return site_in(self.path, part.lineno, self.function)
+
+
+class _File(NamedTuple):
+    lines: list[str]
+    tree: ast.Module
+    statements: list[Statement]
+    by_line: dict[int, list[Statement]]  # for the lines that were asked about
+
+
+_files: dict[str, _File] = {}
+
+
+def _file(path: str) -> _File:
+    """It is parsed again when `linecache` has read it again, as after an edit in a notebook's session."""
+    lines = linecache.getlines(path)
+    if path not in _files or _files[path].lines is not lines:
+        tree = parsed("".join(lines))
+        _files[path] = _File(lines, tree, list(_walk(path, tree, None, ())), {})
+    return _files[path]
+
+
+def _walk(path: str, node: ast.AST, scope: ast.stmt | None, blocks: tuple[ast.stmt, ...]) -> Iterator[Statement]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (*FUNCTIONS, ast.ClassDef)):
+            yield from _walk(path, child, child, ())
+        elif isinstance(child, ast.stmt):
+            yield Statement(path, child, scope, blocks)
+            yield from _walk(path, child, scope, (*blocks, child))
+        elif not isinstance(child, ast.expr):
+            yield from _walk(path, child, scope, blocks)
 
 
 def tree_of(path: str) -> ast.Module:
-    return parsed("".join(linecache.getlines(path)))
+    return _file(path).tree
 
 
-@functools.lru_cache(maxsize=512)
-def _nesting(path: str, line: int) -> tuple[ast.stmt, ...]:
-    around = (each for each in ast.walk(tree_of(path)) if isinstance(each, ast.stmt))
-    return tuple(each for each in around if _first_line(each) <= line <= (each.end_lineno or 0))
+def file_statements(path: str) -> list[Statement]:
+    return _file(path).statements
 
 
-def _first_line(statement: ast.stmt) -> int:
-    return min(each.lineno for each in [statement, *getattr(statement, "decorator_list", ())])
+def site_in(path: str, line: int, function: str) -> Site:
+    """The site of a line that is known by its text alone."""
+    return _NO_CODE.replace(co_filename=path, co_name=function), line
 
 
-def enclosing(site: Site) -> list[ast.stmt]:
+def enclosing(site: Site) -> list[Statement]:
     """The statements around the line within its function, outermost first. The last is the line's own."""
-    around = _nesting(site[0].co_filename, site[1])
-    start = max((at + 1 for at, each in enumerate(around) if isinstance(each, FUNCTIONS)), default=0)
-    return list(around[start:])
+    file, line = _file(site[0].co_filename), site[1]
+    if line not in file.by_line:
+        around = [each for each in file.statements if each.spans(line)]
+        file.by_line[line] = [each for each in around if each.scope is around[-1].scope]
+    return file.by_line[line]
 
 
-def scope_of(site: Site) -> ast.AST:
-    """The function that holds the line, or else its file."""
-    functions = [each for each in _nesting(site[0].co_filename, site[1]) if isinstance(each, FUNCTIONS)]
-    return functions[-1] if functions else tree_of(site[0].co_filename)
+def statement_at(site: Site | None) -> Statement | None:
+    return next(reversed(enclosing(site)), None) if site else None
 
 
-def statements_in(scope: ast.AST) -> Iterator[ast.stmt]:
-    """In order, without those of the functions and classes that it defines."""
-    for child in ast.iter_child_nodes(scope):
-        if isinstance(child, ast.stmt):
-            yield child
-        if not isinstance(child, (*FUNCTIONS, ast.ClassDef, ast.expr)):
-            yield from statements_in(child)
+def statements_beside(site: Site | None) -> list[Statement]:
+    """The statements of the function or script that holds the line."""
+    statement = statement_at(site)
+    return statement.siblings if statement else []
 
 
-def head_of(statement: ast.AST) -> str:
-    """The statement as text, without the block under it."""
-    if not hasattr(statement, "body"):
-        return ast.unparse(statement)
-    parts = (each for each in ast.iter_child_nodes(statement) if isinstance(each, (ast.expr, ast.withitem)))
-    return " ".join(map(ast.unparse, parts))
+def statements_of(code: CodeType) -> list[Statement]:
+    """The statements of a function or a script. For a lambda or a comprehension, those of what holds it."""
+    named = (each for each in file_statements(code.co_filename) if each.function == code.co_name)
+    first = next((each for each in named if each.node.lineno >= code.co_firstlineno), None)
+    return first.siblings if first else statements_beside((code, code.co_firstlineno))
 
 
 def text_at(site: Site | None) -> str:
+    """The whole statement that the line is part of, or all that share the line."""
     around = enclosing(site) if site else []
-    return "; ".join(head_of(each) for each in around if each is around[-1] or not hasattr(each, "body"))
+    return "; ".join(each.text for each in around if each is around[-1] or not hasattr(each.node, "body"))
 
 
 def if_it_says(site: Site | None, word: str) -> Site | None:
@@ -85,11 +169,10 @@ def line_making(made: object, word: str) -> Site | None:
 
 def running_line_with(*words: str) -> Site | None:
     """The first line with one of the words in the user's functions that are running, from the innermost."""
-    for code, _ in reversed(running_sites()):
-        for statement, site in statements_of(code):
-            if any(word in head_of(statement) for word in words):
-                naming = (each for each in ast.walk(statement) if isinstance(each, ast.keyword) and each.arg in words)
-                return code, next((each.lineno for each in naming), site[1])
+    for statement in (each for site in reversed(running_sites()) for each in statements_beside(site)):
+        if any(word in statement.text for word in words):
+            naming = (each for each in statement.parts if isinstance(each, ast.keyword) and each.arg in words)
+            return statement.site_of(next(naming, statement.node))
     return None
 
 
@@ -104,26 +187,19 @@ def words_in(*texts: str) -> set[str]:
     return {word.lower() for text in texts for word in _WORD.findall(text)}
 
 
-def targets_of(statement: ast.AST) -> list[ast.expr]:
-    if isinstance(statement, ast.Assign):
-        return statement.targets
-    return [statement.target] if isinstance(statement, (ast.AugAssign, ast.AnnAssign)) else []
-
-
 def names_in(node: ast.AST) -> set[str]:
     return {ast.unparse(each) for each in ast.walk(node) if isinstance(each, (ast.Name, ast.Attribute))}
 
 
-def loops_around(sites: Iterable[Site]) -> int:
-    return sum(isinstance(each, LOOPS) for site in sites for each in enclosing(site)[:-1])
+def loop_depth(sites: Iterable[Site]) -> int:
+    """How many loops the lines lie in, all told."""
+    return sum(isinstance(each.node, LOOPS) for site in sites for each in enclosing(site)[:-1])
 
 
 def uncalled(site: Site, method: str) -> Site | None:
     """The line in the site's function that names the method and does not call it, as `optimizer.step` does."""
-    for each in statements_in(scope_of(site)):
-        if isinstance(each, ast.Expr) and isinstance(each.value, ast.Attribute) and each.value.attr == method:
-            return site[0], each.lineno
-    return None
+    bare = (each for each in statements_beside(site) if isinstance(each.node, ast.Expr))
+    return next((each.site for each in bare if each.text.endswith(f".{method}")), None)
 
 
 def methods_of(kind: type) -> tuple[CodeType, ...]:
@@ -141,22 +217,7 @@ def _methods_of(kind: type) -> tuple[CodeType, ...]:
     return tuple(code for code in codes if type(code) is CodeType and is_users(code.co_filename))
 
 
-def statements_of(code: CodeType) -> Iterator[tuple[ast.stmt, Site]]:
-    scope = tree_of(code.co_filename) if code.co_name == "<module>" else scope_of((code, code.co_firstlineno))
-    return ((each, (code, each.lineno)) for each in statements_in(scope))
-
-
-def is_said(*words: str) -> bool:
-    """Whether one of the user's files has one of the words, in any case."""
-    return bool(files_matching("(?i)" + "|".join(map(re.escape, words))))
-
-
-def files_matching(pattern: str) -> list[str]:
-    """The user's files whose text has it. A framework's checkout has hundreds, too many to parse."""
-    return [path for path in users_files() if re.search(pattern, "".join(linecache.getlines(path)))]
-
-
-def users_files() -> list[str]:
-    paths = {stored(module).get("__file__") for module in list(sys.modules.values())}
-    paths |= {code.co_filename for code, _ in running_sites()}
-    return [path for path in paths if type(path) is str and path.endswith(".py") and is_users(path)]
+def lines_setting(owner: object, name: str) -> list[Statement]:
+    """The statements of the object's methods that assign to its attribute, those of the constructor first."""
+    statements = (each for code in methods_of(type(owner)) for each in statements_of(code))
+    return [each for each in statements if any(target.endswith(f".{name}") for target in each.bound)]

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import is_of
-from firstfault_probe.training.inputs import search, seeds
+from firstfault_probe.training import search, source
+from firstfault_probe.training.inputs import seeds
 from firstfault_probe.training.inputs.loaders import Loaders
-from firstfault_probe.training.inputs.reads import Reads, fingerprint, joined, plain_tensors, samples_of
 from firstfault_probe.training.loop import Loop, Observer
+from firstfault_probe.training.readings import fingerprint, joined, plain_tensors, samples_of
 
 TOPIC = "batches"
 FIRST_BATCHES = 3
@@ -23,9 +24,9 @@ MAX_BATCHES = 128  # that are followed where the source resets a seed in the loo
 
 
 class Batches(Observer):
-    def __init__(self, loop: Loop, reads: Reads, loaders: Loaders) -> None:
+    def __init__(self, loop: Loop, loaders: Loaders) -> None:
         super().__init__(loop)
-        self.reads, self.loaders = reads, loaders
+        self.loaders = loaders
         self._samples: list[Tensor] = []  # of the pass under way
         self._left = FIRST_BATCHES
         self._prints: list[str] = []
@@ -56,7 +57,7 @@ class Batches(Observer):
         self._left = max(self._left - 1, 0)
         if self._reset and self._left:
             self.loop.inspect(2)
-        self.reads.ask(samples, functools.partial(self._judge, self.loop.step))
+        self.loop.readings.ask(samples, functools.partial(self._judge, self.loop.step))
 
     def _judge(self, step: int, values: list[float]) -> None:
         prints = self._prints
@@ -86,9 +87,9 @@ class Batches(Observer):
 
     def _sharding_site(self) -> Site | None:
         """A sampler that is there and does not do its work is the mistake, and otherwise the loader that has none."""
-        statement = self._loader_site and search.statement_at(self._loader_site)
+        statement = source.statement_at(self._loader_site)
         if statement and "sampler" in ast.unparse(statement.node):
-            samplers = search.matching(search.beside(statement), search.calls("DistributedSampler"))
+            samplers = search.matching(statement.siblings, search.calls("DistributedSampler"))
             return search.only(samplers) or self._loader_site
         return self._loader_site
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from firstfault_probe.training.findings import Findings
-from firstfault_probe.training.inputs import search
-from firstfault_probe.training.inputs.graph import Graph, Node, kind_of, operands, shape_of
-from firstfault_probe.training.inputs.reads import Reads
+from firstfault_probe.training import search
+from firstfault_probe.training.graph import Graph, Node, kind_of, operands, shape_of
 from firstfault_probe.training.inputs.timeline import Timeline
+from firstfault_probe.training.loop import Loop
 
 CHECK = "loss-broadcast"
 _LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
@@ -21,7 +21,7 @@ _LOSS_CALLS = search.calls("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"
 _ROUNDING = 8  # units in the last place
 
 
-def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, graph: Graph, step: int) -> None:
+def check_broadcasting(loop: Loop, timeline: Timeline, graph: Graph) -> None:
     """The mean over all pairs is least where every prediction is the same, so nobody can mean it as the whole loss.
 
     A pairwise loss that is meant weighs its pairs, takes their minimum, or also compares predictions with each other.
@@ -53,11 +53,14 @@ def check_broadcasting(findings: Findings, reads: Reads, timeline: Timeline, gra
             f"Predictions of shape {list(own)} and their targets are broadcast to {list(whole)}, so the loss "
             "compares each prediction with every target."
         )
-        is_certain = graph.is_whole_loss([node])
-        tell = functools.partial(
-            findings.tell, CHECK, summary, origin=site, step=step, is_certain=is_certain, shape=list(own), size=size
-        )
-        reads.ask([_is_outer(values, *axes)], lambda answer, tell=tell: tell() if answer[0] else None)  # type: ignore[misc]
+        facts = {"is_certain": graph.is_whole_loss([node]), "shape": list(own), "size": size}
+        tell = functools.partial(_tell_if_outer, loop, summary, origin=site, step=loop.step, **facts)
+        loop.readings.ask([_is_outer(values, *axes)], tell)
+
+
+def _tell_if_outer(loop: Loop, summary: str, is_outer: list[float], **facts: Any) -> None:
+    if is_outer[0]:
+        loop.findings.tell(CHECK, summary, **facts)
 
 
 def _spread(node: Node, operand: Node) -> bool:

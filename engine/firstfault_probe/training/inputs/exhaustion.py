@@ -13,9 +13,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from firstfault_probe.crash.frames import Call, calls_of, running_sites
 from firstfault_probe.crash.objects import is_a
 from firstfault_probe.crash.statements import named_values
-from firstfault_probe.training.inputs import search, seeds
-from firstfault_probe.training.inputs.search import Statement
+from firstfault_probe.training import search
+from firstfault_probe.training.inputs import seeds
 from firstfault_probe.training.loop import Observer
+from firstfault_probe.training.source import Statement
 
 _ONE_SHOT: tuple[type, ...] = (
     GeneratorType,
@@ -44,10 +45,10 @@ class Exhaustion(Observer):
         if not is_a(iterator, _ONE_SHOT) or _rounds(epochs.header) < 2:
             return
         # The loop of epochs must hold that very iterator, under a name that it does not assign to.
-        body = [each for each in search.beside(epochs.header) if epochs.header.node in each.around]
+        body = epochs.header.body
         held = {key for each in body for key, value in _values_at(each).items() if value is iterator}
         if held and not any(held & set(each.bound) for each in (epochs.header, *body)):
-            makers = [each.site for each in search.beside(epochs.header) if held & set(each.bound)]
+            makers = [each.site for each in epochs.header.siblings if held & set(each.bound)]
             self.findings.tell(
                 "loader-exhausted",
                 f"The batches come from one `{type(iterator).__name__}`, which the first epoch uses up.",

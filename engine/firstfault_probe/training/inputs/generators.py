@@ -19,7 +19,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from firstfault_probe.crash.frames import Site, place
 from firstfault_probe.crash.objects import is_a, is_of, members, stored
 from firstfault_probe.files import is_users
-from firstfault_probe.training.inputs import search
+from firstfault_probe.training import search, source
 from firstfault_probe.training.loop import Loop
 from firstfault_probe.training.taps import tap
 
@@ -41,8 +41,9 @@ class Held(NamedTuple):
     def site(self) -> Site | None:
         """The line that made it."""
         if not isinstance(self.owner, dict):
-            return search.attribute_site(self.owner, self.name)
-        statements = search.file_statements(str(self.owner.get("__file__")))
+            setting = reversed(source.lines_setting(self.owner, self.name))
+            return next((each.site for each in setting if each.function == "__init__"), None)
+        statements = source.file_statements(str(self.owner.get("__file__")))
         return search.only([each.site for each in statements if each.scope is None and self.name in each.bound])
 
 

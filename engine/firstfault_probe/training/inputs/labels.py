@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
-from firstfault_probe.training.inputs import search
-from firstfault_probe.training.inputs.graph import Graph, Node, kind_of, maker, path_to_maker, signed
-from firstfault_probe.training.inputs.reads import Reads, plain_tensors
+from firstfault_probe.training import search, source
+from firstfault_probe.training.graph import Graph, Node, kind_of, maker, path_to_maker, signed
 from firstfault_probe.training.inputs.timeline import Timeline
 from firstfault_probe.training.loop import Loop
-from firstfault_probe.training.source import head_of, words_in
+from firstfault_probe.training.readings import plain_tensors
 
 TOPIC = "labels"
 IGNORED_PASSES = 6  # in a row from the start, before it is no longer chance
@@ -48,8 +47,8 @@ class NextToken(NamedTuple):
 
 
 class Labels:
-    def __init__(self, loop: Loop, reads: Reads, timeline: Timeline) -> None:
-        self.findings, self.board, self.reads, self.timeline = loop.findings, loop.board, reads, timeline
+    def __init__(self, loop: Loop, timeline: Timeline) -> None:
+        self.findings, self.board, self.readings, self.timeline = loop.findings, loop.board, loop.readings, timeline
         self.next_token: NextToken | None = None
         self.ignored_passes: int | None = 0  # None once a label has counted
         self._told_at: Site | None = None
@@ -79,7 +78,7 @@ class Labels:
         if self.ignored_passes is not None:
             index = signed(nodes[0]._saved_ignore_index)
             judge = functools.partial(self._judge_ignored, index, at, step, graph.is_whole_loss(nodes))
-            self.reads.ask([each.any() for each in counted], judge)
+            self.readings.ask([each.any() for each in counted], judge)
         pairings, numbers = [], []
         for node, target, counts in zip(nodes[:MAX_LOSSES], targets, counted):
             for lookup in self._lookups if _starts_at_first_token(node) else ():
@@ -89,7 +88,7 @@ class Labels:
                         numbers += misses
         if pairings:
             judge = functools.partial(self._judge_shift, pairings, at, step)
-            self.reads.ask([self._is_causal(graph), *numbers], judge)
+            self.readings.ask([self._is_causal(graph), *numbers], judge)
 
     def _check_series(self, graph: Graph) -> None:
         """A forecaster whose target is its input one step later predicts the next token too."""
@@ -99,7 +98,7 @@ class Labels:
                 if target is not None and target.numel() == series.numel() and series.dim() == 3:
                     target = target.reshape(series.shape)
                     is_next = target[:, :-1].eq(series[:, 1:]).all() & target.ne(series).any()
-                    self.reads.ask([is_next], functools.partial(self._judge_series, NextToken(layer, call, 1)))
+                    self.readings.ask([is_next], functools.partial(self._judge_series, NextToken(layer, call, 1)))
 
     def _judge_series(self, next_token: NextToken, is_next: list[float]) -> None:
         self.next_token = next_token if is_next[0] else self.next_token
@@ -208,7 +207,7 @@ def _masking_site(index: int) -> Site | None:
     def is_index(node: ast.AST) -> bool:
         return _is_number(node, index) or (isinstance(node, ast.Name) and node.id in names)
 
-    def masks(statement: search.Statement) -> bool:
+    def masks(statement: source.Statement) -> bool:
         tests = [each for each in statement.parts if isinstance(each, ast.Compare) or _is_setting(each)]
         passive = {id(node) for each in tests for node in ast.walk(each)}
         is_definition = statement in constants and set(statement.bound) <= names
@@ -241,5 +240,5 @@ def _shifting_site() -> Site | None:
     statements = search.nearby_statements()
     sites = search.matching(statements, shifts)
     if len(sites) > 2:
-        sites = search.matching((each for each in statements if _LABELS & words_in(head_of(each.node))), shifts)
+        sites = search.matching((each for each in statements if _LABELS & source.words_in(each.text)), shifts)
     return sites[0] if 0 < len(sites) <= 2 else None

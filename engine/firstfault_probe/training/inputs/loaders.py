@@ -14,9 +14,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from firstfault_probe.crash.frames import Site, running_sites
 from firstfault_probe.crash.objects import stored
 from firstfault_probe.identity import ById
-from firstfault_probe.training.inputs import generators, search, seeds
-from firstfault_probe.training.inputs.reads import fingerprint, joined, plain_tensors, samples_of
+from firstfault_probe.training import search, source
+from firstfault_probe.training.inputs import generators, seeds
 from firstfault_probe.training.loop import Loop, Observer, users_line
+from firstfault_probe.training.readings import fingerprint, joined, plain_tensors, samples_of
 from firstfault_probe.training.taps import tap
 
 MAX_EPOCHS = 24  # that are inspected for each loader's line and optimizer
@@ -146,7 +147,7 @@ class Loaders(Observer):
             return False
         if is_distributed:
             loops = [each.header for each in seeds.loops_around(epoch.sites)]
-            taking = search.statement_at(epoch.sites[-1]) if epoch.sites else None
+            taking = source.statement_at(epoch.sites[-1]) if epoch.sites else None
             self.findings.tell(
                 "sampler-epoch-not-set",
                 "The `DistributedSampler` shuffled two epochs into the same order.",
@@ -200,7 +201,7 @@ class Loaders(Observer):
             else:
                 is_set_there = any(note["name"] in ast.unparse(each.node) for each in search.body_of(init))
                 origin = seedings[0] if seedings and is_set_there else None
-                origin = origin or (note["made_at"] and search.site_in(*note["made_at"].values()))
+                origin = origin or (note["made_at"] and source.site_in(*note["made_at"].values()))
             self.findings.tell(
                 "workers-share-generator",
                 f"`{note['name']}` gives the same random numbers in every {'worker' if in_workers else 'epoch'}.",
@@ -231,5 +232,5 @@ def _has_more(loader: Any, size: int) -> bool:
     return type(loader.sampler) is data.SequentialSampler and len(loader.sampler) > size
 
 
-def _is_docstring(statement: search.Statement) -> bool:
+def _is_docstring(statement: source.Statement) -> bool:
     return isinstance(statement.node, ast.Expr) and isinstance(statement.node.value, ast.Constant)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
 from firstfault_probe.identity import ById
-from firstfault_probe.training.inputs import search
+from firstfault_probe.training import search, source
 from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.taps import tap
 
@@ -59,7 +59,7 @@ def _holds(whole: nn.Module, part: nn.Module) -> bool:
 
 
 def _is_users_call() -> bool:
-    statement = (site := users_line()) and search.statement_at(site)
+    statement = source.statement_at(users_line())
     return bool(statement and search.matching([statement], search.calls("load_state_dict")))
 
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from firstfault_probe.training import taps
+from firstfault_probe.training.graph import Graph
 from firstfault_probe.training.inputs.activations import Activations
 from firstfault_probe.training.inputs.broadcasting import check_broadcasting
-from firstfault_probe.training.inputs.graph import Graph
 from firstfault_probe.training.inputs.labels import Labels
-from firstfault_probe.training.inputs.reads import Reads
 from firstfault_probe.training.inputs.timeline import Timeline
 from firstfault_probe.training.loop import Loop, Observer
 
@@ -22,11 +21,10 @@ MAX_IGNORED_PASSES = 256  # in which a label that counts is waited for
 
 
 class Losses(Observer):
-    def __init__(self, loop: Loop, reads: Reads) -> None:
+    def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self.reads = reads
         self.timeline = Timeline()
-        self.labels = Labels(loop, reads, self.timeline)
+        self.labels = Labels(loop, self.timeline)
         self._passes_left = PASSES
         self._optimizers = 0
         self._may_have_hooks = False
@@ -58,7 +56,7 @@ class Losses(Observer):
         if self._passes_left:
             self._passes_left -= 1
             taps.safely(Activations(self.findings, self.timeline, graph, step).check)
-            taps.safely(check_broadcasting, self.findings, self.reads, self.timeline, graph, step)
+            taps.safely(check_broadcasting, self.loop, self.timeline, graph)
         taps.safely(self.labels.check, graph, step)
         self.labels.clear()
         if not self._passes_left:

@@ -15,10 +15,10 @@ from firstfault_probe.crash.frames import Site, calls_of, running_sites
 from firstfault_probe.crash.objects import is_of
 from firstfault_probe.files import is_users
 from firstfault_probe.record import number
-from firstfault_probe.training.inputs import search
+from firstfault_probe.training import search, source
 from firstfault_probe.training.inputs.loaders import Loaders
-from firstfault_probe.training.inputs.reads import Reads, plain_tensors
 from firstfault_probe.training.loop import Loop, Observer
+from firstfault_probe.training.readings import plain_tensors
 
 CHECK = "inputs-out-of-scale"
 LARGE_INPUT = 100.0  # the largest magnitude; pixels reach 255
@@ -33,9 +33,9 @@ _CONVERSIONS = search.calls("float", "astype", "tensor", "as_tensor", "from_nump
 
 
 class Scale(Observer):
-    def __init__(self, loop: Loop, reads: Reads, loaders: Loaders) -> None:
+    def __init__(self, loop: Loop, loaders: Loaders) -> None:
         super().__init__(loop)
-        self.reads, self.loaders = reads, loaders
+        self.loaders = loaders
         self._is_done = False
         self._measured: list[tuple[str, bool, list[Tensor]]] = []
         self._is_open = False  # no other layer has been called since the last measured one
@@ -73,7 +73,7 @@ class Scale(Observer):
         if not self._is_done:
             self._is_done, self._is_open = True, False
             for layer, is_raw, numbers in self._measured:
-                self.reads.ask(numbers, functools.partial(self._judge, layer, is_raw, self.loop.step))
+                self.loop.readings.ask(numbers, functools.partial(self._judge, layer, is_raw, self.loop.step))
             self._measured = []
 
     def _judge(self, layer: str, is_raw: bool, step: int, values: list[float]) -> None:
@@ -108,17 +108,17 @@ class Scale(Observer):
         holders = sorted(self._holders(), key=lambda each: -each[0])
         return next((_made_at(statement) for _, statement in holders), None) or _wrapped_tensor_site(built_at)
 
-    def _holders(self) -> list[tuple[float, search.Statement]]:
+    def _holders(self) -> list[tuple[float, source.Statement]]:
         """The user's variables whose arrays are shaped like a batch, each with its size and its last assignment."""
         found = []
         widths = {math.prod(shape[1:]) for shape in self._shapes}
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
-            here = is_users(frame.f_code.co_filename) and search.statement_at((frame.f_code, frame.f_lineno))
+            here = is_users(frame.f_code.co_filename) and source.statement_at((frame.f_code, frame.f_lineno))
             for name, value in calls_of([(frame, 0)])[0].locals.items() if here else ():
                 is_array = type(value) is Tensor or is_of(value, "numpy", "ndarray")
                 if here and is_array and math.prod(value.shape[1:]) in widths and _may_be_large(value):
-                    assigned = [each for each in search.beside(here) if name in each.bound]
+                    assigned = [each for each in here.siblings if name in each.bound]
                     assigned = [each for each in assigned if isinstance(each.node, (ast.Assign, ast.AnnAssign))]
                     is_float = "float" in str(value.dtype)
                     if assigned:  # Of two equal arrays, the one that was converted is the later.
@@ -135,12 +135,11 @@ def _root_mean_square(tensor: Tensor) -> Tensor:
 
 def _wrapped_tensor_site(loader: Site | None) -> Site | None:
     """Where the first tensor of a loader's `TensorDataset` was made, in a function that has since returned."""
-    built = loader and search.statement_at(loader)
-    for statement in search.beside(built) if built else ():
+    for statement in source.statements_beside(loader):
         for call in (each for each in statement.parts if isinstance(each, ast.Call) and each.args):
             if search.called_name(call) == "TensorDataset":
                 names = {each.id for each in ast.walk(call.args[0]) if isinstance(each, ast.Name)}
-                earlier = [each for each in search.beside(statement) if each.node.lineno < statement.node.lineno]
+                earlier = [each for each in statement.siblings if each.node.lineno < statement.node.lineno]
                 return next((_made_at(each) for each in reversed(earlier) if names & set(each.bound)), statement.site)
     return None
 
@@ -160,13 +159,13 @@ def _is_large(array: Any) -> bool:
     return bool(max(float(array.max()), -float(array.min())) >= LARGE_INPUT)
 
 
-def _made_at(statement: search.Statement) -> Site:
+def _made_at(statement: source.Statement) -> Site:
     """An array that a function of the user's returns was made there."""
     value = getattr(statement.node, "value", statement.node)
     body = [each for each in search.called_from([statement], 1) if each.function == search.called_name(value)]
     return _result_site(body) or statement.site
 
 
-def _result_site(body: list[search.Statement]) -> Site | None:
+def _result_site(body: list[source.Statement]) -> Site | None:
     returns = [each.site for each in body if isinstance(each.node, ast.Return)]
     return search.only(returns + search.matching(body, lambda node: isinstance(node, ast.Yield)))

@@ -7,8 +7,8 @@ import re
 from typing import NamedTuple
 
 from firstfault_probe.crash.frames import Site
-from firstfault_probe.training.inputs import search
-from firstfault_probe.training.inputs.search import Statement
+from firstfault_probe.training import search, source
+from firstfault_probe.training.source import Statement
 
 _SEEDS = re.compile(r"(^|_)seeds?($|_)|^(default_rng|RandomState|Random)$")
 _ORDERS = search.calls("randperm", "permutation", "shuffle")
@@ -35,15 +35,13 @@ def loops_around(sites: list[Site]) -> list[LoopBody]:
     """Innermost first, through all the running calls."""
     loops: list[LoopBody] = []
     inner: list[Statement] = []
-    for statement in filter(None, map(search.statement_at, reversed(sites))):
-        own = search.beside(statement)
-        line = statement.node.lineno
-        for header in reversed(own):
-            if isinstance(header.node, (ast.For, ast.While)) and header.node in (*statement.around, statement.node):
-                body = [each for each in own if header.node in each.around]
-                before = [each for each in body if each.node.lineno < line]
-                loops.append(LoopBody(header, before + inner, [each for each in body if each.node.lineno > line]))
-        inner = [each for each in own if each.node.lineno < line] + inner
+    for around in filter(None, map(source.enclosing, reversed(sites))):
+        line = around[-1].node.lineno
+        for header in (each for each in reversed(around) if isinstance(each.node, source.LOOPS)):
+            body = header.body
+            before = [each for each in body if each.node.lineno < line]
+            loops.append(LoopBody(header, before + inner, [each for each in body if each.node.lineno > line]))
+        inner = [each for each in around[-1].siblings if each.node.lineno < line] + inner
     return loops
 
 
@@ -64,9 +62,9 @@ def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
             local = _locals_of(statement) if is_elsewhere else set()
             found = _constant_seeding(statement, varying | local)
             if found and not any(isinstance(each, ast.If) for each in _blocks_within(statement, loop)):
-                if search.matching(search.beside(statement), _RESTORES):
+                if search.matching(statement.siblings, _RESTORES):
                     continue
-                shuffles = bool(search.matching(search.beside(statement), _ORDERS))
+                shuffles = bool(search.matching(statement.siblings, _ORDERS))
                 return Reset(found, statement in own, shuffles)
     return None
 
@@ -74,7 +72,7 @@ def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
 def constant_in(body: list[Statement]) -> Site | None:
     """The only seeding of a function, if every call makes it with the same seed."""
     found = [each for each in body if seedings([each])]
-    if len(found) != 1 or found[0].around[-1:] != (found[0].scope,) or search.matching(body, _RESTORES):
+    if len(found) != 1 or found[0].blocks or not found[0].scope or search.matching(body, _RESTORES):
         return None
     return _constant_seeding(found[0], _locals_of(found[0]))
 
@@ -121,11 +119,11 @@ def _locals_of(statement: Statement) -> set[str]:
     calls = [call for call in calls if search.called_name(call) == statement.function]
     given = {name for call in calls for name in names[names[:1] == ["self"] :][: len(call.args)]}
     given |= {each.arg for call in calls for each in call.keywords if each.arg}
-    bound = {name for each in search.beside(statement) for name in each.bound}
+    bound = {name for each in statement.siblings for name in each.bound}
     return required | (given - {"args", "cfg", "config"}) | bound
 
 
 def _blocks_within(statement: Statement, loop: LoopBody) -> tuple[ast.stmt, ...]:
     """The blocks around a statement that lie within the loop or within its own function."""
-    outer = loop.header.node if loop.header.node in statement.around else statement.scope
-    return statement.around[statement.around.index(outer) + 1 :] if outer else statement.around
+    blocks, header = statement.blocks, loop.header.node
+    return blocks[blocks.index(header) + 1 :] if header in blocks else blocks

@@ -15,8 +15,8 @@ from torch import nn
 
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site, running_sites
-from firstfault_probe.training.inputs import search
-from firstfault_probe.training.inputs.graph import Graph, Node, kind_of
+from firstfault_probe.training import search, source
+from firstfault_probe.training.graph import Graph, Node, kind_of
 
 MAX_MARKS = 20_000
 
@@ -74,7 +74,7 @@ class Timeline:
         later = next(at for at, mark in enumerate(marks) if mark.number > number)
         return marks[later - 1], marks[later]
 
-    def _stretches(self, node: Node) -> list[list[search.Statement]]:
+    def _stretches(self, node: Node) -> list[list[source.Statement]]:
         """The statements that may have run between the two marks: first those of the calls that began or ended."""
         before, after = (mark.sites for mark in self._around(node))
         shared = next((at for at, (a, b) in enumerate(zip(before, after)) if a != b), min(len(before), len(after)))
@@ -100,21 +100,19 @@ def built_site(module: Any) -> Site | None:
     is_its_call = search.calls(type(module).__name__)
     # A layer without parameters is first seen when it is registered: in a list, or in a function that it was passed to.
     for site in reversed(sites) if not module._parameters else ():
-        if statement := search.statement_at(site):
+        if statement := source.statement_at(site):
             # Of equal activations in a row of layers, the last makes the output.
             if lines := [part.lineno for part in statement.parts if isinstance(part, ast.Call) and is_its_call(part)]:
                 return site[0], max(lines)
-            earlier = [each for each in search.beside(statement) if each.node.lineno < site[1]]
+            earlier = [each for each in statement.siblings if each.node.lineno < site[1]]
             if found := search.only(search.matching(earlier, is_its_call)):
                 return found
     return next(reversed(sites), None)
 
 
-def _between(site: Site, first: int, last: int) -> list[search.Statement]:
-    statement = search.statement_at(site)
-    statements = search.beside(statement) if statement else []
-    return [each for each in statements if each.node.lineno <= last and _last_line(each) >= first]
+def _between(site: Site, first: int, last: int) -> list[source.Statement]:
+    return [each for each in source.statements_beside(site) if each.node.lineno <= last and _last_line(each) >= first]
 
 
-def _last_line(statement: search.Statement) -> int:
+def _last_line(statement: source.Statement) -> int:
     return max([statement.node.lineno, *(getattr(part, "end_lineno", 0) for part in statement.parts)])

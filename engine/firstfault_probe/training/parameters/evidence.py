@@ -17,9 +17,11 @@ from firstfault_probe.crash.frames import Site
 from firstfault_probe.identity import ById
 from firstfault_probe.training import taps
 from firstfault_probe.training.atlas import Atlas
+from firstfault_probe.training.graph import leaves_of, nodes_under
 from firstfault_probe.training.history import History, Making
 from firstfault_probe.training.loop import Loop, Observer, users_line
-from firstfault_probe.training.readings import Readings, Values, held_by, leaves_of, nodes_under, spread
+from firstfault_probe.training.optimizers import held_by
+from firstfault_probe.training.readings import Readings, Values, spread
 
 MAX_SAMPLED = 96  # tensors in the optimizer, and as many outside it
 STRIKES = 3  # inspected steps in a row that make a finding
@@ -158,7 +160,7 @@ class Evidence(Observer):
         sampled = _sampled(held) + spread(strays, MAX_SAMPLED)
         for parameter in sampled:
             pending.readings.sample(("after", id(parameter)), parameter)
-        values = pending.readings.read()
+        values = pending.readings.read(self.loop.readings)
         has_moved = set()
         for parameter in sampled:
             if (after := values.get(("after", id(parameter)))) is not None:

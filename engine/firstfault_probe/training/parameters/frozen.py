@@ -12,11 +12,11 @@ from firstfault_probe.crash.frames import Site
 from firstfault_probe.crash.objects import registered
 from firstfault_probe.identity import ById
 from firstfault_probe.training.atlas import built_line
+from firstfault_probe.training.graph import nodes_under
 from firstfault_probe.training.history import History
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
 from firstfault_probe.training.parameters.intent import UNTRAINED_WORDS
-from firstfault_probe.training.readings import nodes_under
 
 
 class Frozen(Observer):

@@ -16,10 +16,10 @@ from firstfault_probe.training import source
 from firstfault_probe.training.atlas import variable_of
 from firstfault_probe.training.history import History
 from firstfault_probe.training.loop import Loop, Observer
+from firstfault_probe.training.optimizers import is_torchs
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
 from firstfault_probe.training.parameters.intent import BACKBONE_WORDS, UNTRAINED_WORDS
 from firstfault_probe.training.parameters.tracing import FLAT, NO_GRAD, Cut, Tracer
-from firstfault_probe.training.readings import is_torchs
 
 CHECK = "graph-cut"
 MAX_TRACES = 4
@@ -161,7 +161,7 @@ class Gradients(Observer):
         words = atlas.words(owner) | source.words_in(source.comments_at(cut.site), cut.site[0].co_name)
         if cut.how not in STOPS:
             return bool(words & STOP_WORDS)
-        is_switched = any(isinstance(each, ast.If) for each in source.enclosing(cut.site))
+        is_switched = any(isinstance(each.node, ast.If) for each in source.enclosing(cut.site))
         is_switched |= "set_grad_enabled" in source.text_at(cut.site) or " if " in source.text_at(cut.site)
         is_resting = not owner.training and any(each.training for each in step.learners)
         is_fixed = bool(words & (STOP_WORDS | BACKBONE_WORDS)) or step.is_copy(owner)
@@ -185,7 +185,6 @@ def _rewrapping(backward: Site | None) -> Site | None:
     """The last line before the backward pass that makes a tensor require gradients."""
     if backward is None:
         return None
-    statements = (each for each in source.statements_in(source.scope_of(backward)) if each.lineno <= backward[1])
+    earlier = (each for each in reversed(source.statements_beside(backward)) if each.node.lineno <= backward[1])
     loss = source.text_at(backward).partition(".")[0]
-    lines = [each.lineno for each in statements if "requires_grad" in (text := source.head_of(each)) and loss in text]
-    return (backward[0], lines[-1]) if lines else None
+    return next((each.site for each in earlier if "requires_grad" in each.text and loss in each.text), None)

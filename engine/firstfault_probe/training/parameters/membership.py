@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,13 +13,13 @@ from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site
 from firstfault_probe.crash.objects import is_module, is_tensor, members, stored
 from firstfault_probe.identity import ById, IdSet
-from firstfault_probe.training import source
+from firstfault_probe.training import search, source
 from firstfault_probe.training.atlas import built_line
+from firstfault_probe.training.graph import leaves_of, nodes_under
 from firstfault_probe.training.history import History
 from firstfault_probe.training.loop import Loop, Observer
 from firstfault_probe.training.parameters.evidence import STRIKES, Step, Strikes
 from firstfault_probe.training.parameters.intent import FIXED_WORDS, PARTIAL_WORDS, UNTRAINED_WORDS
-from firstfault_probe.training.readings import leaves_of, nodes_under
 
 MAX_NESTING = 2
 _REGISTRIES = ("_parameters", "_modules")
@@ -113,7 +112,7 @@ class Membership(Observer):
                     continue
                 if container and isinstance(value, nn.Parameter):
                     self._tell_unregistered(holder, name, container, origin, under, "Parameter")
-                elif not source.is_said(f".{name}.grad"):  # as a mask is whose gradient rates the heads
+                elif not search.is_said(f".{name}.grad"):  # as a mask is whose gradient rates the heads
                     summary = (
                         f"`self.{name}` gets gradients but is no registered Parameter, so no optimizer updates it."
                     )
@@ -255,7 +254,7 @@ def _is_never_trained(step: Step, owner: nn.Module, weight: Tensor, history: His
 def _are_filled_by_hand(names: list[str]) -> bool:
     """Whether the user's code copies weights into one of these layers, as it does word vectors."""
     either = "|".join({re.escape(name.rpartition(".")[2]) for name in names})
-    return bool(source.files_matching(rf"\b({either})\]?\.weight(\.data)?(\.copy_\(|\s*=(?!=))"))
+    return bool(search.files_matching(rf"\b({either})\]?\.weight(\.data)?(\.copy_\(|\s*=(?!=))"))
 
 
 def _line_in_forward(module: nn.Module) -> Site | None:
@@ -294,8 +293,5 @@ def _flattened(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _assignment(module: nn.Module, name: str, constructor_only: bool = False) -> Site | None:
-    for code in source.methods_of(type(module)):
-        for statement, site in source.statements_of(code) if code.co_name == "__init__" or not constructor_only else ():
-            if any(isinstance(each, ast.Attribute) and each.attr == name for each in source.targets_of(statement)):
-                return site
-    return None
+    found = (each for each in source.lines_setting(module, name) if each.function == "__init__" or not constructor_only)
+    return next((each.site for each in found), None)

@@ -15,8 +15,8 @@ from firstfault_probe.tensors import PRECISIONS
 from firstfault_probe.training import source
 from firstfault_probe.training.history import HALVES, History
 from firstfault_probe.training.loop import Loop, Observer
+from firstfault_probe.training.optimizers import is_torchs, rate_of
 from firstfault_probe.training.parameters.evidence import STRIKES, Step
-from firstfault_probe.training.readings import is_torchs, rate_of
 
 LOST_SHARE = 2 / 3
 NEAR_PEAK = 0.8  # of the schedule's highest rate

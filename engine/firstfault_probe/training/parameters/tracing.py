@@ -143,18 +143,17 @@ def _is_bundle(value: ast.AST | None) -> bool:
 
 def _readers(site: Site) -> list[ast.stmt]:
     """The site's statement, and the later ones in its function that use its result, directly or not."""
-    around = source.enclosing(site)
-    plain = (each for each in source.statements_in(source.scope_of(site)) if not hasattr(each, "body"))
+    own = source.statement_at(site)
     names: set[str] = set()
     readers = []
-    for statement in itertools.dropwhile(lambda each: not around or each is not around[-1], plain):
+    for each in itertools.dropwhile(lambda each: each is not own, source.statements_beside(site)):
+        statement, targets = each.node, set(each.bound)
         value = getattr(statement, "value", None)
         if value is None:
             continue
-        targets = {ast.unparse(each) for each in source.targets_of(statement)}
-        if statement is around[-1] or names & source.names_in(value):
+        if each is own or names & source.names_in(value):
             readers.append(statement)
-            names |= targets
+            names |= targets if len(targets) == 1 else set()  # Of several, any may be the one that takes the value.
             if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr == "append":
                 names.add(ast.unparse(value.func.value))
         elif not isinstance(statement, ast.AugAssign):
@@ -165,8 +164,10 @@ def _readers(site: Site) -> list[ast.stmt]:
 def _switch_among(sites: list[Site]) -> Site | None:
     """The line of the innermost block or decorator that switches gradients off."""
     for site in reversed(sites):
-        blocks = [item.context_expr for each in source.enclosing(site) for item in getattr(each, "items", ())]
-        for switch in reversed([*getattr(source.scope_of(site), "decorator_list", ()), *blocks]):
+        around = source.enclosing(site)
+        decorators = [one for each in around[-1:] for one in getattr(each.scope, "decorator_list", ())]
+        blocks = [item.context_expr for each in around for item in getattr(each.node, "items", ())]
+        for switch in reversed(decorators + blocks):
             if any(word in ast.unparse(switch) for word in _SWITCHES):
                 return site[0], switch.lineno
     return None

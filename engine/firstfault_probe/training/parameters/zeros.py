@@ -7,7 +7,7 @@ import re
 
 from firstfault_probe.crash.construction import built_sites
 from firstfault_probe.crash.frames import Site, running_sites
-from firstfault_probe.training import source
+from firstfault_probe.training import search, source
 from firstfault_probe.training.loop import Loop
 from firstfault_probe.training.parameters.evidence import Step, Strikes
 
@@ -37,11 +37,7 @@ class Zeros:
 
 def _zeroing(near: list[Site]) -> Site | None:
     """The line in these files that sets weights to zero, if there is only one."""
-    found = []
-    for path, code in {code.co_filename: code for code, _ in near}.items():
-        for statement in ast.walk(source.tree_of(path)):
-            text = ast.unparse(statement) if isinstance(statement, (ast.Expr, ast.Assign)) else ""
-            if _ZEROING.search(text) and not source.words_in(text) & {"bias", "grad"}:
-                line = statement.lineno  # type: ignore[attr-defined]
-                found.append((code.replace(co_name=getattr(source.scope_of((code, line)), "name", "<module>")), line))
-    return found[0] if len(found) == 1 else None
+    statements = (each for path in {code.co_filename for code, _ in near} for each in source.file_statements(path))
+    plain = (each for each in statements if isinstance(each.node, (ast.Expr, ast.Assign)))
+    zeroing = (each for each in plain if _ZEROING.search(each.text))
+    return search.only([each.site for each in zeroing if not source.words_in(each.text) & {"bias", "grad"}])

@@ -13,17 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
-from firstfault_probe.training import taps
-from firstfault_probe.training.inputs import search
+from firstfault_probe.training import search, source, taps
 from firstfault_probe.training.inputs.deep.copies import Copy
 from firstfault_probe.training.inputs.deep.guard import Unrepeatable
 from firstfault_probe.training.inputs.deep.tracing import Operation, Trace, changes, is_confined, spread_along
 from firstfault_probe.training.inputs.deep.trials import Trial
 from firstfault_probe.training.inputs.labels import Labels, NextToken
 from firstfault_probe.training.inputs.loaders import Loaders
-from firstfault_probe.training.inputs.reads import plain_tensors
 from firstfault_probe.training.inputs.timeline import built_site
 from firstfault_probe.training.loop import Loop, Observer, users_line
+from firstfault_probe.training.readings import plain_tensors
 
 MAX_MODELS = 4
 
@@ -189,7 +188,7 @@ def _blame_for_future(culprit: Operation, length: int) -> tuple[Site | None, str
         return culprit.site, "reshape"
     if culprit.name not in (*_ATTENTIONS, *_PRODUCTS, *_SOFTMAXES):
         return None
-    statement = culprit.site and search.statement_at(culprit.site)
+    statement = source.statement_at(culprit.site)
     if not statement:
         return None, "attention"
     nearby = search.nearby_statements()
@@ -198,7 +197,7 @@ def _blame_for_future(culprit: Operation, length: int) -> tuple[Site | None, str
         return (search.only(search.matching(nearby, _TRIANGLES)) if masks else None) or culprit.site, "attention"
     if culprit.name == "softmax" and not culprit.result.nan_to_num(0.0).sum(-1).le(1.05).all():
         return culprit.site, "attention"  # It runs over the queries.
-    own = search.beside(statement)
+    own = statement.siblings
     fill, softmax = (search.only(search.matching(own, test)) for test in (_FILLS, search.calls(*_SOFTMAXES)))
     unusual = search.only(search.matching(nearby, _is_unusual_triangle)) if fill else None
     return unusual or fill or softmax or culprit.site, "attention"

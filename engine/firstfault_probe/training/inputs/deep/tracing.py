@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from firstfault_probe.crash.frames import Site, running_sites
-from firstfault_probe.training.inputs.reads import plain_tensors
+from firstfault_probe.training.readings import plain_tensors
 
 RELATIVE_CHANGE = 1e-4  # of a tensor's largest value, below which a difference is rounding
 ROUNDING = 4  # units in the last place, which is more in 16 bits

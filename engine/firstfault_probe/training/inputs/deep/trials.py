@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from firstfault_probe.training.inputs.deep.copies import Copy
 from firstfault_probe.training.inputs.deep.guard import Unrepeatable
 from firstfault_probe.training.inputs.deep.tracing import Operation, Trace, changes, spreading
-from firstfault_probe.training.inputs.reads import plain_tensors
+from firstfault_probe.training.readings import plain_tensors
 
 
 class Trial:

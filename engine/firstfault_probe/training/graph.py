@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
-from firstfault_probe.training.inputs.reads import plain_tensors
+from firstfault_probe.training.readings import plain_tensors
 
 Node = Any
 
@@ -53,6 +54,22 @@ class Graph:
         if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", self._may_have_hooks):
             return None
         return next((each.detach() for each in plain_tensors(getattr(node, f"_saved_{name}"))), None)
+
+
+def nodes_under(roots: Iterable[Node]) -> set[Node]:
+    """The nodes of the autograd graph, from these down."""
+    nodes = set()
+    waiting = list(roots)
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return nodes
+
+
+def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
 
 
 def kind_of(node: Node) -> str:
