@@ -1,6 +1,9 @@
 """The errors that the engine raises on purpose."""
 
+from collections.abc import Callable
 from pathlib import Path
+
+OnFailure = Callable[[Path, str, BaseException], None]  # is told of the file that lint broke down on, and why
 
 
 class InputError(Exception):

@@ -48,7 +48,7 @@ export class Effects {
       // Only an open cell can be edited. If it does not open, the server says why the fix is not made.
       await vscode.workspace.openNotebookDocument(vscode.Uri.file(click.path)).then(undefined, () => undefined);
     }
-    await this.perform(await this.server.request("act", { id, click, ...(await shellFor()) }), column);
+    await this.perform(await this.server.request("act", { id, click, ...(await shellFor(click.path)) }), column);
   }
 
   dispose(): void {
@@ -93,21 +93,26 @@ export class Effects {
   }
 }
 
-export async function openPlace({ path, line, cell }: Place, viewColumn?: vscode.ViewColumn): Promise<void> {
-  const selection = new vscode.Range(line - 1, 0, line - 1, 0);
+export async function openPlace(
+  { path, line, cell }: Place,
+  viewColumn?: vscode.ViewColumn,
+  preserveFocus = false,
+): Promise<void> {
+  const options = { viewColumn, preserveFocus, selection: new vscode.Range(line - 1, 0, line - 1, 0) };
   if (cell) {
     const notebook = await vscode.workspace.openNotebookDocument(vscode.Uri.file(path));
     const range = new vscode.NotebookRange(cell - 1, cell);
-    const editor = await vscode.window.showNotebookDocument(notebook, { viewColumn, selections: [range] });
-    editor.revealRange(range, vscode.NotebookEditorRevealType.InCenterIfOutsideViewport);
-    await vscode.commands.executeCommand("vscode.open", notebook.cellAt(cell - 1).document.uri, {
+    const editor = await vscode.window.showNotebookDocument(notebook, {
       viewColumn,
-      selection,
+      preserveFocus,
+      selections: [range],
     });
+    editor.revealRange(range, vscode.NotebookEditorRevealType.InCenterIfOutsideViewport);
+    await vscode.commands.executeCommand("vscode.open", notebook.cellAt(cell - 1).document.uri, options);
     return;
   }
   // Unlike showTextDocument, this opens notebooks, and logs too large to be handed to extensions.
-  await vscode.commands.executeCommand("vscode.open", vscode.Uri.file(path), { viewColumn, selection });
+  await vscode.commands.executeCommand("vscode.open", vscode.Uri.file(path), options);
 }
 
 /** The Python file in view, or else a folder of the workspace. */

@@ -2,7 +2,7 @@
 
 import * as vscode from "vscode";
 import { registerTools } from "./chat";
-import { registerCommand, showMessage } from "./commands";
+import { registerCommand, showingErrors, showMessage } from "./commands";
 import { Effects } from "./effects";
 import { registerFixes } from "./fixes";
 import { registerInputs } from "./inputs";
@@ -61,6 +61,6 @@ async function openWalkthrough(id: string): Promise<void> {
 
 async function announce(pages: Pages, { id, level, message }: Notifications["noticed"]): Promise<void> {
   if ((await showMessage(level, message, ...(id ? ["Show Report"] : []))) && id) {
-    await pages.showReport({ id });
+    await showingErrors(() => pages.showWithCode({ kind: "report", id }));
   }
 }

@@ -3,7 +3,7 @@
 import { randomBytes } from "node:crypto";
 import * as vscode from "vscode";
 import { registerCommand, showingErrors } from "./commands";
-import type { Effects } from "./effects";
+import { type Effects, openPlace } from "./effects";
 import { Marker } from "./marker";
 import type { Click, Diagnosed, Input, Item, PageAddress } from "./protocol";
 import type { Server } from "./server";
@@ -27,7 +27,7 @@ export class Pages {
     private readonly effects: Effects,
   ) {
     this.listeners = vscode.Disposable.from(
-      registerCommand("showPage", (address: PageAddress) => this.show(address)),
+      registerCommand("showPage", (address: PageAddress) => this.showWithCode(address)),
       registerCommand("copyReport", (item?: Item) => this.actOnReport("copy", item)),
       registerCommand("askAssistant", (item?: Item) => this.actOnReport("ask", item)),
       registerCommand("rerun", (item?: Item) => this.actOnReport("rerun", item)),
@@ -50,10 +50,15 @@ export class Pages {
     }
   }
 
-  async show(address: PageAddress): Promise<void> {
-    await this.inTurn(() => this.load(address));
-    this.panel?.reveal();
+  async show(address: PageAddress, how: "alone" | "with code" = "alone"): Promise<void> {
+    await this.inTurn(() => this.load(address, how));
+    this.panel?.reveal(undefined, how === "with code");
     this.showed.fire(address);
+  }
+
+  /** Also brings a report's line into view. The focus stays where it is, so that no key lands in that file. */
+  showWithCode(address: PageAddress): Promise<void> {
+    return this.show(address, "with code");
   }
 
   /** The column for code: any but the one that the report is in. */
@@ -91,7 +96,7 @@ export class Pages {
     return this.inTurn(async () => {
       const id = this.reportId;
       if (id && (changed ?? id) === id) {
-        await this.load({ kind: "report", id }, true).catch(() => void this.panel?.dispose());
+        await this.load({ kind: "report", id }, "if open").catch(() => void this.panel?.dispose());
       }
     });
   }
@@ -104,22 +109,27 @@ export class Pages {
         return;
       }
       this.panel = this.adopt(panel);
-      await this.load(address).catch(() => void panel.dispose());
+      await this.load(address, "alone").catch(() => void panel.dispose());
     });
   }
 
-  private async load(address: PageAddress, onlyIfOpen = false): Promise<void> {
+  private async load(address: PageAddress, how: "alone" | "with code" | "if open"): Promise<void> {
     const page = await this.server.request("page", { ...address, nonce: randomBytes(16).toString("hex") });
-    if (onlyIfOpen && !this.panel) {
+    if (how === "if open" && !this.panel) {
       return;
     }
+    if (how === "with code" && page.place) {
+      // First, or a new panel would take the code's column in an empty window.
+      await showingErrors(() => page.place && openPlace(page.place, this.codeColumn, true));
+    }
+    const where = { viewColumn: vscode.ViewColumn.Beside, preserveFocus: true };
     this.panel ??= this.adopt(
-      vscode.window.createWebviewPanel(VIEW_TYPE, "firstfault", vscode.ViewColumn.Beside, { enableFindWidget: true }),
+      vscode.window.createWebviewPanel(VIEW_TYPE, "firstfault", where, { enableFindWidget: true }),
     );
     const isUpdate = this.shown?.address.kind === address.kind && this.shown.address.id === address.id;
     this.shown = { address, html: page.html };
     this.panel.title = page.title;
-    this.marker.show(page.mark ? [page.mark, ...page.otherMarks] : []);
+    this.marker.show(page.marks);
     if (isUpdate) {
       void this.panel.webview.postMessage(this.shown);
     } else {

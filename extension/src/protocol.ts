@@ -93,6 +93,8 @@ export interface CommandOutput {
   id: number;
   terminal: number;
   commandLine: string;
+  /** The job's processes are found under it. */
+  shellPid?: number;
   cwd?: string;
   text: string;
   /** Characters lost before `text` because the server could not keep up. */
@@ -111,7 +113,7 @@ export interface Requests {
   history: [object, Run[]];
   forget: [{ id?: string }, null];
   catalogue: [{ query: string }, Item[]];
-  page: [PageAddress & { nonce: string }, { title: string; html: string; mark?: Mark; otherMarks: Mark[] }];
+  page: [PageAddress & { nonce: string }, { title: string; html: string; marks: Mark[]; place?: Place }];
   act: [Shell & { id: string; click: Click }, Effect];
   verifyFix: [Shell & Place, Effect];
   probeFile: [Shell & { path: string }, Effect];
@@ -129,9 +131,11 @@ export interface Requests {
 export interface Notifications {
   noticed: { id?: string; level: "info" | "warning"; message: string };
   /** Null: all of it. */
-  historyChanged: { id: string | null };
+  historyChanged: { id: string | null; isDeleted: boolean };
   /** The work in the background. Null: none. */
   activity: { words: string | null };
+  /** A warning whose details are in the server's log. */
+  seeLog: { message: string };
   /** A name under `firstfault.ignore` that is no rule's. */
   wrongRule: { cause: string; folder: string | null };
 }

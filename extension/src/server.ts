@@ -46,6 +46,7 @@ export class Server {
     context.subscriptions.push(
       this.log,
       registerCommand("showLog", () => this.log.show(true)),
+      this.onNotification("seeLog", ({ message }) => void this.offerLog("warning", message)),
       registerCommand("restart", () => {
         this.crashes = [];
         this.restart();
@@ -181,7 +182,7 @@ export class Server {
         },
       },
     );
-    for (const name of ["noticed", "historyChanged", "activity", "wrongRule"]) {
+    for (const name of ["noticed", "historyChanged", "activity", "seeLog", "wrongRule"]) {
       const method = `firstfault/${name}`;
       client.onNotification(method, (params: unknown) => this.notified.fire({ method, params }));
     }
@@ -196,9 +197,13 @@ export class Server {
       return;
     }
     this.setState("stopped");
-    void showMessage("error", "The firstfault server keeps crashing, and was left stopped.", "Show Log").then(
-      (button) => button && this.log.show(true),
-    );
+    void this.offerLog("error", "The firstfault server keeps crashing, and was left stopped.");
+  }
+
+  private async offerLog(level: "warning" | "error", message: string): Promise<void> {
+    if (await showMessage(level, message, "Show Log")) {
+      this.log.show(true);
+    }
   }
 
   private async stop(): Promise<void> {

@@ -72,6 +72,9 @@ function badgeUnseen(view: vscode.TreeView<Job | Run>, server: Server, pages: Pa
   };
   return vscode.Disposable.from(
     server.onNotification("noticed", ({ id }) => update(() => id && !view.visible && unseen.add(id))),
+    server.onNotification("historyChanged", ({ id, isDeleted }) =>
+      update(() => isDeleted && (id ? unseen.delete(id) : unseen.clear())),
+    ),
     pages.onDidShow(({ id }) => update(() => unseen.delete(id))),
     view.onDidChangeVisibility(() => update(() => unseen.clear())),
   );

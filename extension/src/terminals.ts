@@ -72,6 +72,7 @@ class Relay {
   private unsent = "";
   private dropped = 0;
   private isQueued = false;
+  private shellPid?: number;
   private readonly read: Promise<void>;
 
   constructor(
@@ -81,6 +82,7 @@ class Relay {
     private sent = Promise.resolve(),
   ) {
     seenCommandsIn.add(terminal);
+    void terminal.processId.then((pid) => (this.shellPid = pid));
     this.read = this.readAll(); // at once: what is printed before the first read is lost
     // A job whose output goes to a file prints nothing here, and the server must see that file as it starts.
     this.sent = this.sent.then(() => this.send({ ended: false }));
@@ -111,13 +113,13 @@ class Relay {
   }
 
   private async send(ending: Pick<CommandOutput, "ended" | "exitCode">): Promise<void> {
-    const { execution, terminal, unsent: text, dropped } = this;
+    const { execution, terminal, unsent: text, dropped, shellPid } = this;
     this.unsent = "";
     this.dropped = 0;
     const command = { id: idOf(execution), terminal: idOf(terminal), commandLine: execution.commandLine.value };
     if (isWatching()) {
       await this.server
-        .request("commandOutput", { ...command, cwd: execution.cwd?.fsPath, text, dropped, ...ending })
+        .request("commandOutput", { ...command, cwd: execution.cwd?.fsPath, shellPid, text, dropped, ...ending })
         .catch((error: unknown) => this.server.log.debug(`Terminal output was not read: ${String(error)}`));
     }
   }

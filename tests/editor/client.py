@@ -91,11 +91,13 @@ class _Buttons(HTMLParser):
 
 
 @contextlib.asynccontextmanager
-async def extension_in(folder, storage=None, command=(sys.executable, "-m", "firstfault", "server"), **options):
+async def extension_in(
+    folder, storage=None, command=(sys.executable, "-m", "firstfault", "server"), roots=(), **options
+):
     extension = Extension(folder)
     client = extension.client
     await client.start_io(*command, cwd=folder)
-    folders = [types.WorkspaceFolder(folder.as_uri(), folder.name)]
+    folders = [types.WorkspaceFolder(root.as_uri(), root.name) for root in roots or [folder]]
     await client.initialize_async(
         types.InitializeParams(CAPABILITIES, workspace_folders=folders, initialization_options=options)
     )

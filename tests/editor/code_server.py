@@ -54,7 +54,9 @@ BROWSER_FLAGS = [
 
 
 def find_code_server():
-    return shutil.which("code-server", path=PROJECT / ".tools" / "code-server" / "bin")
+    """FIRSTFAULT_CODE_SERVER names the folder of another release's `code-server` and `node`."""
+    folder = os.environ.get("FIRSTFAULT_CODE_SERVER") or PROJECT / ".tools" / "code-server" / "bin"
+    return shutil.which("code-server", path=folder)
 
 
 def find_chromium():

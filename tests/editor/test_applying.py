@@ -129,7 +129,7 @@ async def test_apply_makes_the_whole_diff_and_takes_the_mark_away(tmp_path):
         output = "".join(f"firstfault-probe | {line}\n" for line in record)
         diagnosis = await editor.ask("diagnose", text=output)
         page = await editor.page(diagnosis)
-        assert (page.mark.line, "- from torch import einsum" in page.html) == (4, True)
+        assert (page.marks[0].line, "- from torch import einsum" in page.html) == (4, True)
         assert "firstfault-probe |" not in page.html
         effect = await editor.click(diagnosis, *await editor.buttons(diagnosis, "apply"))
         model.write_text(edited(model.read_text(), *effect.edit))

@@ -90,6 +90,24 @@ def test_a_failed_command_is_diagnosed_from_the_palette_its_link_and_its_selecti
     expect(window.report.locator("main")).not_to_contain_text("shapes.py:5")
 
 
+def test_a_report_from_the_notification_or_the_sidebar_shows_its_line_and_takes_no_keys(window):
+    window.write("shapes.py", programs.SHAPES)
+    window.new_terminal()
+    window.type_command("python shapes.py")
+    window.toast("python shapes.py failed").get_by_role("button", name="Show Report").click()
+    expect(window.report.locator("h1")).to_contain_text(SHAPE_ERROR)
+    expect(window.code.locator("[class*=TextEditorDecorationType]").first).to_be_attached()
+    assert window.code.bounding_box()["x"] < window.report.locator("h1").bounding_box()["x"]
+    expect(window.page.locator(".editor-instance .monaco-editor:focus-within")).to_have_count(0)
+
+    window.run("View: Close All Editors")
+    window.run("firstfault: Focus on Diagnoses View")
+    window.sidebar.locator(".monaco-list-row[aria-level='2']").first.click()
+    expect(window.report.locator("h1")).to_contain_text(SHAPE_ERROR)
+    expect(window.code).to_contain_text("torch.nn.Linear(4, 4)")
+    expect(window.page.locator(".part.sidebar:focus-within")).to_have_count(1)
+
+
 def test_both_warnings_show_and_both_kinds_of_fix_apply(window):
     window.write("block.py", programs.BOTH_WARNINGS)
     window.open("block.py")

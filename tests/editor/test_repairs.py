@@ -22,7 +22,7 @@ def net(tmp_path):
 async def test_the_quick_fix_is_on_the_origins_line_for_as_long_as_the_text_is_the_same(net):
     async with extension_in(net.parent) as editor:
         diagnosis = await editor.ask("diagnose", text=programs.NARROW_HEAD_ERROR)
-        assert (await editor.page(diagnosis)).mark.line == 8
+        assert (await editor.page(diagnosis)).marks[0].line == 8
         editor.open(net.as_uri(), programs.NARROW_HEAD)
         assert await editor.actions(net.as_uri(), span(10, 0)) == []
         [action] = await editor.actions(net.as_uri(), span(7, 0))

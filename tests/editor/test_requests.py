@@ -42,9 +42,9 @@ async def test_a_report_leads_to_its_code_and_its_evidence(tmp_path):
         place = (await editor.click(selected, (await editor.buttons(selected, "evidence"))[0])).open
         assert (Path(place.path), place.line) == (notes, 8)
 
-        assert (await editor.page(selected)).mark.line == 3  # the origin
+        assert (await editor.page(selected)).marks[0].line == 3  # the origin
         (tmp_path / "shapes.py").write_text("# moved down\n" + programs.SHAPES)
-        assert (await editor.page(selected)).mark.line == 4
+        assert (await editor.page(selected)).marks[0].line == 4
 
 
 async def test_a_click_can_name_only_what_its_report_holds(sample_project):

@@ -115,7 +115,7 @@ async def test_the_report_its_row_and_its_line_follow_the_job_and_outlive_the_se
         assert [row.group for row in rows] == ["no-failure", "fixed", "fixed", "failure"]
         assert re.fullmatch(r"\d\d:\d\d · Passed", rows[0].label)
         assert rows[1].description == "python shapes.py 2>&1 | tee log"
-        mark = (await editor.page(second)).mark
+        mark = (await editor.page(second)).marks[0]
         assert (mark.line, mark.tone, await standing(editor, other)) == (4, "fixed", None)
 
         await editor.run("python shapes.py", TRACEBACK, 1)
@@ -140,7 +140,7 @@ async def test_a_warning_has_its_row_and_its_line_and_a_comment_does_not_fix_it(
         )
         [warned], [row] = editor.noticed, await editor.ask("history")
         assert (row.group, row.label.partition(" · ")[2]) == ("warning", warned.message.partition(" (")[0])
-        mark = (await editor.finished_page(warned)).mark
+        mark = (await editor.finished_page(warned)).marks[0]
         assert (mark.line, mark.tone) == (2, "warning")
         typed = (await editor.click(warned, {"action": "rerun"})).type
         assert typed.text == f"cd . && firstfault run --deep -- {TRAIN}"

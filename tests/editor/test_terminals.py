@@ -203,3 +203,23 @@ async def test_submitted_jobs_are_remembered_across_a_restart_and_reported_if_th
         [notice] = await until(lambda: editor.noticed)
         assert notice.message.endswith(". Slurm job 42 failed.")
         assert "mat1 and mat2" in (await editor.page(notice)).html
+
+
+async def test_a_job_is_diagnosed_with_the_python_of_the_root_that_it_ran_in(tmp_path):
+    roots = [tmp_path / name for name in ("first", "second")]
+    pythons = [tmp_path / "envs" / root.name / "bin/python" for root in roots]
+    for root, python in zip(roots, pythons, strict=True):
+        (root / "jobs").mkdir(parents=True)
+        (python.parents[1] / "lib/python3.11/site-packages/loom").mkdir(parents=True)
+        (python.parents[1] / "lib/python3.11/site-packages/loom/__init__.py").touch()
+    script = roots[1] / "jobs/train.py"
+    script.write_text("import torch\nimport loom\n")
+    crash = (
+        f'Traceback (most recent call last):\n  File "{script}", line 2, in <module>\n    import loom\n'
+        "ModuleNotFoundError: No module named 'loom'\n"
+    )
+    folders = [{"uri": root.as_uri(), "trainingPython": str(each)} for root, each in zip(roots, pythons, strict=True)]
+    async with extension_in(roots[0], roots=roots, folders=folders, trainingPython=str(pythons[0])) as editor:
+        await editor.run("cd ../second/jobs && python train.py", crash, 1)
+        page = await editor.page(editor.noticed[0])
+        assert "envs/second" in page.html and "envs/first" not in page.html

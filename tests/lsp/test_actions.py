@@ -102,3 +102,33 @@ async def test_a_client_that_runs_commands_is_offered_verify_and_probe(tmp_path)
             ("firstfault.turnOffRule", ["attention-overflow", str(path)]),
             ("firstfault.probeFile", [str(path)]),
         ]
+
+
+async def test_the_probe_is_offered_only_for_scripts(tmp_path):
+    model, train = tmp_path / "model.py", tmp_path / "train.py"
+    called = "def main():\n    x = torch.randn(1, 2, 4, 8).half()\n    return attend(x, x, x)\n"
+    endings = {
+        "": False,
+        "SIZES = dict(small=1)\n": False,
+        "main()\n": True,
+        "run = main\nresult = run()\n": True,
+        'if __name__ == "__main__":\n    result = main()\n': True,
+        'from . import data\nif __name__ == "__main__":\n    main()\n': False,
+    }
+
+    async def offered():
+        actions = await editor.actions(model.as_uri(), span(5, 0))
+        assert actions
+        return [action.title for action in actions if "probe" in action.title]
+
+    async with editor_in(tmp_path, clientCommands=True) as editor:
+        editor.open(model.as_uri(), "")
+        for ending, is_script in endings.items():
+            editor.edit(model.as_uri(), f"{ATTENTION}torch.manual_seed(0)\n{called}{ending}")
+            assert await offered() == ["Run this file under the probe"] * is_script, ending
+
+        model.write_text(ATTENTION)
+        editor.edit(model.as_uri(), ATTENTION)
+        editor.open(train.as_uri(), "import torch\nfrom model import attend" + HALVED)
+        await editor.diagnostics(model.as_uri(), warned)
+        assert await offered() == ["Run train.py under the probe"]

@@ -67,7 +67,13 @@ def test_unfinished_last_line_is_read_at_the_end():
 
 @pytest.mark.parametrize(
     ("every", "last_words", "still_running", "stalled"),
-    [(0.1, "", 25, 35), (20, "", 500, 700), (0.1, "Saving a checkpoint\n", 500, 700)],
+    [
+        (0.1, "", 25, 35),
+        (20, "", 500, 700),
+        (0.1, "Saving a checkpoint\n", 500, 700),
+        (0.1, "***** Running Evaluation *****\n  Num examples = 900\n  Batch size = 8\n", 500, 700),
+        (0.1, "[rank0]: Evaluating\n[rank1]: step 10 loss 1.5\n", 500, 700),
+    ],
 )
 def test_stall_is_judged_by_the_jobs_own_pace(every, last_words, still_running, stalled):
     job = Job()
@@ -77,6 +83,12 @@ def test_stall_is_judged_by_the_jobs_own_pace(every, last_words, still_running, 
     assert "py-spy dump" in report.missing[0]
     assert "firstfault probe --stacks" in report.missing[1]
     assert job.prints(steps([1.5], start=11)) is None
+
+
+def test_a_slow_phase_ends_with_the_next_step():
+    job = Job()
+    job.prints(steps(falling(10)) + "Saving a checkpoint\n" + steps([1.5], start=11), 0.1)
+    assert job.waits(35).state == "stalled"
 
 
 def test_pace_of_earlier_output_comes_from_its_timestamps():

@@ -21,7 +21,7 @@ from firstfault_engine.analysis.module import Module
 from firstfault_engine.analysis.rule import ALL_FIXES, NO_FIXES, Context, Rule, WantedFixes
 from firstfault_engine.analysis.versions.releases import Release
 from firstfault_engine.analysis.workspace import Workspace
-from firstfault_engine.errors import InputError
+from firstfault_engine.errors import InputError, OnFailure
 from firstfault_engine.model.findings import Finding, LintResult, Skipped, merged
 from firstfault_engine.settings import Settings, no_such
 
@@ -49,7 +49,14 @@ class Linter:
     `python` is the interpreter that trains. Raises InputError if the settings name a rule that does not exist.
     """
 
-    def __init__(self, project: Path, rules: Sequence[Rule], settings: Settings, python: Path | None = None) -> None:
+    def __init__(
+        self,
+        project: Path,
+        rules: Sequence[Rule],
+        settings: Settings,
+        python: Path | None = None,
+        on_failure: OnFailure | None = None,
+    ) -> None:
         self.project = _absolute(project)
         _check_rule_names(rules, settings)
         selected = [rule for rule in rules if settings.select is None or rule.name in settings.select]
@@ -58,6 +65,7 @@ class Linter:
         self._assume_fp16 = settings.assume_fp16
         self._workspace = Workspace(self.project, settings.exclude, python)
         self._index = Index(self._workspace)
+        self._on_failure = self._index.on_failure = on_failure or self._index.on_failure
         self._remembered: dict[Path, _Remembered] = {}  # for the files that an editor has open
         self._last_checks: dict[Path, LastCheck] = {}  # likewise, but an edit leaves them
         self._saved: dict[Path, _Saved] = {}
@@ -310,11 +318,13 @@ class Linter:
             context.wanted_fixes = fixes
             try:
                 rule.check(context)
-            except RecursionError:
+            except RecursionError as error:
                 failures.append(f"is nested too deeply for {rule.name}")
+                self._on_failure(module.path, failures[-1], error)
             except Exception as error:  # a fault in one rule must cost no more than its own findings
                 note_unrepeatable()
                 failures.append(f"{rule.name} failed: {error!r}")
+                self._on_failure(module.path, failures[-1], error)
             else:
                 findings += context.findings
         return sorted(findings, key=_order), failures

@@ -191,7 +191,7 @@ class _Request:
             from firstfault_engine.diagnosis.compare_runs import compared
 
             report = compared(report, self.earlier)
-        if self._source is not None and report.cause is not None:
+        if self._source is not None and (report.cause or report.state == "stalled"):
             from firstfault.api.suspects import with_suspects
 
             report = with_suspects(report, Path(os.path.abspath(self._source)))

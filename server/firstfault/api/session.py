@@ -10,7 +10,7 @@ from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.analysis.rule import WantedFixes
 from firstfault_engine.analysis.text_edits import is_installed
 from firstfault_engine.catalogue.entries import Catalogue
-from firstfault_engine.errors import SettingsError
+from firstfault_engine.errors import OnFailure, SettingsError
 from firstfault_engine.fixes.fixing import with_import_removals
 from firstfault_engine.model.findings import Finding, LintResult, TextEdit
 from firstfault_engine.model.run import Setup
@@ -42,21 +42,25 @@ class Session:
         trusted: bool,
         settings: Mapping[Path | None, EditorSettings] | None = None,
         report: Callable[[Path, list[SettingsError]], None] = lambda project, errors: None,
+        on_failure: OnFailure | None = None,
     ) -> None:
         self.folders = folders
         self._trusted = trusted
         self._settings = {None: EditorSettings(), **(settings or {})}
         self._report = report
+        self._on_failure = on_failure
         self._roots: dict[Path, Path | None] = {}
         # Several folders of a workspace may lie in one project, each with settings of its own.
         self._linters: dict[Path, dict[EditorSettings, Linter]] = {}
         self._excluded: dict[Path, bool] = {}
         self._catalogue: Catalogue | None = None
 
-    def setup(self) -> Setup:
-        """Returns what a diagnosis may know of this machine. Its files are only read, so that needs no trust."""
-        source = self.folders[0] if len(self.folders) == 1 else None
-        return Setup(source=source, selected_python=self._settings[None].python)
+    def setup(self, place: Path | None = None) -> Setup:
+        """Returns what a diagnosis may know of a job that ran or logged there. It only reads, so it needs no trust."""
+        source = (place and self._folder_around(place)) or (self.folders[0] if len(self.folders) == 1 else None)
+        return Setup(
+            source=source, selected_python=(self.settings_for(place) if place else self._settings[None]).python
+        )
 
     def settings_for(self, path: Path) -> EditorSettings:
         """Returns the editor's settings for a file or folder."""
@@ -65,8 +69,7 @@ class Session:
     def root_of(self, folder: Path) -> Path | None:
         """Returns the folder's project. None for a stray one, such as the home folder, which is not to be indexed."""
         if folder not in self._roots:
-            around = [workspace for workspace in self.folders if folder.is_relative_to(workspace)]
-            self._roots[folder] = find_project(folder) or max(around, key=lambda path: len(path.parts), default=None)
+            self._roots[folder] = find_project(folder) or self._folder_around(folder)
         return self._roots[folder]
 
     def is_excluded(self, file: Path) -> bool:
@@ -149,6 +152,9 @@ class Session:
         """Returns the linter of the files in this folder, for the rest of the API."""
         return self._linters_of(folder)[self.settings_for(folder)]
 
+    def _folder_around(self, path: Path) -> Path | None:
+        return next((each for each in (path, *path.parents) if each in self.folders), None)
+
     def _linters_of(self, folder: Path) -> dict[EditorSettings, Linter]:
         root = self.root_of(folder) or folder
         if root not in self._linters:
@@ -159,7 +165,7 @@ class Session:
                 settings = Settings(exclude=settings.exclude)  # it only keeps our edits out of others' code
             within = [each for each in self._settings if each and each.is_relative_to(root)]
             variants = dict.fromkeys(map(self.settings_for, [*within, root]))
-            self._linters[root] = {editor: _new_linter(root, settings, editor) for editor in variants}
+            self._linters[root] = {editor: _new_linter(root, settings, editor, self._on_failure) for editor in variants}
         return self._linters[root]
 
 
@@ -172,7 +178,7 @@ def _rule_names() -> list[str]:
     return [rule.name for rule in load_rules()]
 
 
-def _new_linter(root: Path, settings: Settings, editor: EditorSettings) -> Linter:
+def _new_linter(root: Path, settings: Settings, editor: EditorSettings, on_failure: OnFailure | None) -> Linter:
     ignore = [*settings.ignore, *editor.ignore]
     both = settings.model_copy(update={"ignore": ignore, "assume_fp16": settings.assume_fp16 or editor.assume_fp16})
-    return Linter(root, load_rules(), both, editor.python)
+    return Linter(root, load_rules(), both, editor.python, on_failure)

@@ -12,6 +12,7 @@ from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.fixes.fixing import fix_diff
 from firstfault_engine.model.findings import Finding
 from firstfault_engine.model.report import Cause, Report, Suspect
+from firstfault_rules.failures import load_catalogue
 
 MAX_SUSPECTS = 3
 
@@ -30,16 +31,29 @@ def with_suspects(report: Report, source: Path) -> Report:
 def add_suspects_of_job(report: Report, linters: dict[Path, Linter], folder: Path | None) -> Iterator[None]:
     """Like `add_suspects`, from only those of the files that the job runs. `folder` is where its command ran."""
     if may_have_suspects(report):
-        yield from add_suspects(report, (yield from files_of_job(report.cause, linters, folder)))
+        yield from add_suspects(report, (yield from files_of_job(_to_explain(report), linters, folder)))
 
 
 def may_have_suspects(report: Report) -> bool:
-    return bool(report.cause and report.cause.lint_rules) and report.environment.get("dtype") not in ("bf16", "fp32")
+    if (cause := _to_explain(report)) is None or not cause.lint_rules:
+        return False
+    return cause.category == "collective" or report.environment.get("dtype") not in ("bf16", "fp32")
+
+
+def _to_explain(report: Report) -> Cause | None:
+    """Returns the cause. A stall that has none gets the suspects of a rank that stops responding."""
+    if report.cause or report.state != "stalled":
+        return report.cause
+    entries = (entry for entry in load_catalogue().entries if any(each.signal == "rank-silent" for each in entry.match))
+    rules, command = [rule for entry in entries for rule in entry.lint_rules], report.excerpt and report.excerpt.command
+    return Cause(
+        id="", category="collective", title="", explanation="", confidence="possible", lint_rules=rules, command=command
+    )
 
 
 def add_suspects(report: Report, linters: dict[Path, Linter]) -> Iterator[None]:
     """Sets `report.suspects` from these files. Yields after each small piece of work, for an editor's sake."""
-    cause = report.cause
+    cause = _to_explain(report)
     if cause is None or not may_have_suspects(report):
         return
     for linter in dict.fromkeys(linters.values()):

@@ -9,6 +9,7 @@ from lsprotocol import types
 
 from firstfault.api.edits import by_text, has_safe_fix, local_safe_edits, silence_edit
 from firstfault.api.ignoring import ignore_edit
+from firstfault.api.scripts import is_script
 from firstfault.lsp.checked_edits import DocumentEdit, Replacement, digest_of
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
@@ -158,10 +159,10 @@ class Actions:
 
     def _probes(self, finding: Finding) -> Iterator[types.CodeAction]:
         # A model's file seldom runs by itself. The script that switches fp16 on does.
-        start = Path(finding.related[0].path if finding.related else finding.path)
-        if start != Path(finding.path) and start.suffix == ".py" and not start.with_name("__init__.py").exists():
-            yield _command(f"Run {start.name} under the probe", "probeFile", str(start))
-        yield _command("Run this file under the probe", "probeFile", finding.path)
+        for path in dict.fromkeys([*(step.path for step in finding.related[:1]), finding.path]):
+            if is_script(self._checker.synced(), Path(path)):
+                name = "this file" if path == finding.path else Path(path).name
+                yield _command(f"Run {name} under the probe", "probeFile", path)
 
     def _can_run(self, uri: str) -> bool:
         file, _ = self._checker.documents.find(uri)

@@ -1,6 +1,7 @@
 """Keeps the warnings of the open files current. All of it runs on the event loop, in short slices."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import time
@@ -17,7 +18,7 @@ from firstfault.lsp.client import Client
 from firstfault.lsp.documents import Documents, OpenFile
 from firstfault.lsp.half_typed import HalfTypedCells
 from firstfault.lsp.positions import Positions, touch
-from firstfault_engine.errors import InputError
+from firstfault_engine.errors import InputError, OnFailure
 from firstfault_engine.model.findings import Finding
 
 SOURCE = "firstfault"
@@ -44,13 +45,14 @@ async def in_slices(steps: Iterator[None], after: Callable[[], asyncio.Task[None
 class Checker:
     """Hands the editor's changes to the session, and publishes the findings as diagnostics."""
 
-    def __init__(self, client: Client, documents: Documents, session: Session) -> None:
+    def __init__(self, client: Client, documents: Documents, session: Session, on_failure: OnFailure) -> None:
         self.documents = documents
         self.session = session
         self.activity = Activity(client)
         self.on_change: Callable[[bool], None] = lambda on_disk: None  # the project's warnings set it
         self.publishing: asyncio.Task[None] | None = None
         self._client = client
+        self._on_failure = on_failure
         self._notebooks: dict[Path, HalfTypedCells] = {}
         self._unsent: set[Path] = set()  # files whose newest text the linter has yet to be given
         self._queue: list[Path] = []
@@ -94,6 +96,14 @@ class Checker:
         if root not in self._indexing:
             self._indexing[root] = asyncio.create_task(self._index(root))
         return self._indexing[root]
+
+    @contextlib.contextmanager
+    def telling_of_failure(self, path: Path) -> Iterator[None]:
+        """Keeps a fault of ours from costing more than the check of this file or project."""
+        try:
+            yield
+        except Exception as error:
+            self._on_failure(path, f"could not be checked: {error!r}", error)
 
     async def wait_until_published(self) -> None:
         while self.publishing and not self.publishing.done():
@@ -226,13 +236,11 @@ class Checker:
         while self._queue:
             queue = self._queue
             path = queue.pop(0)
-            try:
+            with self.telling_of_failure(path):
                 for _ in self._check(path):
                     yield
                     if self._queue is not queue:  # a newer change has come, and its file goes first
                         break
-            except Exception:
-                logger.exception("could not check %s", path)
             yield
 
     def _check(self, path: Path) -> Iterator[None]:
@@ -284,7 +292,7 @@ class Checker:
                     self._recheck()
                 yield
 
-        with self.activity.doing("indexing"):
+        with self.activity.doing("indexing"), self.telling_of_failure(root):
             await in_slices(steps(), after=lambda: self.publishing)  # what is being typed goes first
         del self._indexing[root]
         if learned:

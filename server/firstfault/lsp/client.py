@@ -26,9 +26,9 @@ class Client:
     def publish(self, diagnostics: types.PublishDiagnosticsParams) -> None:
         self._connection.text_document_publish_diagnostics(diagnostics)
 
-    def history_changed(self, record_id: str | None) -> None:
+    def history_changed(self, record_id: str | None, is_deleted: bool = False) -> None:
         """Tells the extension to show a record anew, or with None all of them."""
-        self._connection.protocol.notify("firstfault/historyChanged", {"id": record_id})
+        self._connection.protocol.notify("firstfault/historyChanged", {"id": record_id, "isDeleted": is_deleted})
 
     def notice(self, message: str, is_bad: bool, record_id: str | None = None) -> None:
         """Has the extension show a notification, which leads to the record's report."""
@@ -42,6 +42,13 @@ class Client:
 
     def warn(self, message: str) -> None:
         self._connection.window_show_message(types.ShowMessageParams(types.MessageType.Warning, _unlinked(message)))
+
+    def warn_with_log(self, message: str) -> None:
+        """Shows a warning, in our own extension with a button that opens the server's log."""
+        if self.is_own_extension:
+            self.tell_extension("seeLog", {"message": message})
+        else:
+            self.warn(message)
 
     async def warn_of_line(self, message: str, file: Path, line: int) -> None:
         """Shows a warning, with a button that opens the line if the client can do so."""

@@ -1,7 +1,6 @@
 """Keeps the warnings of the closed files current, in the time that the open ones leave."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,6 @@ from firstfault.lsp.checking import Checker, in_slices
 from firstfault_engine.model.findings import Finding
 
 _QUIET_SECONDS = 0.5  # since the last keystroke, before the work goes on
-
-logger = logging.getLogger(__name__)
 
 
 class ProjectWarnings:
@@ -104,11 +101,9 @@ class ProjectWarnings:
         for done, file in enumerate(self._files):
             task.words = f"checking the project, {100 * done // len(self._files)}%"
             findings: list[Finding] | None = None
-            try:
+            with self._checker.telling_of_failure(file):
                 if file not in self._checker.documents.files:
                     findings = yield from self._checker.synced().saved_file_steps(file)
                 if findings is not None:  # or else the change that came in between brings another round
                     self._checker.show_closed(file, [each for each in findings if each.severity == "warning"])
-            except Exception:
-                logger.exception("could not check %s", file)
             yield

@@ -21,6 +21,7 @@ from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.requests import register_diagnosis
 from firstfault.lsp.documents import NOTEBOOKS, Documents, path_of
 from firstfault.lsp.hover import hover
+from firstfault.lsp.lint_failures import LintFailures
 from firstfault.lsp.options import editor_settings
 from firstfault.lsp.positions import patch_pygls_changes
 from firstfault.lsp.project_warnings import ProjectWarnings
@@ -53,6 +54,7 @@ class Server(LanguageServer):
     applying: Applying
     project_warnings: ProjectWarnings
     _wrong_settings: WrongSettings
+    _failures: LintFailures
 
     def __init__(self) -> None:
         super().__init__("firstfault", __version__, notebook_document_sync=NOTEBOOKS, protocol_cls=Protocol)
@@ -65,10 +67,12 @@ class Server(LanguageServer):
         self.client = Client(self, options.get("trusted", True) is True, options.get("clientCommands") is True)
         self._settings = editor_settings(options, lambda cause, folder: self._unsaid.append((cause, folder)))
         self._wrong_settings = WrongSettings(self.client)
+        self._failures = LintFailures(self.client)
         if self.workspace.root_uri and not self.workspace.folders:
             self.workspace.add_folder(types.WorkspaceFolder(self.workspace.root_uri, "root"))
         session = self._new_session()
-        self.checker = Checker(self.client, Documents(self.workspace, next(iter(session.folders), Path.cwd())), session)
+        documents = Documents(self.workspace, next(iter(session.folders), Path.cwd()))
+        self.checker = Checker(self.client, documents, session, self._failures.report)
         self.project_warnings = ProjectWarnings(self.checker)
         edits = params.capabilities.workspace and params.capabilities.workspace.workspace_edit
         run_commands = self.client.trusted and self.client.is_own_extension
@@ -111,7 +115,7 @@ class Server(LanguageServer):
 
     def _new_session(self) -> Session:
         folders = [path for folder in self.workspace.folders.values() if (path := path_of(folder.uri))]
-        return Session(folders, self.client.trusted, self._settings, self._wrong_settings.report)
+        return Session(folders, self.client.trusted, self._settings, self._wrong_settings.report, self._failures.report)
 
     def _complain(self, cause: str, folder: Path | None) -> None:
         """Tells of a wrong rule in the editor's settings. Only the extension knows which file that is in."""

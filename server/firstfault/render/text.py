@@ -35,6 +35,8 @@ def report_rows(
         page.add("Ask", wrapped(f"The cause is not known. {brief}", page.room))
     if report.cause:
         _add_cause(page, report, report.cause, apply_with)
+    else:
+        page.add("Suspect", _suspects(page, report))
     for warning in report.warnings[: page.limit(len(report.warnings), "other")]:
         page.add("Warning", _warning(page, warning))
     page.add_prose("Resume", words.resume_lines(report))

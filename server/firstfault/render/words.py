@@ -56,7 +56,7 @@ def headline(report: Report) -> str:
     if report.cause:
         return report.cause.title
     if report.state == "stalled":
-        return "The job has stalled"
+        return "The job has stalled" if report.timeline else "The job has fallen silent"
     if report.verdict == "inconclusive" and report.state == "failed":
         return "The job failed, but its cause is not in these logs"
     if report.verdict == "inconclusive":
@@ -92,7 +92,10 @@ def summary(report: Report) -> str:
         return report.cause.explanation
     last_step = "" if report.last_step is None else f" The last step seen is {last_step_of(report)}."
     if report.state == "stalled":
-        return f"It has stopped making progress.{last_step}"
+        said = (
+            "It has stopped making progress." if report.timeline else "It may hang, or be at work that prints nothing."
+        )
+        return f"{said}{last_step}"
     if report.verdict == "inconclusive" and report.state == "failed":
         return f"What is visible follows from some other fault.{last_step}"
     if report.verdict == "inconclusive":

@@ -19,7 +19,7 @@ from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.text_edits import is_installed
 from firstfault_engine.analysis.workspace import Workspace
-from firstfault_engine.errors import InputError
+from firstfault_engine.errors import InputError, OnFailure
 
 MAX_FILES = 200_000  # looked at in one project
 MAX_STEPS_WHILE_TYPING = 30_000  # spent on other files' entry points before a file is linted; the rest wait
@@ -36,6 +36,7 @@ class _Run(NamedTuple):
 class Index:
     def __init__(self, workspace: Workspace) -> None:
         self.failures: dict[Path, str] = {}  # what could not be followed, by the file that it starts in
+        self.on_failure: OnFailure = lambda path, reason, error: None
         self._workspace = workspace
         self._walk: Iterator[None] | None = self._walk_project()
         self._unplanned: dict[Path, None] = {}
@@ -248,6 +249,7 @@ class Index:
         except Exception as error:  # a fault of ours must cost no more than this entry point
             note_unrepeatable()
             self.failures[entry.path] = f"fp16 could not be followed from line {entry.line or 1}: {error!r}"
+            self.on_failure(entry.path, self.failures[entry.path], error)
             run = None
         del self._pending[entry]
         if run is None:

@@ -20,9 +20,9 @@ _NUMBER_IN_NAME = lazy_pattern(r"[-_.](\d{3,})\.(?:out|err|log)$")
 
 
 def as_stalled(report: Report, job: JobLog, silence: float, usual: float | None) -> Report:
-    pace = f", after a step about every {_duration(usual)}" if usual else ""
+    pace = f", after a step about every {duration(usual)}" if usual else ""
     note = (
-        f"The job has printed nothing for {_duration(silence)}{pace}. "
+        f"The job has printed nothing for {duration(silence)}{pace}. "
         "If it is no longer running, it ended without saying so."
     )
     verdict = "failure" if report.cause else "inconclusive"
@@ -69,7 +69,7 @@ def _slurm_job(job: JobLog) -> str | None:
     return next((found[1] for source in job.sources if (found := _NUMBER_IN_NAME.search(source))), "<job id>")
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return (
         f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
     )

@@ -1,5 +1,6 @@
 """Works out how long a job may be silent before it counts as stalled."""
 
+import re
 from collections import deque
 from statistics import median
 
@@ -9,7 +10,9 @@ USUAL_GAPS = 30
 LONGEST_GAPS = 3
 
 _GAPS_NEEDED = 3
-_SLOW_PHASES = ("sav", "checkpoint", "eval", "validat", "compil", "load", "tokeniz")
+_SLOW_PHASES = re.compile(rb"sav|checkpoint|eval|validat|compil|load|tokeniz|testing|predicting|generating|sampling")
+_LAST_LINES = 5  # of a piece of output, that may announce a phase
+_LAST_BYTES = 1_000
 
 
 class StallTimeout:
@@ -22,6 +25,16 @@ class StallTimeout:
         self._last_arrival: float | None = None
         self._recent_steps: deque[int] = deque(maxlen=4)
         self._bursts: list[float] = []  # the wait for each of the first steps, shared out where several came at once
+        self.is_slow_phase = False  # one has been announced since the last step
+
+    def note_output(self, text: bytes, has_new_step: bool) -> None:
+        """Looks for the announcement of a slow phase. Its details, and other ranks' lines, may follow that."""
+        self.is_slow_phase &= not has_new_step
+        for line in reversed(text[-_LAST_BYTES:].lower().strip().splitlines()[-_LAST_LINES:]):
+            if b"loss" not in line:
+                self.is_slow_phase |= bool(_SLOW_PHASES.search(line))
+            elif has_new_step:
+                break
 
     def note_steps(self, now: float, waited: float, step: int | None, count: int) -> None:
         """Records that `count` lines of progress up to `step` came, `waited` seconds after the output before."""
@@ -51,9 +64,8 @@ class StallTimeout:
             return median(self._gaps)
         return max(self._bursts) if len(self._bursts) > _GAPS_NEEDED else None
 
-    def seconds(self, last_line: str) -> float:
-        """Returns how long a silence after `last_line` must last to be a stall."""
+    def seconds(self, is_slow_phase: bool) -> float:
+        """Returns how long a silence must last to be a stall."""
         usual = self.usual_gap
-        is_slow_phase = usual is None or any(word in last_line.lower() for word in _SLOW_PHASES)
-        least = self._min_timeout * (SLOW_PHASE_FACTOR if is_slow_phase else 1)
+        least = self._min_timeout * (SLOW_PHASE_FACTOR if is_slow_phase or usual is None else 1)
         return max(least, USUAL_GAPS * (usual or 0), LONGEST_GAPS * self._longest)

@@ -30,6 +30,7 @@ class Watch:
         clock: Callable[[], float] = time.monotonic,
         stall_after: float = MIN_TIMEOUT,
         setup: Setup | None = None,
+        is_live: bool = False,
     ) -> None:
         self._catalogue, self._clock, self._setup = catalogue, clock, setup
         self._reader = JobReader(catalogue.needles, MAX_WATCH_BYTES)
@@ -37,8 +38,7 @@ class Watch:
         self._timeout = StallTimeout(stall_after)
         self._last_output: float | None = None
         self._started = clock()
-        self._is_live = False  # what comes before the first check may have been written long ago
-        self._last_line = b""
+        self._is_live = is_live  # or else what comes before the first check may have been written long ago
         self._is_alarmed = False  # by something that has not been diagnosed yet
         self._has_new_metrics = False
         self._compared: Report | None = None
@@ -50,6 +50,11 @@ class Watch:
         """How many lines of progress have been read."""
         return sum(reader.steps for reader, _ in self._sources.values())
 
+    @property
+    def silence(self) -> float:
+        """The seconds since the last output, or else since the start."""
+        return self._clock() - (self._started if self._last_output is None else self._last_output)
+
     def feed(self, source: str, data: bytes, among: int = 1) -> None:
         """Reads more of a source's output. `among` is the number of the job's sources, where that is known."""
         if source not in self._sources:
@@ -57,14 +62,13 @@ class Watch:
         if not data:
             return
         reader, transcoder = self._sources[source]
-        alarms, steps = reader.alarms, reader.steps
+        alarms, steps, last_step = reader.alarms, reader.steps, reader.last_step
         text = transcoder.to_utf8(data)
         reader.feed(text)
-        now = self._clock()
-        waited = now - (self._started if self._last_output is None else self._last_output)
+        now, waited = self._clock(), self.silence
         self._last_output, self._report = now, None
         self._is_alarmed |= reader.alarms > alarms
-        self._last_line = text.rstrip()[-200:].rpartition(b"\n")[2].rpartition(b"\r")[2] or self._last_line
+        self._timeout.note_output(text, reader.steps > steps and (last_step is None or reader.last_step != last_step))
         if reader.steps > steps:
             self._has_new_metrics = True
             if self._is_live:
@@ -93,25 +97,25 @@ class Watch:
             return failure
         return self.check_stalled()
 
-    def check_stalled(self) -> Report | None:
+    def check_stalled(self, command: str | None = None) -> Report | None:
         """Returns the report once the job has been silent for longer than its pace explains."""
         self._is_live = True
-        if self._last_output is None:
-            return None
-        silence = self._clock() - self._last_output
-        last_line = self._last_line.decode(errors="ignore")
-        if silence < self._timeout.seconds("" if "loss" in last_line else last_line):
+        if self._last_output is None or self.silence < self._timeout.seconds(self._timeout.is_slow_phase):
             return None
         report = self.finish()
         is_over = report.state == "finished" or (report.state == "failed" and report.cause is not None)
-        return None if is_over else as_stalled(report, self._reader.job(), silence, self._timeout.usual_gap)
+        return None if is_over else self.stalled(command)
+
+    def stalled(self, command: str | None = None) -> Report:
+        """Returns the report on a job that is taken to have stalled."""
+        return as_stalled(self.finish(None, command), self._reader.job(), self.silence, self._timeout.usual_gap)
 
     def check_ended(self, earlier: Report | None = None) -> Report | None:
         """Returns the report once the log shows that the job is over, for better or worse."""
-        if self._last_output is None or self._clock() - self._last_output < max(ENDING_SECONDS, self._survival_time()):
+        if self._last_output is None or self.silence < max(ENDING_SECONDS, self._survival_time()):
             return None
         report = self._diagnose()
-        is_silent = self._clock() - self._last_output >= self._timeout.seconds("")
+        is_silent = self.silence >= self._timeout.seconds(is_slow_phase=False)
         if earlier and not is_silent and compared(report, earlier).comparison == "not-there-yet":
             return None  # what failed may come after the words that read as an ending
         return report if report.state in ("finished", "failed") else None

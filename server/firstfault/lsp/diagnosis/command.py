@@ -12,6 +12,7 @@ from firstfault.api.terminal.invocations import Invocation, invocation_of
 from firstfault.api.terminal.output_files import OutputFile
 from firstfault.api.terminal.redirections import redirections_of
 from firstfault.api.terminal.transcript import Transcript
+from firstfault.lsp.diagnosis.diagnoser import new_record
 from firstfault.lsp.diagnosis.messages import CommandOutput
 from firstfault.render.words import shorten
 from firstfault_engine.model.report import Report
@@ -53,6 +54,11 @@ class Command:
         return invocation_of(self.params.command_line, self.params.cwd or Path())
 
     @property
+    def folder(self) -> Path | None:
+        """Where the job runs."""
+        return self.params.cwd and self.invocation.folder
+
+    @property
     def name(self) -> str:
         """The command line, masked before it is shortened, which could cut a secret beyond recognition."""
         return shorten(self.line.masked, 200) or "The task"
@@ -70,6 +76,11 @@ class Command:
         return errors == "terminal" or any(
             file.target == errors and (file.path or file.target.is_copy) for file in self.files
         )
+
+    def new_record(self, report: Report) -> Record:
+        record = new_record(self.name, report, self.params.cwd)
+        record.command = self.params.command_line if self.line.runs_a_job else ""
+        return record
 
     def read(self, params: CommandOutput) -> int:
         """Takes the terminal's next output, and at the end the rest of the files. Returns how many characters."""

@@ -29,9 +29,9 @@ from firstfault.samples import SAMPLES
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.lines import file_name
 from firstfault_engine.model.report import Cause, Evidence, Report
-from firstfault_engine.model.run import Setup
 
 _SAMPLE_FILES = ("failed_run.log", "model.py", "train.py")
+_SEARCH_SECONDS = 2.0  # that a notification waits for the search of the workspace
 _WARM_UP_SECONDS = 2.0  # after the first warnings are out
 
 
@@ -41,10 +41,6 @@ class Diagnoser:
         self.searches = SuspectSearches(client, checker, self.history)
         self._client = client
         self._checker = checker
-
-    @property
-    def _setup(self) -> Setup:
-        return self._checker.session.setup()
 
     async def diagnose(self, params: Input) -> Diagnosis:
         transcript, paths = None, []
@@ -69,11 +65,11 @@ class Diagnoser:
 
     async def follow(self, params: Input) -> Diagnosis:
         """Answers, and notifies, when the growing logs show a failure, a stall or a clean finish."""
-        paths = self._paths(params)
+        paths, session = self._paths(params), self._checker.session
         subject = _describe(paths)
         report = await self._client.with_progress(
             f"Following {subject}",
-            lambda work: follow(paths, self._checker.session.catalogue(), work.stop.is_set, setup=self._setup),
+            lambda work: follow(paths, session.catalogue(), work.stop.is_set, setup=session.setup(paths[0])),
         )
         record = await self.keep(new_record(subject, report).model_copy(update={"log": paths[0]}))
         self.announce(record)
@@ -82,20 +78,17 @@ class Diagnoser:
     async def _read_job(self, job_id: str) -> Report:
         if not self._client.trusted:
             raise InputError("firstfault runs no Slurm commands in an untrusted workspace.")
-        folders = self._checker.session.folders
+        session = self._checker.session
         return await self._client.with_progress(
             f"Diagnosing Slurm job {job_id}",
             lambda work: report_on_job(
-                job_id, self._checker.session.catalogue(), work.progress, folders, setup=self._setup
+                job_id, session.catalogue(), work.progress, session.folders, setup=session.setup()
             ),
         )
 
-    def diagnose_text(self, text: str, name: str, exit_code: int | None = None, command: str | None = None) -> Report:
-        return report_on_text(text, name, self._checker.session.catalogue(), exit_code, command, self._setup)
-
     async def keep(self, record: Record, transcript: Transcript | None = None, command: str = "") -> Record:
         """Puts the record in the history, with the text that its evidence points into, and starts its search."""
-        record.awaits_search, record.masking = bool(record.report.causes), MASKING
+        record.awaits_search, record.masking = bool(record.report.causes) or record.report.state == "stalled", MASKING
         text = None
         if transcript:
             record.first_line, text = transcript.first_line, await in_thread(transcript.clean_text)
@@ -106,15 +99,25 @@ class Diagnoser:
         self._client.history_changed(record.id)
         return record
 
-    def announce(self, record: Record, ending: str = "") -> None:
+    async def announce_when_searched(self, record: Record, ending: str, is_bad: bool = True) -> None:
+        """Waits a moment for the search of the workspace, so as to name the line that the report will."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self.searches.finish(record.id), _SEARCH_SECONDS)
+        self.announce(record, ending, is_bad)
+
+    def announce(self, record: Record, ending: str = "", is_bad: bool = True) -> None:
         """Shows a notification of one line on the record. It leads with the cause, since its end may be cut off."""
         cause, subject = words.leading_cause(record.report), words.shorten(record.subject, 60)
         facts = [*_file_and_line(cause), *words.who_and_when(cause)] if cause else []
-        if cause and cause.confidence != "confirmed" and not words.is_cause_unknown(record.report):
+        if not cause:
+            facts = [
+                f"suspect: {Path(each.finding.path).name}:{each.finding.line}" for each in record.report.suspects[:1]
+            ]
+        elif cause.confidence != "confirmed" and not words.is_cause_unknown(record.report):
             facts.insert(0, cause.confidence)
         message = words.shorten(words.plain_headline(record.report), 160) + (f" ({', '.join(facts)})" if facts else "")
         message += f". {subject} {ending}." if ending else f", in {subject}."
-        self._client.notice(words.printable(message + self._recurrence(record)), record.is_bad, record.id)
+        self._client.notice(words.printable(message + self._recurrence(record)), is_bad and record.is_bad, record.id)
 
     def announce_finding(self, record: Record, cause: Cause) -> None:
         """Shows a notification on one thing that spoils the record's run."""
@@ -135,7 +138,7 @@ class Diagnoser:
         for record_id in [params.id] if params.id else [record.id for record in self.history.newest_first()]:
             self.searches.stop(record_id)
             self.history.delete(record_id)
-        self._client.history_changed(params.id)
+        self._client.history_changed(params.id, is_deleted=True)
 
     async def open_storage(self, storage: Path) -> None:
         await in_thread(self.history.open, storage)
@@ -155,13 +158,16 @@ class Diagnoser:
         return Sample(log=folder / "failed_run.log", model=folder / "model.py", folder=folder)
 
     def _read(self, paths: Sequence[Path], work: Work) -> Report:
-        return report_on_files(paths, self._checker.session.catalogue(), work.progress, setup=self._setup)
+        session = self._checker.session
+        return report_on_files(paths, session.catalogue(), work.progress, setup=session.setup(paths[0]))
 
     def _read_text(self, params: Input) -> tuple[Report, Transcript | None]:
         text = params.text or ""
         if not text.strip():
             raise InputError(f"There is nothing to diagnose: the {params.name} is empty.")
-        report = self.diagnose_text(text, params.name)
+        session = self._checker.session
+        setup = session.setup(params.origin.path if params.origin else params.notebook)
+        report = report_on_text(text, params.name, session.catalogue(), setup=setup)
         if params.notebook:
             place_in_notebook(report, params.notebook, params.execution_counts)
         if params.origin:

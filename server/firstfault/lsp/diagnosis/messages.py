@@ -93,6 +93,7 @@ class CommandOutput(Message):
     id: int
     terminal: int
     command_line: str
+    shell_pid: int | None = None
     cwd: Path | None = None
     text: str = ""
     dropped: int = 0  # characters lost before `text`
@@ -146,8 +147,8 @@ class Mark(Place):
 class Page(Message):
     title: str
     html: str
-    mark: Mark | None = None
-    other_marks: list[Mark] = Field(default=[])  # of its further warnings
+    marks: list[Mark] = Field(default=[])
+    place: Place | None = None  # the first line of code that it names
 
 
 class Shell(Message):

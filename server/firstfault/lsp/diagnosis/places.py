@@ -1,6 +1,7 @@
 """Finds where a report's lines of code and of evidence are now, in files that may have changed since."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from firstfault.api.history.cells import is_cell
@@ -8,6 +9,7 @@ from firstfault.api.history.moved_lines import MAX_LOG_BYTES, Found, find_code, 
 from firstfault.api.history.store import History, Record
 from firstfault.api.session import Session
 from firstfault.lsp.diagnosis.messages import Place
+from firstfault.render.words import leading_cause
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.report import Evidence, Location
 
@@ -36,6 +38,17 @@ def code_now(session: Session, record: Record, frame: Location) -> tuple[Place, 
         was = f" It was: {frame.code.strip()}" if frame.code else ""
         raise InputError(f"That line is no longer in {path.name}.{was}")
     return Place(path=path, line=found.line, cell=found.cell), found.is_edited
+
+
+def first_place(session: Session, record: Record) -> Place | None:
+    """Returns where the line is now with which the report starts: the one to change, a suspect, or the failing one."""
+    cause = leading_cause(record.report)
+    findings = (suspect.finding for suspect in record.report.suspects)
+    suspects = [Location(path=each.path, local_path=each.path, line=each.line, cell=each.cell) for each in findings]
+    for frame in filter(None, [cause and cause.origin, *suspects, cause and cause.location]):
+        with suppress(InputError):
+            return code_now(session, record, frame)[0]
+    return None
 
 
 def evidence_now(history: History, record: Record, evidence: Evidence) -> Place:

@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections import deque
-from contextlib import suppress
 
 from firstfault.api.follow.watch import Watch
 from firstfault.api.history.reruns import Rerun
 from firstfault.api.history.store import Record
+from firstfault.api.reports import report_on_text
 from firstfault.api.running.missing import without_asking_for_errors
 from firstfault.api.terminal.output import (
     error_start,
@@ -21,16 +21,15 @@ from firstfault.api.terminal.run_reports import report_of_run
 from firstfault.lsp.background import in_thread
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.diagnosis.command import TERMINAL, Command
-from firstfault.lsp.diagnosis.diagnoser import Diagnoser, as_diagnosis, as_part_of, new_record
+from firstfault.lsp.diagnosis.diagnoser import Diagnoser, as_diagnosis, as_part_of
 from firstfault.lsp.diagnosis.jobs import Jobs
 from firstfault.lsp.diagnosis.messages import CommandOutput, Diagnosis, Input, InTerminal, Span
 from firstfault.lsp.diagnosis.reruns import Reruns
-from firstfault.lsp.diagnosis.stalls import STALL_SECONDS, await_stall, withdraw_stall
+from firstfault.lsp.diagnosis.stalls import STALL_SECONDS, Stalls
 from firstfault_engine.model.report import Cause, Report
 
 _COMMANDS_KEPT = 8  # that have ended, for Diagnose Last Failed Command and for links
 _CHECK_SECONDS = 1.0
-_ORIGIN_SECONDS = 2.0  # that a notification waits for the search of the workspace
 _CHECK_SHARE = 0.05  # of one core, at most, goes on checking a running command
 _SILENT_SECONDS = 86_400  # after which a job in the background is taken to have ended
 _NOT_THE_JOBS_FAULT = (126, 127, 130, 148)  # never started; stopped with Ctrl-C or Ctrl-Z
@@ -44,6 +43,7 @@ class Terminals:
         self._diagnoser = diagnoser
         self._jobs = jobs
         self._reruns = reruns
+        self._stalls = Stalls(diagnoser)
         self._running: dict[int | None, Command] = {}  # by terminal
         self._in_background: set[Command] = set()
         self._ended: deque[Command] = deque(maxlen=_COMMANDS_KEPT)
@@ -97,11 +97,14 @@ class Terminals:
         }
         if command.line.runs_a_job or command.line.shows_a_live_log:
             session = self._checker.session
+            setup = session.setup(command.folder)
             command.watch = await in_thread(
-                lambda: Watch(session.catalogue(), stall_after=STALL_SECONDS, setup=session.setup())
+                lambda: Watch(
+                    session.catalogue(), stall_after=STALL_SECONDS, setup=setup, is_live=command.line.starts_ranks
+                )
             )
         if command.line.starts_ranks:
-            stall = await_stall(command, self._diagnoser, lambda: command in self._running.values())
+            stall = self._stalls.watch(command, lambda: command in self._running.values())
             command.awaiting_stall = asyncio.create_task(stall)
         if command.files:
             command.following = asyncio.create_task(self._follow_files(command))
@@ -201,7 +204,7 @@ class Terminals:
             if not (watch and command.line.runs_a_job):
                 return
             if not shows_ctrl_c(command.last_words):
-                await withdraw_stall(command, self._diagnoser)  # its end says more
+                await self._stalls.withdraw(command)  # its end says more
             line = command.params.command_line
             report = await in_thread(watch.finish, exit_code, line)
             has_ended = exit_code is not None and not (invocation.is_in_background or shows_ctrl_c(command.last_words))
@@ -216,7 +219,7 @@ class Terminals:
     async def _conclude(self, command: Command, report: Report, has_ended: bool) -> None:
         """Keeps and announces the report on a command that is over, if it failed or answers an earlier failure."""
         command.report = report
-        draft = _new_record(command, Report(verdict=report.verdict))
+        draft = command.new_record(Report(verdict=report.verdict))
         draft.mask()
         draft.report = report
         is_known = self._reruns.has_open_failure(draft)
@@ -231,9 +234,9 @@ class Terminals:
             record = await self._keep(command, report, has_ended)
             self._announce_findings(command, record)
             if is_news:
-                with suppress(asyncio.TimeoutError):  # so that it names the line to change, as the report will
-                    await asyncio.wait_for(self._diagnoser.searches.finish(record.id), _ORIGIN_SECONDS)
-                self._diagnoser.announce(record, "failed" if command.params.exit_code else "went wrong")
+                await self._diagnoser.announce_when_searched(
+                    record, "failed" if command.params.exit_code else "went wrong"
+                )
             if command not in self._ended:
                 self._ended.append(command)
 
@@ -243,14 +246,18 @@ class Terminals:
         if command.report:
             return await self._keep(command, command.report)
         transcript, exit_code, line = command.transcript, command.params.exit_code, command.params.command_line
-        report = await in_thread(lambda: self._diagnoser.diagnose_text(transcript.text(), TERMINAL, exit_code, line))
+        session = self._checker.session
+        setup = session.setup(command.folder)
+        report = await in_thread(
+            lambda: report_on_text(transcript.text(), TERMINAL, session.catalogue(), exit_code, line, setup)
+        )
         if transcript.first_line > 1:
             report.notes.append(f"Only the output from line {transcript.first_line:,} on was still at hand.")
         report = as_part_of(command.source, transcript.first_line, report)
         if command.params.ended:
             return await self._keep(command, report)
         # A look at a running command must not use up its notification.
-        return await self._diagnoser.keep(_new_record(command, report), transcript, line)
+        return await self._diagnoser.keep(command.new_record(report), transcript, line)
 
     async def _keep(self, command: Command, report: Report, has_ended: bool = False) -> Record:
         notes = [f"The job's output was read from {file.path}." for file in command.files if file.path]
@@ -259,18 +266,10 @@ class Terminals:
         report.notes = list(dict.fromkeys([*report.notes, *notes]))
         if command.shows_errors:
             report.missing = without_asking_for_errors(report.missing)
-        record = _new_record(command, report)
-        if command.record:
-            record = command.record.model_copy(update={"report": report})
+        record = command.record.model_copy(update={"report": report}) if command.record else command.new_record(report)
         command.record = await self._diagnoser.keep(record, command.transcript, command.params.command_line)
         self._reruns.settle(_rerun(command, command.record, has_ended))
         return command.record
-
-
-def _new_record(command: Command, report: Report) -> Record:
-    record = new_record(command.name, report, command.params.cwd)
-    record.command = command.params.command_line if command.line.runs_a_job else ""
-    return record
 
 
 def _rerun(command: Command, record: Record, has_ended: bool) -> Rerun:

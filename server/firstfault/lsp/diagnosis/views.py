@@ -10,6 +10,7 @@ from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
 from firstfault.lsp.diagnosis.applying import Applying
 from firstfault.lsp.diagnosis.messages import Item, Message, Page, PageAddress, Query, Run
+from firstfault.lsp.diagnosis.places import first_place
 from firstfault.lsp.diagnosis.standing import marks_of, row_of, sequel_of, tone_of, when
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
 from firstfault.render.article import one_line, rule_article
@@ -74,7 +75,8 @@ class Views:
         html = report_html(report, params.nonce, subject, repeats, fixes, is_searching, sequel_of(record), can_rerun)
         marks = list(marks_of(self._checker.synced(), record, bool(fixes)))
         title = f"{'Fixed: ' * (tone_of(record) == 'fixed')}{plain_headline(record.report)}"
-        return Page(title=_tab_title(title), html=html, mark=next(iter(marks), None), other_marks=marks[1:])
+        place = first_place(self._checker.synced(), record)
+        return Page(title=_tab_title(title), html=html, marks=marks, place=place)
 
     async def show_markdown(self, record_id: str) -> None:
         """Shows the report as a Markdown file, for clients that have no webview."""
