@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from firstfault_probe.record import MARK, VERSION, current_rank
@@ -19,6 +20,7 @@ class Channel:
     def __init__(self, path: str, is_followed: bool = True) -> None:
         self.path = path
         self.is_followed = is_followed  # its reader tells of each finding as it comes
+        self._offset = 0  # up to which it has been read
 
     @property
     def is_open(self) -> bool:
@@ -44,3 +46,15 @@ class Channel:
                 os.write(descriptor, json.dumps(record, separators=(",", ":")).encode() + b"\n")
             finally:
                 os.close(descriptor)
+
+    def read_new(self, containing: bytes = b"") -> Iterator[dict[str, Any]]:
+        """Yield the whole records that have come since the last call, of those whose line has these bytes."""
+        with contextlib.suppress(OSError), open(self.path, "rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n") or self._offset > 2 * MAX_FILE_BYTES:
+                    return
+                self._offset += len(line)
+                with contextlib.suppress(ValueError, RecursionError):  # cut short by a kill or a full disk
+                    if containing in line and isinstance(record := json.loads(line), dict):
+                        yield record

@@ -5,14 +5,18 @@ import os
 import subprocess
 import sys
 import venv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import firstfault
 import firstfault_probe
+from firstfault.api.catalogue import project_catalogue
+from firstfault.api.probing.interpreter import probe_environment
 from firstfault.api.running.reporting import report_with_records
 from firstfault_engine.readers.files.reading import read_output
-from firstfault_probe.channel import Channel
+from firstfault_probe.channel import CHANNEL_VARIABLE, Channel
 from firstfault_probe.record import Record, Value
 from run.helpers import RUN, line_of, run, write
 
@@ -164,12 +168,47 @@ STEPS = "for step in range(20): print(f'step {step} loss {2 / (step + 1):.3f}')"
 
 def test_an_error_that_a_healthy_script_logs_is_no_cause(tmp_path):
     write(tmp_path, f"import logging\ntry: import flash_attn_9\nexcept ImportError: logging.exception('')\n{STEPS}")
-    # In one pipe, as in a terminal. Two would not show which came first, in a job that is over this soon.
-    streams = {"capture_output": False, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    done, report = run(tmp_path, sys.executable, "train.py", **streams)
+    done, report = run(tmp_path, sys.executable, "train.py")
     assert (report["verdict"], report["cause"]) == ("no-failure", None)
-    assert "No module named 'flash_attn_9'\n" in done.stdout
-    assert "firstfault" not in done.stdout.replace(str(tmp_path), "")
+    assert done.stderr.endswith("No module named 'flash_attn_9'\n")
+
+
+OPTIONAL = "import logging\ntry: import flash_attn_9\nexcept ImportError: logging.exception('')\n"
+SWALLOWS = "import traceback\ntry:\n {}\nexcept KeyError: traceback.print_exc()\nprint('bye')"
+
+
+@pytest.mark.parametrize(
+    ("code", "first", "error"),
+    [
+        (OPTIONAL + STEPS, "stdout", None),
+        (OPTIONAL + STEPS, "stderr", None),
+        (f"{OPTIONAL}{STEPS}\nraise ValueError('its own')", "stdout", "ValueError: its own"),
+        (f"{OPTIONAL}{STEPS}\nraise ValueError('its own')", "stderr", "ValueError: its own"),
+        (OPTIONAL + "flash_attn_9.attend()", "stdout", "ModuleNotFoundError: No module named 'flash_attn_9'"),
+        (SWALLOWS.format(STEPS + "; step < 19 or {}['label']"), "stdout", "KeyError: 'label'"),
+    ],
+)
+def test_the_order_in_which_two_pipes_are_read_does_not_choose_the_cause(tmp_path, code, first, error):
+    channel = write(tmp_path, "", "records")
+    environment = {**probe_environment(), CHANNEL_VARIABLE: str(channel)}
+    done = subprocess.run([sys.executable, write(tmp_path, code)], env=environment, capture_output=True, check=False)
+    logged, header, last = done.stderr.rpartition(b"Traceback") if done.returncode else (done.stderr, b"", b"")
+    output = done.stdout + done.stderr if first == "stdout" else logged + done.stdout + header + last
+    log = replace(read_output([output], "output", project_catalogue().needles), streams="apart")
+    report = report_with_records(log, list(Channel(str(channel)).read_new()), tmp_path, done.returncode, None)
+    assert (report.verdict, report.cause and report.cause.error) == ("failure" if error else "no-failure", error)
+
+
+def test_an_error_that_is_logged_before_a_silent_training_is_no_cause(tmp_path):
+    write(tmp_path, f"import torch\n{OPTIONAL}torch.nn.Linear(2, 1)(torch.ones(2)).backward()")
+    assert run(tmp_path, sys.executable, "train.py")[1]["verdict"] == "no-failure"
+
+
+def test_standard_error_is_asked_for_only_where_it_was_not_read(tmp_path):
+    [watched] = run(tmp_path, "sh", "-c", "exit 3")[1]["missing"]
+    assert watched.startswith("Neither output stream")
+    [pasted] = firstfault.diagnose_text("starting\n", exit_code=3).missing
+    assert "2>&1" in pasted
 
 
 def test_a_crash_that_the_script_swallows_is_a_cause(tmp_path):
@@ -204,7 +243,7 @@ def test_a_warning_that_ranks_send_is_reported_once(tmp_path):
     for _rank in range(2):
         channel.append(Record(check, "they pile up", 7, [("at", place)], level="warning").data())
     log = read_output([b"done\n"], "output", ())
-    report = report_with_records(log, Path(channel.path).read_bytes(), tmp_path, 0, None)
+    report = report_with_records(log, list(channel.read_new()), tmp_path, 0, None)
     assert (report.verdict, report.cause) == ("no-failure", None)
     assert [(each.id, each.step, each.location.line) for each in report.warnings] == [(check, 7, 4)]
 

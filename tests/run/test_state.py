@@ -50,7 +50,7 @@ def crash(tmp_path, watch):
                 error.__traceback__ = error.__traceback__.tb_next
             printed = "".join(traceback.format_exception(error))
         log = read_output([printed.encode()], "output", project_catalogue().needles)
-        return report_with_records(log, Path(watch.channel.path).read_bytes(), tmp_path, 1, None).cause
+        return report_with_records(log, list(Channel(watch.channel.path).read_new()), tmp_path, 1, None).cause
 
     crash.line_of = lambda text: line_of(tmp_path / "train.py", text)
     return crash

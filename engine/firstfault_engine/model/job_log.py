@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from firstfault_engine.model.lines import Line
 from firstfault_engine.model.series import MetricSeries
 
 
-@dataclass(frozen=True, slots=True)
-class Unread:
+class Unread(NamedTuple):
     """An input that may hold the answer, and could not be read to its end. It rules out a verdict of no failure."""
 
     source: str
@@ -35,4 +34,5 @@ class JobLog:
     has_log: bool = True  # False where the input is checkpoints and what lies in them
     on_progress: Callable[[int, int | None], None] | None = None  # is told a checkpoint's bytes read, and their total
     records: list[dict[str, Any]] = field(default_factory=list)  # what the job's processes sent to `firstfault run`
+    streams: Literal["together", "apart"] | None = None  # how `run` read both standard output and standard error
     is_growing: bool = False  # the job is being watched, so its last lines are not its last words

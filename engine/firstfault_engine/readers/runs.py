@@ -171,6 +171,8 @@ def _outline(job: JobLog, frameworks: Frameworks) -> Run:
 
 def _read(run: Run, described_by: list[Line], command: str | None) -> Run:
     run.profile = job_facts(described_by, run.frameworks, command)
+    if run.inputs.streams:
+        run.profile.facts["stderr_read"] = "true"
     for reader in READERS:
         reader(run)
     return run

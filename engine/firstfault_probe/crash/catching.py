@@ -75,9 +75,10 @@ class Catcher:
             self.record(error, is_uncaught=True)
 
         def at_exit() -> None:
-            """For a job that has put its own hook in place of ours."""
-            if not self._has_seen_end:
+            if not self._has_seen_end:  # The job may have put its own hook in place of ours.
                 self.record(getattr(sys, "last_value", None), is_uncaught=True)
+            if self._recorder:
+                self._recorder.note_end()
 
         # Libraries install their hooks only while these two are the same.
         if sys.__excepthook__ is original:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from firstfault_probe.channel import Channel
 from firstfault_probe.crash.frames import Data, Entry, calls_of, chain_of, place
 from firstfault_probe.crash.observations import observations
 from firstfault_probe.crash.state import crash_state, has_device_failed, message_of
-from firstfault_probe.crash.statements import is_scripts_end
+from firstfault_probe.crash.statements import is_in_loop, is_scripts_end
 from firstfault_probe.files import is_users
 
 MAX_REPEATS = 3  # different messages of a caught error that are recorded from one place
@@ -48,6 +49,11 @@ class Recorder:
             self._channel.send("state", "exception", **record)
         return records
 
+    def note_end(self) -> None:
+        """Say whether the process trained in the end, which its output need not show."""
+        if _has_trained() and self._channel.is_open:
+            self._channel.send("state", "trained", pid=os.getpid())
+
     def _is_new(self, error: BaseException, entries: list[Entry]) -> bool:
         """A job may log the same error at every step, for days."""
         key = hash((type(error).__name__, *((frame.f_code.co_filename, line) for frame, line in entries)))
@@ -59,12 +65,15 @@ class Recorder:
 
 
 def _record(error: BaseException, entries: list[Entry], is_uncaught: bool, is_device_lost: bool) -> Data:
+    is_handled = not is_uncaught and _is_handled(*entries[0])
     record: Data = {
         "type": type(error).__name__,
         "message": _headline(error),
         "lines": [place(frame.f_code, line) for frame, line in entries],
         "is_uncaught": is_uncaught,
-        "is_handled": not is_uncaught and _is_handled(*entries[0]),
+        "is_handled": is_handled,
+        "is_in_set_up": is_handled and not (_has_trained() or any(_has_ended_loop(*each) for each in entries)),
+        "pid": os.getpid(),
         "worker": _loader_worker(),
         "python": sys.executable,
         "state": crash_state(error, calls_of(entries), is_device_lost),
@@ -78,6 +87,16 @@ def _is_handled(catching: FrameType, line: int) -> bool:
     """Whether the user's script caught it and goes on. A `try` around all of its work only hides the crash."""
     code = catching.f_code
     return is_users(code.co_filename) and code.co_name == "<module>" and not is_scripts_end(code.co_filename, line)
+
+
+def _has_ended_loop(frame: FrameType, line: int) -> bool:
+    return is_users(frame.f_code.co_filename) and is_in_loop(frame.f_code.co_filename, line)
+
+
+def _has_trained() -> bool:
+    """Whether autograd has recorded an operation in this thread."""
+    count_nodes = getattr(sys.modules.get("torch._C._autograd"), "_get_sequence_nr", None)
+    return bool(count_nodes and count_nodes())
 
 
 def _has_plain_message(error: BaseException) -> bool:

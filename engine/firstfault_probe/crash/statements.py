@@ -19,7 +19,7 @@ _INNER_SCOPES = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>
 
 def named_values(call: Call) -> dict[str, Any]:
     """By their text, as `ast.unparse` gives it. Nothing is run: only names, attributes and plain keys are read."""
-    statement = _innermost(parsed("".join(linecache.getlines(call.code.co_filename))), call.line)
+    statement = _innermost(_tree(call.code.co_filename), call.line)
     parts = [each for each in ast.iter_child_nodes(statement) if isinstance(each, (ast.expr, ast.withitem))]
     nodes = [node for part in parts for node in ast.walk(part)]
     if call.code.co_name not in _INNER_SCOPES:
@@ -36,10 +36,18 @@ def named_values(call: Call) -> dict[str, Any]:
 
 def is_scripts_end(path: str, line: int) -> bool:
     """Whether a script has nothing left to run after the statement at this line, or the `try` around it."""
-    body = parsed("".join(linecache.getlines(path))).body
+    body = _tree(path).body
     while body and isinstance(body[-1], (ast.If, ast.With)) and body[-1].lineno <= line:
         body = body[-1].body
     return not body or (body[-1].lineno <= line and not isinstance(body[-1], (ast.For, ast.While)))
+
+
+def is_in_loop(path: str, line: int) -> bool:
+    """Whether the line lies in a loop that no `try` within it keeps going."""
+    blocks = (each for each in ast.walk(_tree(path)) if isinstance(each, (ast.For, ast.While, ast.Try)))
+    around = [each for each in blocks if each.lineno <= line <= (each.end_lineno or 0)]
+    catching = [each for each in around if not isinstance(each, ast.Try) or each.handlers]
+    return bool(catching) and not isinstance(catching[-1], ast.Try)
 
 
 def _bound_within(nodes: list[ast.AST]) -> Iterator[str]:
@@ -59,6 +67,10 @@ def _innermost(node: ast.AST, line: int) -> ast.AST:
         elif type(child).__name__ == "match_case" and (inner := _innermost(child, line)) is not child:
             return inner
     return node
+
+
+def _tree(path: str) -> ast.Module:
+    return parsed("".join(linecache.getlines(path)))
 
 
 @functools.lru_cache(maxsize=16)

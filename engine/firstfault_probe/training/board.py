@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from firstfault_probe.channel import Channel
@@ -10,8 +9,7 @@ from firstfault_probe.channel import Channel
 
 class Board:
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._offset = 0
+        self._channel = Channel(channel.path)  # with its own place in the file
         self._notes: dict[str, list[dict[str, Any]]] = {}
 
     def post(self, topic: str, **data: Any) -> None:
@@ -19,12 +17,7 @@ class Board:
 
     def read(self, topic: str) -> list[dict[str, Any]]:
         """Every process's notes so far, each with its `rank`. It never waits: whoever posts last sees them all."""
-        with open(self._channel.path, "rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                self._offset += len(line)
-                if b'"kind":"note"' in line and (note := json.loads(line))["kind"] == "note":
-                    self._notes.setdefault(note["topic"], []).append(note)
+        for note in self._channel.read_new(b'"kind":"note"'):
+            if note["kind"] == "note":
+                self._notes.setdefault(note["topic"], []).append(note)
         return self._notes.get(topic, [])

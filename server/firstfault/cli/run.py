@@ -66,7 +66,7 @@ def diagnose_cell(records: Path) -> None:
     from firstfault.api.running.reporting import report_on_cell
     from firstfault.render.paths import shorten_paths
 
-    report = report_on_cell(sys.stdin.buffer.read(), records.read_bytes())
+    report = report_on_cell(sys.stdin.buffer.read(), records)
     shorten_paths(report)
     if report.cause and report.cause.repair:
         report.cause.repair.edits = []  # A cell has no `--fix` to offer.
@@ -102,8 +102,8 @@ def _conclude(job: EndedJob, path: Path | None, fix: bool, full: bool) -> None:
             path.write_text(_as_json(report))
         except OSError as error:
             _say(f"cannot write the report to {path}: {error.strerror}")
-    if job.write_error:
-        _say(f"some of the job's output was lost: {job.write_error.strerror}")
+    if job.relay.write_error:
+        _say(f"some of the job's output was lost: {job.relay.write_error.strerror}")
     if problem:
         _say(f"the job could not be diagnosed: {problem}")
     elif job.is_worth_showing(report):
@@ -140,11 +140,10 @@ def _saved_brief(report: Report) -> str:
 
 def _finished_report(job: EndedJob, fix: bool) -> Report:
     from firstfault.api.running.handover import hand_over
-    from firstfault.api.running.job import command_line
 
     report = job.diagnose()
-    if not (job.was_interrupted or job.has_lost_reader):
-        hand_over(job.source, command_line(job.command), report)
+    if not (job.was_interrupted or job.relay.has_lost_reader):
+        hand_over(job.source, job.command, report)
     if fix and job.is_worth_showing(report):
         from firstfault.cli.repairing import repair_and_say
 

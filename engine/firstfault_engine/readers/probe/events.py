@@ -1,23 +1,19 @@
 """The records that `firstfault probe` prints, read back as the event that began a failure."""
 
-import contextlib
 import shlex
 from dataclasses import replace
-
-from pydantic import ValidationError
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.event import Event, Severity
 from firstfault_engine.model.report import Location
 from firstfault_engine.model.run import Run
 from firstfault_engine.readers.probe.findings import add_findings
-from firstfault_engine.readers.probe.records import MARK, VERSION, Record, frame_of, read_records
+from firstfault_engine.readers.probe.records import MARK, VERSION, Record, location_of, read_records, sent_records
 from firstfault_engine.readers.profile.job_command import job_command
 
 CUT_SHORT = " [cut]"
 MAX_NOTED_SPIKES = 3
 
-_FRAME_PARTS = ("path", "line", "function", "package", "version")
 _MODULE_PATH = lazy_pattern(r"^([\w.]{1,500}) \(\w{1,200}\)")
 _OF_SPIKES = ("spike", "recovered")
 _FOUND_BAD = ("bad-input", "bad-weights")  # within one step, a rank that made a value comes before one that met it
@@ -48,7 +44,8 @@ def read_probe_records(run: Run) -> None:
         run.notes.append(
             "A newer probe wrote these records, so some of their details may be missed: upgrade firstfault."
         )
-    add_findings(run, (record for record in records if record.level != "fault" and record.kind not in _OF_SPIKES))
+    printed = [record for record in records if record.level != "fault" and record.kind not in _OF_SPIKES]
+    add_findings(run, printed + sent_records(run.inputs.records))
     spikes = _lasting_spikes(records, run)
     if faults := [record for record in records if record.level == "fault"]:
         # A rank that only received the value is never the one where it was born.
@@ -117,8 +114,4 @@ def _requoted(text: str) -> str:
 
 
 def _location(record: Record, name: str, code_name: str) -> Location | None:
-    for field in record.named(name)[:1]:
-        parts, code = frame_of(field), record.get(code_name) or None
-        with contextlib.suppress(ValidationError):
-            return Location.model_validate({key: parts.get(key) for key in _FRAME_PARTS} | {"code": code})
-    return None
+    return next((location_of(field, record.get(code_name)) for field in record.named(name)), None)

@@ -1,22 +1,19 @@
 """Makes events of what the checks of `firstfault run` found, whether their records were sent or printed."""
 
-import contextlib
 from collections.abc import Iterable
-
-from pydantic import ValidationError
 
 from firstfault_engine.model.event import Event, Severity
 from firstfault_engine.model.lines import file_name
-from firstfault_engine.model.report import Location
 from firstfault_engine.model.run import Run
-from firstfault_engine.readers.probe.records import Field, Record, frame_of
+from firstfault_engine.readers.probe.records import Record, location_of
 
 
 def add_findings(run: Run, records: Iterable[Record]) -> None:
     """Adds each finding to the run's warnings once, however many ranks made it, unless it was withdrawn."""
     standing: dict[tuple[str, str], dict[int | None, Record]] = {}
     for record in records:
-        ranks = standing.setdefault((record.kind, record.get("origin") or record.get("at")), {})
+        place = file_name(record.get("origin") or record.get("at"))  # A printed path is shorter than a sent one.
+        ranks = standing.setdefault((record.kind, place), {})
         if record.level == "withdrawn":
             ranks.pop(record.rank, None)
         else:
@@ -29,7 +26,7 @@ def _event(record: Record, rank_count: int) -> Event:
     for field in record.fields:
         name = field.name.replace(" ", "_")
         facts[name] = field.text
-        if place := _place(field, record.get(f"{field.name} code")):
+        if place := location_of(field, record.get(f"{field.name} code")):
             places[name] = place
             facts |= {name: f"{file_name(place.path)}:{place.line}", f"{name}_function": place.function or ""}
     # One rank's word is enough for a finding, and does not say that the others are free of it.
@@ -46,12 +43,3 @@ def _event(record: Record, rank_count: int) -> Event:
         places=places,
         observations=[record.summary],
     )
-
-
-def _place(field: Field, code: str) -> Location | None:
-    parts = frame_of(field)
-    with contextlib.suppress(ValidationError):
-        return Location.model_validate(
-            {key: parts.get(key) for key in ("path", "line", "function")} | {"code": code or None}
-        )
-    return None

@@ -3,15 +3,18 @@
 docs/probe.md has the format.
 """
 
+import contextlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
 from pydantic_core import from_json
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
+from firstfault_engine.model.report import Location
 from firstfault_engine.readers.text.cleaning import tidy
 
 MARK = "firstfault-probe"
@@ -20,6 +23,8 @@ VERSION = 1
 _DATA = lazy_pattern(r'\{"' + MARK + '": ?\\d')
 _LINE = lazy_pattern(MARK + r"(?: rank (?P<rank>\d{1,9}))? \| +(?P<name>[a-z][a-z0-9 ]{0,40}): (?P<text>.*)")
 _FRAME = lazy_pattern(r"^(?P<path>.{1,1000}?):(?P<line>\d{1,9}) in (?P<function>\S{1,200})")
+_FRAME_PARTS = ("path", "line", "function", "package", "version")
+_SENT = "firstfault run"  # the source of records that are in no log
 _LEVELS = ("fault", "mistake", "warning", "withdrawn")
 
 
@@ -70,7 +75,7 @@ def read_records(lines: Iterable[Line]) -> Reading:
             data, is_whole = _parse(line.text[start.start() :])
             version = _count(data.get(MARK)) or VERSION
             newest = max(newest, version)
-            if stated := record_of(data, line, rank, is_known=version == VERSION):
+            if stated := _record_of(data, line, rank, is_known=version == VERSION):
                 if not (twins := awaiting.get((line.source, stated.rank, stated.kind))):
                     records.append(stated)
                 elif is_whole and version == VERSION:
@@ -90,8 +95,21 @@ def read_records(lines: Iterable[Line]) -> Reading:
     return Reading(records, own, newest)
 
 
-def frame_of(field: Field) -> dict[str, Any]:
-    """The parts of a field that names a line of code, or nothing if it does not."""
+def sent_records(sent: list[dict[str, Any]]) -> list[Record]:
+    """The findings among what a job's processes sent to `firstfault run`."""
+    known = ((Line(_SENT, number, "", ""), data) for number, data in enumerate(sent, 1) if data.get(MARK) == VERSION)
+    return [record for line, data in known if (record := _record_of(data, line, None, is_known=True))]
+
+
+def location_of(field: Field, code: str) -> Location | None:
+    """The line of code that the field names, if it names one."""
+    parts = _frame_of(field)
+    with contextlib.suppress(ValidationError):
+        return Location.model_validate({key: parts.get(key) for key in _FRAME_PARTS} | {"code": code or None})
+    return None
+
+
+def _frame_of(field: Field) -> dict[str, Any]:
     if field.value:
         return field.value
     release, _, frame = field.text.partition(", ") if field.name == "library" else ("", "", field.text)
@@ -119,7 +137,7 @@ def _parse(text: str) -> tuple[dict[str, Any], bool]:
         return {}, False
 
 
-def record_of(data: dict[str, Any], line: Line, rank: int | None, is_known: bool) -> Record | None:
+def _record_of(data: dict[str, Any], line: Line, rank: int | None, is_known: bool) -> Record | None:
     """Of a newer version, only the keys that every version keeps are read."""
     level, kind, summary = (_text(data.get(key)) for key in ("level", "kind", "summary"))
     if level not in _LEVELS or not kind:

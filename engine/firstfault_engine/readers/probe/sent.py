@@ -1,4 +1,4 @@
-"""Reads the records that a job's processes sent to `firstfault run`. docs/run.md has the format."""
+"""Reads the records of exceptions that a job's processes sent to `firstfault run`. docs/run.md has the format."""
 
 import contextlib
 from dataclasses import replace
@@ -9,15 +9,13 @@ from pydantic import ConfigDict, ValidationError
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.base import Model
 from firstfault_engine.model.crash import CrashState, Place
-from firstfault_engine.model.event import Severity
-from firstfault_engine.model.lines import Line, file_name
+from firstfault_engine.model.event import Event, Severity
+from firstfault_engine.model.lines import file_name
 from firstfault_engine.model.run import Run
 from firstfault_engine.model.traceback import Frame, Raised, Traceback
-from firstfault_engine.readers.probe.findings import add_findings
-from firstfault_engine.readers.probe.records import MARK, VERSION, record_of
+from firstfault_engine.readers.probe.records import MARK, VERSION
 from firstfault_engine.readers.text.cleaning import tidy
 
-SOURCE = "firstfault run"
 FRAMES_COMPARED = 3  # the innermost that were printed
 
 _WORKER = lazy_pattern(r"in DataLoader worker process (\d{1,9})")
@@ -33,36 +31,45 @@ class _Exception(Model):
     lines: list[Place]  # of every frame
     is_uncaught: bool = False
     is_handled: bool = False  # by the script's top level, which had more to do
+    is_in_set_up: bool = False  # it was handled before any training, and ended no loop
+    pid: int | None = None
     worker: int | None = None  # of a DataLoader
     state: CrashState
     observations: list[str] = []
 
 
 def read_sent_records(run: Run) -> None:
-    """Gives each printed exception the state that its process recorded, and adds the findings to the run."""
+    """Gives each printed exception the state that its process recorded."""
     exceptions: dict[str, list[_Exception]] = {}
-    findings = []
-    for number, data in enumerate(run.inputs.records, 1):
-        if data.get(MARK) != VERSION:
-            continue
-        if data.get("kind") == "exception":
+    for data in run.inputs.records:
+        if data.get(MARK) == VERSION and data.get("kind") == "exception":
             with contextlib.suppress(ValidationError):
                 exception = _Exception.model_validate(data)
                 exceptions.setdefault(exception.type, []).append(exception)
-        elif record := record_of(data, Line(SOURCE, number, "", ""), None, True):
-            findings.append(record)
-    add_findings(run, findings)
     for at, event in enumerate(run.events if exceptions else ()):
         if event.traceback:
             rank = run.ranks.rank_of(event.line) if event.rank is None else event.rank
             for raised in event.traceback.chain:
                 if found := _record_for(raised, event.traceback, rank, exceptions.get(raised.name, [])):
                     _attach(found, raised)
-                    # Printed, such an error looks just like one that ended the process.
-                    is_last = raised is event.traceback.chain[-1]
-                    has_gone_on = run.exit_code == 0 and run.timelines.next(event.last_line, "progress")
-                    if is_last and found.is_handled and has_gone_on:
-                        run.events[at] = replace(event, severity=min(event.severity, Severity.ERROR))
+                    if found.is_handled and raised is event.traceback.chain[-1]:
+                        severity = _severity_of_handled(found, event, run)
+                        run.events[at] = replace(event, severity=min(event.severity, severity))
+
+
+def _severity_of_handled(record: _Exception, event: Event, run: Run) -> Severity:
+    """Printed, such an error looks just like one that ended the process. How the process did end says more."""
+    own = [each for each in run.inputs.records if record.pid and each.get("pid") == record.pid]
+    # Bars go to standard error. Other progress may have come later than it stands, if it came through another pipe.
+    may_be_later = run.inputs.streams == "apart" and any(
+        not each.line.may_be_bar for each in run.timelines.all("progress")
+    )
+    has_gone_on = run.timelines.next(event.last_line, "progress") or (
+        record.is_in_set_up and (may_be_later or any(each.get("kind") == "trained" for each in own))
+    )
+    if any(each.get("is_uncaught") for each in own):
+        return Severity.WARNING if has_gone_on else Severity.ERROR
+    return Severity.ERROR if has_gone_on and run.exit_code == 0 else event.severity
 
 
 def _record_for(raised: Raised, traceback: Traceback, rank: int | None, records: list[_Exception]) -> _Exception | None:

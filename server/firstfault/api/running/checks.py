@@ -28,9 +28,10 @@ class Checks(NamedTuple):
 def chosen_checks(is_deep: bool, ignored: Sequence[str]) -> Checks:
     """Each of `ignored` may hold several names, with commas between. Raises InputError for one that is no check."""
     names = [name.strip() for each in ignored for name in each.split(",") if name.strip()]
-    for name in (name for name in names if name != ALL and name not in _check_names()):
-        close = difflib.get_close_matches(name, _check_names(), 1)
-        hint = f"did you mean {close[0]}?" if close else f"the checks are {', '.join(_check_names())}"
+    known = [ALL, *(_check_names() if set(names) - {ALL} else ())]
+    for name in (name for name in names if name not in known):
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]}?" if close else f"the checks are {', '.join(known[1:])}"
         raise InputError(f"--ignore {name}: no check has this name; {hint}")
     return Checks(is_deep, names)
 

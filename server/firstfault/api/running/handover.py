@@ -1,12 +1,12 @@
 """Hands the report of `firstfault run` to the editor in whose terminal it ran, which sees only the output."""
 
 import os
-import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from firstfault.api.running.leftovers import delete_old
 from firstfault_engine.model.base import Model
 from firstfault_engine.model.report import Report
 
@@ -31,7 +31,7 @@ def hand_over(folder: Path, command: str, report: Report) -> None:
             file = Path(inbox, f"{uuid.uuid4().hex}.json")
             file.touch(mode=0o600)
             file.write_text(handover.model_dump_json(by_alias=True), encoding="utf-8")
-            _drop_old(Path(inbox))
+            delete_old(Path(inbox), f"{'[0-9a-f]' * 32}.json", KEPT_SECONDS)
 
 
 def take_over(inbox: Path, since: float, fits: Callable[[Handover], bool]) -> Report | None:
@@ -45,9 +45,3 @@ def take_over(inbox: Path, since: float, fits: Callable[[Handover], bool]) -> Re
         with suppress(OSError):
             file.unlink()
     return next(iter(found.values())) if len(found) == 1 else None
-
-
-def _drop_old(inbox: Path) -> None:
-    for file in inbox.glob(f"{'[0-9a-f]' * 32}.json"):
-        if time.time() - file.stat().st_mtime > KEPT_SECONDS:
-            file.unlink()

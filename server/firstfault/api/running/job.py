@@ -13,17 +13,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from firstfault.api.probing.interpreter import probe_environment
 from firstfault.api.probing.signals import forwarding_signals
 from firstfault.api.probing.starting import KILLED_BY_SIGNAL, start
 from firstfault.api.running.checks import Checks
 from firstfault.api.running.live_findings import LiveFindings
-from firstfault.api.running.missing import without_asking_for_errors
 from firstfault.api.running.relay import Relay
 from firstfault.api.running.transcript import Transcript
-from firstfault_probe.channel import CHANNEL_VARIABLE, MAX_FILE_BYTES
+from firstfault_probe.channel import CHANNEL_VARIABLE, Channel
 
 if TYPE_CHECKING:
     from firstfault_engine.model.report import Report
@@ -34,14 +33,13 @@ SWITCH_SECONDS = 0.0005  # the longest that the job's output waits while the dia
 
 @dataclass(frozen=True)
 class EndedJob:
-    command: Sequence[str]
+    command: str  # as a shell is given it
     source: Path
     status: int  # the negative of a signal that killed it
     was_interrupted: bool  # by Ctrl-C, shortly before its end
-    has_lost_reader: bool  # as in `| head`
-    write_error: OSError | None
+    relay: Relay
     transcript: Transcript
-    records: bytes
+    records: list[dict[str, Any]]
 
     @property
     def exit_code(self) -> int:
@@ -50,21 +48,20 @@ class EndedJob:
 
     def diagnose(self) -> Report:
         log = self.transcript.finish()
+        log.streams = "together" if self.relay.is_shared else "apart"
 
         from firstfault.api.running.reporting import report_with_records
 
-        command = command_line(self.command)
-        report = report_with_records(log, self.records, self.source, self.exit_code, command)
+        report = report_with_records(log, self.records, self.source, self.exit_code, self.command)
         if self.status and report.cause is None:
             report.notes.insert(0, f"The command exited with status {self.exit_code}.")
-            report.missing = without_asking_for_errors(report.missing)
         return report
 
     def is_worth_showing(self, report: Report) -> bool:
         """Whether the job failed or has a warning. To be stopped by Ctrl-C or by a closed pipe is not to fail."""
         cause = report.cause
         has_crashed = bool(cause and cause.crash_state and cause.crash_state.frames)  # as after Ctrl-C in a debugger
-        was_stopped = self.has_lost_reader or (self.was_interrupted and not has_crashed)
+        was_stopped = self.relay.has_lost_reader or (self.was_interrupted and not has_crashed)
         return bool(report.warnings) or (not was_stopped and (self.status != 0 or cause is not None))
 
 
@@ -75,9 +72,9 @@ def run_job(command: Sequence[str], checks: Checks, say: Callable[[str], None]) 
     relay = Relay(transcript.add)
     sys.setswitchinterval(SWITCH_SECONDS)
     with _channel() as channel:
-        environment = {**probe_environment(), CHANNEL_VARIABLE: str(channel)} if channel else dict(os.environ)
+        environment = {**probe_environment(), CHANNEL_VARIABLE: channel} if channel else dict(os.environ)
         environment |= checks.environment
-        live = LiveFindings(channel or Path(os.devnull), source, say)
+        live = LiveFindings(Channel(channel or os.devnull), source, say)
         process = start(command, relay.environment | environment, relay.stdout, relay.stderr)
         with forwarding_signals(process, command) as arrivals, _terminal_signals(relay):
             relay.start()
@@ -87,11 +84,9 @@ def run_job(command: Sequence[str], checks: Checks, say: Callable[[str], None]) 
         with contextlib.suppress(KeyboardInterrupt):  # The reader of the output may have stopped reading.
             relay.finish()
             live.finish()
-        records = _read(channel)
+        records = list(Channel(channel or os.devnull).read_new())
     was_interrupted = time.monotonic() - arrivals.get(signal.SIGINT, -float("inf")) < INTERRUPT_SECONDS
-    return EndedJob(
-        command, source, status, was_interrupted, relay.has_lost_reader, relay.write_error, transcript, records
-    )
+    return EndedJob(command_line(command), source, status, was_interrupted, relay, transcript, records)
 
 
 def command_line(words: Sequence[str]) -> str:
@@ -110,8 +105,8 @@ def end_like(job: EndedJob) -> None:
 
 
 @contextlib.contextmanager
-def _channel() -> Iterator[Path | None]:
-    """The file for the job's records, which only this user can read. With no room for one, the job still runs."""
+def _channel() -> Iterator[str | None]:
+    """The path of the file for the job's records, which only this user can read. Without room for it, none."""
     try:
         descriptor, name = tempfile.mkstemp(prefix="firstfault-", suffix=".jsonl")
     except OSError:
@@ -119,16 +114,10 @@ def _channel() -> Iterator[Path | None]:
         return
     os.close(descriptor)
     try:
-        yield Path(name)
+        yield name
     finally:
         with contextlib.suppress(OSError):
             os.unlink(name)
-
-
-def _read(channel: Path | None) -> bytes:
-    with contextlib.suppress(OSError), open(channel or os.devnull, "rb") as file:
-        return file.read(2 * MAX_FILE_BYTES)
-    return b""
 
 
 @contextlib.contextmanager

@@ -16,8 +16,12 @@ def leave(text: str, suffix: str) -> str | None:
             file.write(text.encode())
     except OSError:
         return None
-    for old in Path(file.name).parent.glob(f"{_PREFIX}{'[a-z0-9_]' * 8}{suffix}"):
-        with suppress(OSError):  # another user's
-            if time.time() - old.lstat().st_mtime > KEPT_SECONDS:
-                old.unlink()
+    delete_old(Path(file.name).parent, f"{_PREFIX}{'[a-z0-9_]' * 8}{suffix}", KEPT_SECONDS)
     return file.name
+
+
+def delete_old(folder: Path, pattern: str, kept_seconds: float) -> None:
+    for file in folder.glob(pattern):
+        with suppress(OSError):  # another user's, or just deleted
+            if time.time() - file.lstat().st_mtime > kept_seconds:
+                file.unlink()

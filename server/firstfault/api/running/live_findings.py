@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from firstfault_probe.channel import Channel
 from firstfault_probe.record import FINDING_LEVELS, printed_form
 
 POLL_SECONDS = 0.5
@@ -20,9 +20,8 @@ _SHOWN = ("origin", "origin code", "at", "fix")
 class LiveFindings:
     """Follows the file of records. The ranks of a job find the same mistake, and only the first is passed on."""
 
-    def __init__(self, channel: Path, source: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, channel: Channel, source: Path, say: Callable[[str], None]) -> None:
         self._channel, self._source, self._say = channel, source, say
-        self._read = 0  # bytes
         self._told: set[str] = set()
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -39,19 +38,10 @@ class LiveFindings:
         is_last = False
         while not is_last:
             is_last = self._has_ended.wait(POLL_SECONDS)
-            with contextlib.suppress(Exception):  # The report at the end has it all the same.
-                for record in self._new_records():
-                    self._tell(record)
-
-    def _new_records(self) -> Iterator[dict[str, Any]]:
-        with self._channel.open("rb") as file:
-            file.seek(self._read)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                self._read += len(line)
-                if (record := json.loads(line)).get("level") in FINDING_LEVELS:
-                    yield record
+            for record in self._channel.read_new():
+                if record.get("level") in FINDING_LEVELS:
+                    with contextlib.suppress(Exception):  # The report at the end has it all the same.
+                        self._tell(record)
 
     def _tell(self, record: dict[str, Any]) -> None:
         places = [each["text"] for each in record["fields"] if each["name"] in ("origin", "at")]

@@ -56,11 +56,11 @@ class _Route:
 class Relay:
     def __init__(self, listener: Listener) -> None:
         self.write_error: OSError | None = None  # the first that lost some output, such as a full disk
-        self.has_lost_reader = False
+        self.has_lost_reader = False  # as in `| head`
         self._listener = listener
         # One route for both keeps their order, which two could not.
-        is_shared = _is_on_console() if sys.platform == "win32" else os.path.sameopenfile(STDOUT, STDERR)
-        self._routes = [_Route(STDOUT)] if is_shared else [_Route(STDOUT), _Route(STDERR)]
+        self.is_shared = _is_on_console() if sys.platform == "win32" else os.path.sameopenfile(STDOUT, STDERR)
+        self._routes = [_Route(STDOUT)] if self.is_shared else [_Route(STDOUT), _Route(STDERR)]
         self.stdout, self.stderr = self._routes[0].writing, self._routes[-1].writing  # for the job
         self._threads: list[threading.Thread] = []
         self._ended, self._end = os.pipe()

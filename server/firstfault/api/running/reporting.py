@@ -1,7 +1,5 @@
 """The report on a job that was watched from within: its output, and the records that its processes sent."""
 
-import contextlib
-import json
 import textwrap
 import time
 from collections.abc import Iterator
@@ -15,15 +13,16 @@ from firstfault.api.diagnosing import diagnose_log
 from firstfault_engine.model.job_log import JobLog
 from firstfault_engine.model.report import Report
 from firstfault_engine.readers.files.reading import read_output
+from firstfault_probe.channel import Channel
 
 UNSEEN = "recorded"
 ENDING_SECONDS = 60  # an error from before that did not end the job
 
 
 def report_with_records(
-    log: JobLog, records: bytes, source: Path, exit_code: int | None, command: str | None
+    log: JobLog, records: list[dict[str, Any]], source: Path, exit_code: int | None, command: str | None
 ) -> Report:
-    log.records = list(_parsed(records))
+    log.records = records
     # A process that raised knows better than the first to import torch, which may be a launcher.
     newest = (each.get("python") for each in reversed(log.records))
     python = next((each for each in newest if isinstance(each, str) and Path(each).is_file()), None)
@@ -38,11 +37,11 @@ def report_with_records(
     return report
 
 
-def report_on_cell(traceback: bytes, records: bytes) -> Report:
+def report_on_cell(traceback: bytes, records: Path) -> Report:
     """Returns the report on the error that ended a notebook's cell, with the working directory as the source."""
     source = Path.cwd()
     log = read_output([traceback], "cell", project_catalogue(source).needles)
-    return report_with_records(log, records, source, None, None)
+    return report_with_records(log, list(Channel(str(records)).read_new()), source, None, None)
 
 
 def _last_tracebacks(records: list[dict[str, Any]]) -> Iterator[str]:
@@ -53,10 +52,3 @@ def _last_tracebacks(records: list[dict[str, Any]]) -> Iterator[str]:
         # A script tries things with `python -c`, and goes on if they fail.
         if isinstance(text, str) and is_recent and 'File "<string>", line 1, in <module>' not in text:
             yield textwrap.indent(text, "" if rank is None else f"[rank{rank}]: ")
-
-
-def _parsed(records: bytes) -> Iterator[dict[str, Any]]:
-    for line in records.splitlines():
-        with contextlib.suppress(ValueError, RecursionError):  # cut short by a kill or a full disk
-            if isinstance(record := json.loads(line), dict):
-                yield record
