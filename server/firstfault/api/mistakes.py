@@ -10,7 +10,9 @@ logger = logging.getLogger(__name__)
 
 
 def with_mistake(cause: Cause, source: Path, catalogue: Catalogue) -> Cause:
-    """Returns a copy with its origin and patch, where the files under `source` lead to them. Any thread may call it."""
+    """Returns it with its origin and patch, if the files under `source` give them. The given one stays as it is."""
+    if not (cause.outdated or cause.trace):
+        return cause
     cause = cause.model_copy(deep=True)
     if cause.outdated:
         from firstfault.api.renaming import offer_renames

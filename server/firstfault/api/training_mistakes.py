@@ -1,6 +1,7 @@
 """Matches the lines that a training check names to the job's source, and offers the patch that fits them."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from firstfault_engine.analysis.documents import read_document
@@ -19,31 +20,32 @@ from firstfault_engine.model.report import Cause, Location, Trace
 
 def add_finding_patch(cause: Cause, trace: Trace, source: Path, catalogue: Catalogue) -> None:
     """Sets the local path of each line that is still in `source` as the job ran it, and then the cause's patch."""
+    read = functools.cache(lambda path: read_document(path).texts[None])
     for place in filter(None, (cause.origin, cause.location, *trace.places.values())):
         path = source / place.path
-        if path.resolve().is_relative_to(source.resolve()) and _holds(path, place):
+        if path.resolve().is_relative_to(source.resolve()) and _holds(path, place, read):
             place.path, place.local_path = path.resolve().relative_to(source.resolve()).as_posix(), str(path)
     entry = catalogue.get(cause.id)
     for patch in entry.patch if entry and not cause.repair else ():
-        if holds(patch.when, trace.facts) and len(edits := list(_edits(patch, trace))) == len(patch.edits):
+        if holds(patch.when, trace.facts) and len(edits := list(_edits(patch, trace, read))) == len(patch.edits):
             offer_repair(cause, patch.title, edits, source)
             return
 
 
-def _holds(path: Path, place: Location) -> bool:
+def _holds(path: Path, place: Location, read: Callable[[Path], str]) -> bool:
     try:
-        line = split_lines(read_document(path).texts[None])[place.line - 1]
+        line = split_lines(read(path))[place.line - 1]
     except (InputError, LookupError):
         return False
     return place.code is not None and place.code.split() == line.split()
 
 
-def _edits(patch: Patch, trace: Trace) -> Iterator[TextEdit]:
+def _edits(patch: Patch, trace: Trace, read: Callable[[Path], str]) -> Iterator[TextEdit]:
     # A log may hold anything, so only a plain name goes from it into the code.
     facts = {name: text for name, text in trace.facts.items() if text.isidentifier()}
     for edit in patch.edits:
         place, text = trace.places.get(edit.at), fill(edit.text, facts)
         if place and place.local_path and text is not None:
             path = Path(place.local_path)
-            if made := pattern_edit(Module(path, read_document(path).texts[None]), place.line, edit, text):
+            if made := pattern_edit(Module(path, read(path)), place.line, edit, text):
                 yield made
