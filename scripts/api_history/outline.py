@@ -54,8 +54,13 @@ def _read_body(body: list[ast.stmt], lines: list[str], is_package: bool, outline
     return names
 
 
+def assigned_to_self(code: str) -> set[str]:
+    """The attributes that the code sets, or registers as a module's buffers or parameters."""
+    return {first or second for first, second in _ASSIGNED.findall(code)}
+
+
 def _members(cls: ast.ClassDef, lines: list[str]) -> set[str]:
-    members = {first or second for first, second in _ASSIGNED.findall("\n".join(lines[cls.lineno : cls.end_lineno]))}
+    members = assigned_to_self("\n".join(lines[cls.lineno : cls.end_lineno]))
     members |= {BASE + ast.unparse(base).partition("[")[0].rpartition(".")[2] for base in cls.bases}
     for node in cls.body:
         if isinstance(node, _DEFINITIONS):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import griffe
+from api_history.outline import assigned_to_self
 
 from firstfault_engine.catalogue.api_history.format import ANY_KEYWORD, INHERITED, INSTANCE, POSITIONS, REQUIRED
 
-_ASSIGNED = re.compile(r"""\bself\.(?:(\w+)(?:: [^=\n]+)? = |register_(?:buffer|parameter)\(\s*["'](\w+))""")
 _POPPED = re.compile(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)["']""")
 _CALLED = re.compile(r"\b(\w+)\(")
 _EXPORTS = re.compile(r"^__all__ = \[([^\]]*)\]", re.MULTILINE)
@@ -86,7 +86,7 @@ def _visit(path: Path, code: str) -> griffe.Module:
 
 
 def _read_class(cls: griffe.Class, lines: list[str], source: Source) -> None:
-    assigned = {first or second for first, second in _ASSIGNED.findall(_body(cls, lines))}
+    assigned = assigned_to_self(_body(cls, lines))
     members, fields = set(cls.overloads), set()
     for name, member in cls.members.items():
         if isinstance(member, griffe.Function):
