@@ -5,6 +5,7 @@ from firstfault_engine.readers.metrics.parsing import BAR
 from firstfault_engine.readers.text.run_together import split_run_together
 
 MAX_LINE_CHARS = 16_000  # a longer line goes on in another Line with the same number
+_LOST_WORD = 12  # bytes; so few may be a farewell, and no error
 
 # The second form is an escape as `cat -v`, rsyslog, a repr or a browser spells it out.
 _ESCAPE = lazy_pattern(
@@ -34,6 +35,14 @@ def decode(raw: bytes) -> str:
     """The text of a line, without its colours and the bytes that are not UTF-8."""
     text = raw.decode("utf-8", "ignore")
     return strip_escapes(text) if "\x1b" in text or "[0m" in text or "[39m" in text else text
+
+
+def is_lost(raw: bytes) -> bool:
+    """Whether it is a message of which most is not UTF-8. A line with digits is a step or a bar, and is still read."""
+    text = "".join(raw.decode("utf-8", "replace").split())
+    return 2 * text.count("\ufffd") > max(len(text), _LOST_WORD) and not any(
+        map(str.isdigit, filter(str.isascii, text))
+    )
 
 
 def tidy(text: str) -> str:

@@ -52,6 +52,8 @@ class JobReader:
             )
         if cut := next((source.name for source in self.sources if source.has_lost_alarms), None):
             job.unread.append(Unread(cut, f"holds more messages than fit in {self._budget.limit // 10**6} MB"))
+        lost = (source.name for source in self.sources if source.has_lost_ending)
+        job.unread += [Unread(name, "ends with a message that is not UTF-8") for name in lost]
         return job
 
 

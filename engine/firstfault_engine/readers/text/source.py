@@ -12,7 +12,7 @@ from firstfault_engine.readers.metrics.parsing import read_metrics
 from firstfault_engine.readers.metrics.recorder import MAX_SERIES, Recorder
 from firstfault_engine.readers.text.block import MAX_LINE_BYTES, Block
 from firstfault_engine.readers.text.budget import Allowance, Budget
-from firstfault_engine.readers.text.cleaning import MAX_LINE_CHARS, decode
+from firstfault_engine.readers.text.cleaning import MAX_LINE_CHARS, decode, is_lost
 from firstfault_engine.readers.text.learned_prefixes import HEADER
 from firstfault_engine.readers.text.line_classifier import LineClassifier
 from firstfault_engine.readers.text.own_reports import OwnReports
@@ -23,6 +23,7 @@ from firstfault_engine.readers.text.splitting import Splitter
 SAMPLE_BYTES = 400  # of each line, to learn its prefixes from
 
 _ENDING_BYTES = 128 * 1024
+_LAST_LINES = 3
 
 
 class SourceReader:
@@ -52,6 +53,7 @@ class SourceReader:
         self._newest_progress: Line | None = None
         self._is_interrupted = False  # something was kept since the newest progress line
         self._has_long_lines = False
+        self._last_bytes = b""
 
     def feed(self, data: bytes, is_live: bool = True) -> None:
         """Takes UTF-8 text, cut anywhere. Unless the source is live, some of it may wait for `flush`."""
@@ -93,6 +95,11 @@ class SourceReader:
         lines += (line for series in self.series for line in series.onset_lines())
         return sorted({id(line): line for line in lines}.values(), key=attrgetter("position"))
 
+    @property
+    def has_lost_ending(self) -> bool:
+        """Whether one of its last lines, where an error would stand, cannot be decoded."""
+        return any(map(is_lost, self._last_bytes.strip().splitlines()[-_LAST_LINES:]))
+
     def notes(self) -> list[str]:
         notes = []
         if self._has_long_lines:
@@ -111,6 +118,7 @@ class SourceReader:
         self.has_lost_alarms |= choice.lacks_room or (choice.alarms > 0 and self._budget.is_full)
         self._has_long_lines |= block.has_long_line
         self._number = block.next_number
+        self._last_bytes = (self._last_bytes + text[max(end - SAMPLE_BYTES, 0) : end])[-SAMPLE_BYTES:]
         self._position += block.size
 
     def _take(self, choice: Choice, block: Block) -> None:
