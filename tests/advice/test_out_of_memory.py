@@ -2,6 +2,7 @@
 
 import pytest
 
+import firstfault
 from advice.helpers import cause_of, traceback_of
 
 
@@ -112,3 +113,11 @@ def test_inference_is_told_to_keep_no_activations():
 def test_attention_is_blamed_only_for_a_large_matrix(wanted, is_blamed):
     log = traceback_of(out_of_memory(wanted=wanted), "forward").replace("run()", "attn = q @ k.mT")
     assert ("scaled_dot_product_attention" in cause_of(log).fix[0]) == is_blamed
+
+
+def test_a_guess_at_other_processes_does_not_lead_where_one_tensor_is_larger():
+    cause = firstfault.diagnose_text(
+        "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate 4.00 GiB (GPU 0; 11.00 GiB total capacity; "
+        "4.10 GiB already allocated; 3.20 GiB free; 4.30 GiB reserved in total by PyTorch)\n"
+    ).cause
+    assert ("batch" in cause.fix[0], "resolution" in cause.fix[1]) == (True, True)

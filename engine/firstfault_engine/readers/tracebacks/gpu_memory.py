@@ -60,7 +60,8 @@ def _kind(sizes: dict[str, float]) -> str | None:
     if "others" not in sizes:
         return None
     lacking = sizes["wanted"] - sizes["free"]
-    if sizes["others"] >= max(lacking, OTHERS_SHARE * sizes["total"]):
+    # Where the message lacks the process's own use, the others' is a guess, and must cover the whole request.
+    if sizes["others"] >= max(lacking if "process" in sizes else sizes["wanted"], OTHERS_SHARE * sizes["total"]):
         return "other-process"
     if sizes["cached"] >= max(lacking, FRAGMENTED_SHARE * sizes["total"]):
         return "fragmentation"
