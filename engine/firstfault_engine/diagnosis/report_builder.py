@@ -11,19 +11,16 @@ from firstfault_engine.diagnosis.progress import has_finished, progress_of
 from firstfault_engine.diagnosis.quoting import quote, traceback_excerpt
 from firstfault_engine.diagnosis.ranking import Ranking
 from firstfault_engine.diagnosis.traces import trace_of
-from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.candidate import Candidate, Strength
 from firstfault_engine.model.entry import Entry
 from firstfault_engine.model.event import Event, Severity
 from firstfault_engine.model.ranks import spans
-from firstfault_engine.model.report import Alternative, Cause, Collateral, RankGroup, Report, State
+from firstfault_engine.model.report import PLACEHOLDER, Alternative, Cause, Collateral, RankGroup, Report, State
 from firstfault_engine.privacy.secrets import MASK
 
 MAX_EVIDENCE = 6
 MAX_ALTERNATIVES = 8
 CATCH_ALL_PRIORITY = -5  # and lower. An entry just below 0 is broad, but still names a mechanism.
-
-_ONLY_A_PLACEHOLDER = lazy_pattern(r"<[^<>]*>")
 
 
 def build_report(ranking: Ranking, context: Context) -> Report:
@@ -48,11 +45,9 @@ def build_report(ranking: Ranking, context: Context) -> Report:
     )
     report.notes += [note for each, _ in ranking.losers if each.ruled_out for note in each.notes]
     if winner and not winner.is_symptom and (entry := winner.event.entry):
-        report.verdict, report.cause = "failure", _cause(winner, entry, context)
+        report.verdict = "failure"
+        report.cause, report.missing = _cause(winner, entry, context)
         report.notes += [*winner.notes, *caveats(winner.event, context)]
-        if winner.event.confidence != "confirmed":
-            confirm = advise(entry, {**context.facts, **winner.event.facts}, run.frameworks).confirm
-            report.missing = [confirm] if confirm else []
     elif winner or context.failures or run.inputs.unread:
         report.verdict, report.missing = "inconclusive", what_to_collect(winner, context)
     else:
@@ -94,7 +89,8 @@ def _state(winner: Candidate | None, context: Context) -> State:
     return "finished" if run.has_exited_cleanly or has_finished(context) else "running"
 
 
-def _cause(candidate: Candidate, entry: Entry, context: Context) -> Cause:
+def _cause(candidate: Candidate, entry: Entry, context: Context) -> tuple[Cause, list[str]]:
+    """Returns the cause, and the way to be sure of one that is not confirmed."""
     event, last_step = candidate.event, candidate.last_step
     step = last_step.step if last_step else event.step
     peers = _ranks([each for each in context.events if each.entry is entry])
@@ -104,10 +100,10 @@ def _cause(candidate: Candidate, entry: Entry, context: Context) -> Cause:
     if MASK in facts.get("command", ""):  # the log's copy of it, where the caller may know the real one
         facts["command"] = context.facts.get("command", facts["command"])
     advised = advise(entry, facts, context.run.frameworks)
-    verify = None if _ONLY_A_PLACEHOLDER.fullmatch(advised.verify or "") else advised.verify
+    verify = None if PLACEHOLDER.fullmatch(advised.verify or "") else advised.verify
     is_from_probe = (event.signal or "").startswith("probe-")
     lines = {(line.source, line.number, line.text): line for line in (event.line, *event.evidence)}
-    return Cause(
+    cause = Cause(
         id=entry.id,
         category=event.category or entry.category,
         title=advised.title,
@@ -140,11 +136,12 @@ def _cause(candidate: Candidate, entry: Entry, context: Context) -> Cause:
         lint_rules=entry.lint_rules,
         references=entry.references,
     )
+    return cause, [advised.confirm] if advised.confirm and event.confidence != "confirmed" else []
 
 
 def _warnings(cause: Event | None, context: Context) -> list[Cause]:
     others = (event for event in context.warnings if not (cause and event.line is cause.line))
-    return [_cause(Candidate(event, Strength.WARNED), event.entry, context) for event in others if event.entry]
+    return [_cause(Candidate(event, Strength.WARNED), event.entry, context)[0] for event in others if event.entry]
 
 
 def _alternatives(ranking: Ranking, facts: Mapping[str, str]) -> list[Alternative]:

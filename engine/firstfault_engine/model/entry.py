@@ -15,6 +15,7 @@ Role = Literal[
     "wrapper",  # a launcher's or library's summary of some other error
     "noise",  # looks alarming and is not
 ]
+SourceSign = Literal["unguarded-operation"]  # what the job's source may show, which puts some advice first
 
 
 class Match(Model):
@@ -37,6 +38,7 @@ class Advice(Model):
     when: list[str] = []
     snippets: dict[str, str] = {}  # by stack, or "default"
     edits_code: bool | None = None  # where its words do not show it
+    first_if: SourceSign | None = None
 
 
 class Detail(Model):
@@ -48,6 +50,7 @@ class Detail(Model):
 
 class ConditionalHypothesis(Hypothesis):
     when: list[str] = []
+    first_if: SourceSign | None = None
 
 
 class Entry(Model):
@@ -59,6 +62,7 @@ class Entry(Model):
     priority: int = 0  # of the entries that match one event the highest wins, then the most specific match
     consequence_of: list[str] = []  # ids or categories that explain this failure when they are present too
     catch_all: bool = False  # it knows little but the exception's type, so the frameworks' general fixes come first
+    any_code: bool = False  # any code can fail so, for any reason, as with every catch-all
     several_causes: bool = False  # in another's code the message leaves the cause open, so it is at most likely there
     mechanism: str
     symptoms: list[str] = []

@@ -4,10 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
+from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.base import Model
 from firstfault_engine.model.crash import CrashState
 from firstfault_engine.model.findings import Finding, TextEdit
 from firstfault_engine.model.progress import Progress
+
+PLACEHOLDER = lazy_pattern(r"<[a-zA-Z][\w ]{0,60}>")  # in a verify command, for the reader to fill in
 
 Category = Literal[
     "numerics", "dtype", "shape", "device", "index", "autograd", "gpu-memory", "host-memory", "collective", "network",

@@ -6,8 +6,8 @@ from pathlib import Path
 from firstfault.api.frames import files_in_command, frames
 from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.analysis.training_traits import training_traits, unguarded_operations
-from firstfault_engine.diagnosis.advice.narrowing import narrow_advice
-from firstfault_engine.model.report import Cause, Report
+from firstfault_engine.diagnosis.advice.narrowing import narrow_advice, promote_advice
+from firstfault_engine.model.report import Report
 from firstfault_rules.failures import load_catalogue
 
 _MAX_PLACES = 3
@@ -43,15 +43,8 @@ def heed_source(report: Report, linters: dict[Path, Linter]) -> Iterator[None]:
             module = linters[file].module_of(file)
             places += [f"{file.name}:{call.lineno}" for call in (unguarded_operations(module) if module else ())]
             yield
-        _point_at_operations(cause, list(dict.fromkeys(places))[:_MAX_PLACES])
-
-
-def _point_at_operations(cause: Cause, places: list[str]) -> None:
-    """Puts the advice on logarithms and roots first, with their lines, unless the log speaks against it."""
-    guess = next((each for each in cause.hypotheses if each.id == "anomaly-singular-gradient"), None)
-    if not (places and guess) or places[0] in guess.check:
-        return
-    where = f"The source has an unguarded `log` or root at {', '.join(places)}."
-    guess.check = f"{where} {guess.check}"
-    cause.hypotheses.sort(key=lambda each: each is not guess)
-    cause.fix.sort(key=lambda fix: "`sqrt`" not in fix)
+        if places and (entry := load_catalogue().get(cause.id)):
+            seen = (
+                f"The source has an unguarded `log` or root at {', '.join(list(dict.fromkeys(places))[:_MAX_PLACES])}."
+            )
+            promote_advice(cause, entry, "unguarded-operation", seen)

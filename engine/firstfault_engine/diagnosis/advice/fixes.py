@@ -41,17 +41,9 @@ def choose_fixes(
     if not own and entry.fix and entry.role == "cause":  # the way to be sure is all that is left
         own = list(_applicable([Advice(text=entry.confirm)], facts, terms))
     own = _distinct(own)
-    if _is_general(entry) and not any(re.search(_CHANGES_VERSIONS, fix.text) for fix in own[:2]):
+    if (entry.catch_all or entry.any_code) and not any(re.search(_CHANGES_VERSIONS, fix.text) for fix in own[:2]):
         own[1:1] = list(_applicable((fix for each in used for fix in each.runner_fixes), facts, terms))[:1]
     return _distinct(own)[:MAX_FIXES]
-
-
-def _is_general(entry: Entry) -> bool:
-    """Whether any code can fail so, for any reason."""
-    is_bare = entry.several_causes and entry.category in ("shape", "dtype")
-    return entry.role == "cause" and (
-        entry.catch_all or is_bare or (entry.category == "user-code" and entry.priority < 0)
-    )
 
 
 def _distinct(fixes: list[Fix]) -> list[Fix]:

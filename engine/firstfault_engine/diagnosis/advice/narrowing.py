@@ -1,10 +1,11 @@
-"""Takes out of a finished cause the advice that later facts, such as those of its source, rule out."""
+"""Puts the advice of a finished cause to what is learnt later, such as from its source."""
 
 from collections.abc import Mapping
 
 from firstfault_engine.diagnosis.advice.terms import Terms
+from firstfault_engine.model.entry import Entry, SourceSign
 from firstfault_engine.model.framework import Frameworks
-from firstfault_engine.model.report import Hypothesis, Report
+from firstfault_engine.model.report import Cause, Hypothesis, Report
 
 
 def narrow_advice(report: Report, facts: Mapping[str, str], frameworks: Frameworks) -> None:
@@ -20,3 +21,14 @@ def narrow_advice(report: Report, facts: Mapping[str, str], frameworks: Framewor
         for each in cause.hypotheses
         if (title := terms.prose(each.title)) and (check := terms.prose(each.check))
     ]
+
+
+def promote_advice(cause: Cause, entry: Entry, sign: SourceSign, seen: str) -> None:
+    """Puts first what the entry says is likeliest with that sign, unless the log rules it out. `seen` says where."""
+    favoured = {each.id for each in entry.hypotheses if each.first_if == sign}
+    guess = next((each for each in cause.hypotheses if each.id in favoured), None)
+    if guess and seen not in guess.check:
+        guess.check = f"{seen} {guess.check}"
+        cause.hypotheses.sort(key=lambda each: each is not guess)
+        starts = tuple(fix.text.partition("{{")[0] for fix in entry.fix if fix.first_if == sign)
+        cause.fix.sort(key=lambda fix: not fix.startswith(starts))

@@ -17,10 +17,9 @@ from firstfault.lsp.diagnosis.messages import Act, Click, Effect, InFile, Place,
 from firstfault.lsp.diagnosis.places import code_now, evidence_now, local_file
 from firstfault.lsp.diagnosis.suspect_search import SuspectSearches
 from firstfault.render.brief.report import report_brief
-from firstfault.render.html.report import PLACEHOLDER
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.findings import Finding
-from firstfault_engine.model.report import Location, Suspect
+from firstfault_engine.model.report import PLACEHOLDER, Location, Suspect
 
 _NOT_IN_REPORT = "That is not part of this report."
 _QUESTION = "What went wrong in this PyTorch run, and what should I change?"

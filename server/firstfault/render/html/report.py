@@ -11,9 +11,8 @@ from firstfault.render.html.charts import plot, rank_grid
 from firstfault.render.html.diff import diff_block
 from firstfault.render.html.header import Sequel, explanation, header
 from firstfault.render.html.page import Content, Markup, block, listing, page, prose, section, tag
-from firstfault_engine.model.report import Cause, Evidence, Location, RankGroup, Report, Suspect
+from firstfault_engine.model.report import PLACEHOLDER, Cause, Evidence, Location, RankGroup, Report, Suspect
 
-PLACEHOLDER = re.compile(r"<[a-zA-Z][\w ]{0,60}>")  # in a verify command
 _CLOCK = re.compile(r"\d\d:\d\d:\d\d")
 _EVIDENCE_LIMIT = 1_000
 _ASK = "Ask the assistant"
