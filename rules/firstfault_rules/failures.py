@@ -6,11 +6,10 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from firstfault_engine.catalogue.cache import read_cached
+from firstfault_engine.catalogue.cache import list_cached, read_cached
 from firstfault_engine.catalogue.entries import Catalogue
 from firstfault_engine.catalogue.files import read_entries
 from firstfault_engine.catalogue.frameworks import read_frameworks
-from firstfault_engine.model.entry import Entry
 from firstfault_engine.model.framework import Framework
 
 CATALOGUE_FOLDER = Path(__file__).parent / "catalogue"
@@ -25,14 +24,14 @@ def load_catalogue(extra: Sequence[Path] = ()) -> Catalogue:
     built_in = _built_in()
     if not extra:
         return built_in
-    own = read_entries(extra, taken=(entry.id for entry in built_in.entries))
-    return Catalogue([*own, *built_in.entries], built_in.frameworks, built_in.api_history)
+    own = read_entries(extra, taken=(listing.id for listing in built_in.listings))
+    return Catalogue([*own, *built_in.listings], built_in.frameworks, built_in.api_history)
 
 
 @cache
 def _built_in() -> Catalogue:
     folder = cache_folder()
-    entries = read_cached(CATALOGUE_FOLDER, folder, Entry, read_entries)
+    entries = list_cached(CATALOGUE_FOLDER, folder, read_entries)
     frameworks = read_cached(FRAMEWORKS_FOLDER, folder, Framework, read_frameworks)
     return Catalogue(entries, frameworks, API_HISTORY_FOLDER)
 

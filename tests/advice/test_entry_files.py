@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from advice.helpers import cause_of
-from firstfault_engine.catalogue.cache import read_cached
+from firstfault_engine.catalogue.cache import list_cached, read_cached
 from firstfault_engine.catalogue.conditions import holds
+from firstfault_engine.catalogue.entries import Catalogue, Listing
 from firstfault_engine.catalogue.files import read_entries
 from firstfault_engine.catalogue.patterns import pattern_problem
 from firstfault_engine.errors import InputError
@@ -129,11 +130,14 @@ def test_conditions(condition, expected):
     assert holds([condition], facts) == expected
 
 
-def read_entries_cached(folder, cache_folder):
-    return read_cached(folder, cache_folder, Entry, read_entries)
+@pytest.fixture(params=["whole", "listed"])
+def read_entries_cached(request):
+    if request.param == "whole":
+        return lambda folder, cache_folder: read_cached(folder, cache_folder, Entry, read_entries)
+    return lambda folder, cache_folder: [each.entry for each in list_cached(folder, cache_folder, read_entries)]
 
 
-def test_the_cache_gives_what_the_files_give_and_is_not_rewritten(folder, tmp_path):
+def test_the_cache_gives_what_the_files_give_and_is_not_rewritten(read_entries_cached, folder, tmp_path):
     read_entries_cached(folder, tmp_path / "cache")
     (cache,) = (tmp_path / "cache").iterdir()
     written = cache.stat().st_ino
@@ -141,7 +145,7 @@ def test_the_cache_gives_what_the_files_give_and_is_not_rewritten(folder, tmp_pa
     assert cache.stat().st_ino == written
 
 
-def test_an_edit_that_keeps_size_and_time_still_invalidates_the_cache(folder, tmp_path):
+def test_an_edit_that_keeps_size_and_time_still_invalidates_the_cache(read_entries_cached, folder, tmp_path):
     read_entries_cached(folder, tmp_path / "cache")
     before = (folder / "own.toml").stat()
     (folder / "own.toml").write_text(EXAMPLE.replace("shard-lease", "block-lease"), encoding="utf-8")
@@ -150,14 +154,25 @@ def test_an_edit_that_keeps_size_and_time_still_invalidates_the_cache(folder, tm
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:50], lambda _: "[]", lambda text: text.replace("title", "t")])
-def test_a_damaged_cache_is_passed_over(folder, tmp_path, damage):
+def test_a_damaged_cache_is_passed_over(read_entries_cached, folder, tmp_path, damage):
     read_entries_cached(folder, tmp_path / "cache")
     (cache,) = (tmp_path / "cache").iterdir()
     cache.write_text(damage(cache.read_text()))
     assert read_entries_cached(folder, tmp_path / "cache") == read_entries([folder])
 
 
-def test_loading_works_where_no_cache_can_be_written(folder, tmp_path):
+def test_a_diagnosis_loads_only_the_entries_whose_words_it_meets():
+    built_in, loaded = load_catalogue(), []
+    listings = [
+        Listing(each.id, each.literals, each.signals, lambda each=each: loaded.append(each.id) or each.entry)
+        for each in built_in.listings
+    ]
+    cause = cause_of(built_in.get("disk-full").sample, Catalogue(listings, built_in.frameworks))
+    assert cause.id == "disk-full"
+    assert len(loaded) < len(listings) / 10
+
+
+def test_loading_works_where_no_cache_can_be_written(read_entries_cached, folder, tmp_path):
     (tmp_path / "file").touch()
     assert read_entries_cached(folder, tmp_path / "file" / "cache") == read_entries([folder])
 

@@ -1,35 +1,71 @@
-"""A JSON cache of a folder of TOML files: parsing and checking them takes many times as long as reading JSON."""
+"""A cache of a folder of TOML files as JSON lines: parsing and checking them takes many times as long as reading it."""
 
-import hashlib
 import json
 import os
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from firstfault_engine.catalogue.entries import Listing
 from firstfault_engine.model.base import Model
+from firstfault_engine.model.entry import Entry
 
 _Record = TypeVar("_Record", bound=Model)
+_Loaded = TypeVar("_Loaded")
 
 
 def read_cached(
     folder: Path, cache_folder: Path | None, model: type[_Record], read: Callable[[list[Path]], list[_Record]]
 ) -> list[_Record]:
-    """Returns `read([folder])`. The cache is keyed by the files' content, as installers do not keep their times."""
-    if cache_folder is None:
-        return read([folder])
-    cache = cache_folder / f"{folder.name}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.json"
-    digest = _digest(folder)
-    with suppress(OSError, ValueError, LookupError, TypeError):  # a missing or damaged cache is only slow
-        stored = json.loads(cache.read_bytes())
-        if stored["digest"] == digest:
-            return [model.model_validate(fields) for fields in stored["records"]]
-    records = read([folder])
-    if _digest(folder) == digest:
+    """Returns `read([folder])`."""
+
+    def dump() -> list[str]:
         # Empty lists are stored too: pydantic would deep-copy the default of each.
-        _store(cache, {"digest": digest, "records": [record.model_dump(exclude_none=True) for record in records]})
-    return records
+        return [record.model_dump_json(exclude_none=True) for record in read([folder])]
+
+    return _cached(folder, cache_folder, dump, lambda lines: list(map(model.model_validate_json, lines)))
+
+
+def list_cached(folder: Path, cache_folder: Path | None, read: Callable[[list[Path]], list[Entry]]) -> list[Listing]:
+    """Returns the listings of `read([folder])`. Only the first line is parsed here, which has their keys."""
+
+    def dump() -> list[str]:
+        entries = read([folder])
+        keys = [(each.id, each.literals, each.signals) for each in map(Listing.of, entries)]
+        # With only what its file states, a line stays valid as long as the file does.
+        return [json.dumps(keys), *(entry.model_dump_json(exclude_unset=True) for entry in entries)]
+
+    def load(lines: list[bytes]) -> list[Listing]:
+        return [
+            Listing(entry_id, literals, signals, partial(Entry.model_validate_json, line))
+            for (entry_id, literals, signals), line in zip(json.loads(lines[0]), lines[1:], strict=True)
+        ]
+
+    return _cached(folder, cache_folder, dump, load)
+
+
+def _cached(
+    folder: Path, cache_folder: Path | None, dump: Callable[[], list[str]], load: Callable[[list[bytes]], _Loaded]
+) -> _Loaded:
+    """Returns `load` of the lines that `dump` makes of the folder, now or in an earlier run.
+
+    The cache starts with a checksum of itself and of the files' content, as installers do not keep their times.
+    """
+    if cache_folder is None:
+        return load([line.encode() for line in dump()])
+    cache = cache_folder / f"{folder.name}-{zlib.crc32(os.fsencode(folder)):08x}.jsonl"
+    digest = _digest(folder)
+    with suppress(OSError, ValueError), cache.open("rb") as file:  # a missing or damaged cache is only slow
+        checksum, *lines = file
+        if checksum == _checksum(lines, digest):
+            return load(lines)
+    lines = [f"{line}\n".encode() for line in dump()]
+    if _digest(folder) == digest:
+        _store(cache, b"".join([_checksum(lines, digest), *lines]))
+    return load(lines)
 
 
 def toml_files(path: Path) -> list[Path]:
@@ -46,20 +82,26 @@ def _toml_names(folder: Path) -> list[str]:
     )
 
 
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
+def _digest(folder: Path) -> int:
+    digest = 0
     for name in _toml_names(folder):
         with suppress(OSError), open(name, "rb", buffering=0) as file:  # read_entries names an unreadable file
-            digest.update(file.read() + b"\0")
-    return digest.hexdigest()
+            digest = zlib.crc32(file.read() + b"\0", digest)
+    return digest
 
 
-def _store(cache: Path, content: dict[str, Any]) -> None:
-    partial = cache.with_suffix(f".{os.getpid()}.tmp")
+def _checksum(lines: list[bytes], digest: int) -> bytes:
+    for line in lines:
+        digest = zlib.crc32(line, digest)
+    return b"%d\n" % digest
+
+
+def _store(cache: Path, content: bytes) -> None:
+    unfinished = cache.with_suffix(f".{os.getpid()}.tmp")
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(content), encoding="ascii")
-        partial.replace(cache)
+        unfinished.write_bytes(content)
+        unfinished.replace(cache)
     except OSError:  # a read-only or full home folder is common on clusters
         with suppress(OSError):
-            partial.unlink()
+            unfinished.unlink()

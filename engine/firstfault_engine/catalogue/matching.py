@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from firstfault_engine.catalogue.conditions import holds
-from firstfault_engine.catalogue.entries import Catalogue
+from firstfault_engine.catalogue.entries import Catalogue, Listing
 from firstfault_engine.catalogue.patterns import search_near
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.entry import Entry, Match
@@ -28,8 +27,7 @@ MAX_RETYPED = 2000  # characters of a message
 Place = Literal["exception", "line", "any"]
 
 
-@dataclass(frozen=True, slots=True)
-class Subject:
+class Subject(NamedTuple):
     """What is matched: the lines of a message, with the facts and frames that go with it."""
 
     texts: Sequence[str]
@@ -38,8 +36,7 @@ class Subject:
     frames: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Hit:
+class Hit(NamedTuple):
     entry: Entry
     match: Match
     groups: dict[str, str]
@@ -57,13 +54,14 @@ class Hit:
 class Matcher:
     def __init__(self, catalogue: Catalogue) -> None:
         self.frameworks = catalogue.frameworks
-        self._by_literal: dict[str, list[tuple[Entry, Match]]] = {}
-        self._by_signal: dict[str, list[tuple[Entry, Match]]] = {}
+        self._by_literal: dict[str, list[Listing]] = {}
+        self._by_signal: dict[str, list[Listing]] = {}
         self._by_template: dict[str, list[str]] = {}
-        for entry in catalogue.entries:
-            for match in entry.match:
-                table, key = (self._by_literal, match.text) if match.text else (self._by_signal, match.signal)
-                table.setdefault(key or "", []).append((entry, match))
+        for listing in catalogue.listings:
+            for literal in listing.literals:
+                self._by_literal.setdefault(literal, []).append(listing)
+            for signal in listing.signals:
+                self._by_signal.setdefault(signal, []).append(listing)
         self._templates = [(template_of(literal), literal) for literal in self._by_literal]
 
     @property
@@ -87,7 +85,7 @@ class Matcher:
             is_retyped = wanted in letters and literal not in text
             if is_retyped and (found := re.search("[^a-z0-9]{0,4}".join(wanted), text, re.IGNORECASE)):
                 restored = text[: found.start()] + literal + text[found.end() :]
-                hits.append(self.match_text(replace(subject, texts=[restored, *subject.texts[1:]])))
+                hits.append(self.match_text(subject._replace(texts=[restored, *subject.texts[1:]])))
         return max(filter(None, hits), key=lambda hit: hit.precedence, default=None)
 
     @cached_property
@@ -97,11 +95,12 @@ class Matcher:
 
     def match_signal(self, signal: str, subject: Subject) -> Hit | None:
         whole = "\n".join(subject.texts)
-        family = signal.partition("-")[0] + "-*"  # stands for those of its signals that no entry names
+        if signal not in self._by_signal:
+            signal = signal.partition("-")[0] + "-*"  # stands for those of its family that no entry names
         hits = (
             Hit(entry, match, groups)
-            for entry, match in self._by_signal.get(signal) or self._by_signal.get(family, [])
-            if (groups := _groups(match, whole, subject)) is not None
+            for entry, match in _matches(self._by_signal.get(signal, []))
+            if match.signal == signal and (groups := _groups(match, whole, subject)) is not None
         )
         return max(hits, key=lambda hit: (hit.precedence, hit.match.pattern is not None), default=None)
 
@@ -113,8 +112,8 @@ class Matcher:
                 if start < 0:
                     continue
                 is_advice = _ADVICE.search(text, 0, start) is not None
-                for entry, match in self._by_literal[literal]:
-                    if "any" not in (match.on, subject.place) and match.on != subject.place:
+                for entry, match in _matches(self._by_literal[literal]):
+                    if match.text != literal or ("any" not in (match.on, subject.place) and match.on != subject.place):
                         continue
                     if (entry.role == "noise" and row > 0) or (is_advice and subject.place != "exception"):
                         continue
@@ -129,6 +128,10 @@ class Matcher:
         if template not in self._by_template:
             self._by_template[template] = [literal for wanted, literal in self._templates if wanted in template]
         return self._by_template[template]
+
+
+def _matches(listings: list[Listing]) -> list[tuple[Entry, Match]]:
+    return [(listing.entry, match) for listing in listings for match in listing.entry.match]
 
 
 def _letters(text: str) -> str:
