@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from firstfault_engine.model.checkpoint import Contents
 from firstfault_engine.model.event import Event
@@ -26,8 +27,7 @@ class Profile:
     settings: dict[str, str] = field(default_factory=dict)  # as the job spells them
 
 
-@dataclass(frozen=True, slots=True)
-class Setup:
+class Setup(NamedTuple):
     """What the caller knows of where the job ran. The paths are absolute."""
 
     python: Path | None = None  # the job's interpreter, or its environment's folder
@@ -35,8 +35,7 @@ class Setup:
     selected_python: Path | None = None  # the editor's interpreter, which a pasted log may have nothing to do with
 
 
-@dataclass(frozen=True, slots=True)
-class JobRecord:
+class JobRecord(NamedTuple):
     """A scheduler's record of the job."""
 
     summary: str

@@ -1,7 +1,7 @@
 """Chooses an entry's advice for one job, and fills in its slots."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from firstfault_engine.catalogue.conditions import holds
 from firstfault_engine.catalogue.templates import fill, fill_command, outline
@@ -19,8 +19,7 @@ from firstfault_engine.readers.tracebacks.meanings import guess_meaning
 _PLAIN_RERUN = "It should get past the place where it failed."
 
 
-@dataclass(frozen=True, slots=True)
-class Advised:
+class Advised(NamedTuple):
     title: str
     explanation: str
     fix: list[str]

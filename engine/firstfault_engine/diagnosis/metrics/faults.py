@@ -1,6 +1,5 @@
 """The ways in which one writer's metrics go wrong and stay so."""
 
-from dataclasses import replace
 from itertools import takewhile
 from statistics import median
 
@@ -117,7 +116,7 @@ def _diverged_loss(writer: WriterMetrics) -> MetricFault | None:
         return None
     high = Streak(rise.high[0], rise.before)
     fault = writer.fault("loss-diverged", loss, high, rise.is_settled)
-    return replace(fault, evidence=(*fault.evidence, loss.last.line))
+    return fault._replace(evidence=(*fault.evidence, loss.last.line))
 
 
 def _is_counted(point: Point) -> bool:

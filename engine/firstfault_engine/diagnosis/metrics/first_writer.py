@@ -1,7 +1,5 @@
 """Which of several writers showed a fault first."""
 
-from dataclasses import replace
-
 from firstfault_engine.diagnosis.metrics.writer import MetricFault, WriterMetrics
 from firstfault_engine.model.lines import Line
 
@@ -43,4 +41,4 @@ def _after_bad_gradients(tied: list[MetricFault], writers: list[WriterMetrics]) 
     fault = next((each for each in tied if each.line.stream == bad.stream), None)
     if fault is None or not 0 <= (fault.step or 0) - (bad.step or 0) <= 1:
         return None
-    return replace(fault, evidence=(fault.line, bad, *fault.evidence[1:]))
+    return fault._replace(evidence=(fault.line, bad, *fault.evidence[1:]))

@@ -1,6 +1,6 @@
 """What a job's losses, gradient norms and loss scales say."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from firstfault_engine.diagnosis.metrics.circumstances import circumstances
 from firstfault_engine.diagnosis.metrics.faults import DETECTORS
@@ -15,9 +15,10 @@ from firstfault_engine.model.lines import Line, Stream
 from firstfault_engine.model.report import Series
 from firstfault_engine.model.series import MetricSeries
 
+_ONLY_A_RANGE_TEST = "The loss blew up in a learning-rate range test, as it is meant to."
 
-@dataclass(frozen=True, slots=True)
-class Metrics:
+
+class Metrics(NamedTuple):
     faults: tuple[MetricFault, ...]  # the one to report first
     series: tuple[Series, ...]
     last_step: int | None
@@ -31,10 +32,7 @@ def judge_metrics(job: JobLog) -> Metrics:
     writers = _by_writer(job.series)
     found = _first_faults(writers)
     faults = _outside_range_tests(found, writers, job.lines)
-    if faults or not found:
-        notes = [] if faults else _notes(writers)
-    else:
-        notes = ["The loss blew up in a learning-rate range test, as it is meant to."]
+    notes = [] if faults else [_ONLY_A_RANGE_TEST] if found else _notes(writers)
     facts = circumstances(writers, min(faults, key=lambda fault: fault.line.position, default=None))
     # A NaN or a falling loss scale also holds the rate and the gradients at 0, and says more.
     silent = () if found else tuple(_stagnation(writers))
@@ -77,7 +75,7 @@ def _first_faults(writers: list[WriterMetrics]) -> list[MetricFault]:
         is_first = is_alone and peers > 1
         marks = [mark for mark in (first.line.rank, first.line.local_rank, first.line.task) if mark is not None]
         facts = {**first.facts, "first_rank": str(marks[0])} if is_first and marks else first.facts
-        faults.append(replace(first, facts=facts, is_first=is_first, settled=any(fault.settled for fault in alike)))
+        faults.append(first._replace(facts=facts, is_first=is_first, settled=any(fault.settled for fault in alike)))
     return faults
 
 

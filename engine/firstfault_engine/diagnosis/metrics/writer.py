@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
 from firstfault_engine.diagnosis.metrics.divergence import find_rise
 from firstfault_engine.model.lines import Line
 from firstfault_engine.model.series import RECENT, SPIKE_FACTORS, MetricSeries, Point, Role, Streak
 
 
-@dataclass(frozen=True, slots=True)
-class MetricFault:
+class MetricFault(NamedTuple):
     """A metric that went wrong and stayed so."""
 
     signal: str  # what catalogue entries match
@@ -24,8 +23,7 @@ class MetricFault:
     is_certain: bool = True  # False for what may be meant, or does not yet spoil the run
 
 
-@dataclass(frozen=True, slots=True)
-class WriterMetrics:
+class WriterMetrics(NamedTuple):
     series: list[MetricSeries]
 
     def of(self, *roles: Role) -> list[MetricSeries]:
@@ -43,7 +41,7 @@ class WriterMetrics:
         if good := next((point for point in reversed(streak.before) if math.isfinite(point.value)), None):
             evidence.append(good.line)
             facts |= {"last_good_value": f"{good.value:g}", **_last_good_step(good.line, bad.line)}
-            if signal != "loss-diverged" and (rise := find_rise(_before(self.main("loss"), bad))):
+            if signal != "loss-diverged" and (rise := find_rise(finite_before(self.main("loss"), bad.line))):
                 peak = max(point.value for point in rise.high)
                 facts |= {"climbed_from": f"{rise.before[-1].value:g}", "climbed_to": f"{peak:g}"}
             for spiking in (self.main("loss"), self.main("grad_norm")):
@@ -65,13 +63,14 @@ def _last_good_step(good: Line, bad: Line) -> dict[str, str]:
     return {"last_good_step": f"{good.step} of epoch {good.epoch}" if needs_epoch else str(good.step)}
 
 
-def _before(series: MetricSeries | None, bad: Point) -> list[Point]:
-    points = series.all_points() if series else []
-    return [point for point in points if point.line.position < bad.line.position and math.isfinite(point.value)]
+def finite_before(series: MetricSeries | None, bad: Line | None) -> list[Point]:
+    """Returns its finite points before that line, or all of them."""
+    points, end = series.all_points() if series else [], bad.position if bad else math.inf
+    return [point for point in points if point.line.position < end and math.isfinite(point.value)]
 
 
 def _spike_before(series: MetricSeries, bad: Point) -> Point | None:
-    points = _before(series, bad)[-RECENT:]
+    points = finite_before(series, bad.line)[-RECENT:]
     if len(points) < 4:
         return None
     # The first values of a run are its highest, and no spike.

@@ -5,8 +5,8 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from firstfault_engine.analysis.versions.installed import active_environments, environments_in
 from firstfault_engine.lazy_pattern import lazy_pattern
@@ -24,8 +24,7 @@ _IN_MESSAGE = lazy_pattern(r"(?:^|[ ('])((?:/|[A-Z]:\\)[^\s()']{1,300}-packages[
 _NOT_A_FILE = lazy_pattern(r"^(?:<|Cell |Input )|ipykernel_\d|ipython-input")
 
 
-@dataclass(frozen=True, slots=True)
-class Located:
+class Located(NamedTuple):
     own: Environment | None  # the job's
     is_proven: bool  # by the log, and not only by the caller's word
     meant: list[Environment]  # those that the user has chosen for this code

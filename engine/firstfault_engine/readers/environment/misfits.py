@@ -1,9 +1,8 @@
 """Reads from an error what the code asked for and did not get: a module, a name, an attribute or a signature."""
 
-from dataclasses import dataclass
 from functools import partial
 from itertools import dropwhile
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.traceback import Frame, Raised
@@ -34,8 +33,7 @@ _IMPORTS_FROM = lazy_pattern(r"from (\w[\w.]{0,200}) import ")
 _FORWARDS = lazy_pattern(r"\*args, \*\*kw")
 
 
-@dataclass(frozen=True, slots=True)
-class Misfit:
+class Misfit(NamedTuple):
     kind: Kind
     owner: str  # the module, class, function or native library, as the message spells it
     name: str

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from firstfault_engine.analysis.versions.installed import package_folders, prefix_of
 from firstfault_engine.lazy_pattern import lazy_pattern
@@ -21,8 +21,7 @@ def canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-@dataclass(frozen=True, slots=True)
-class Package:
+class Package(NamedTuple):
     name: str  # canonical
     version: str
     record: Path  # its .dist-info or .egg-info folder

@@ -4,9 +4,9 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from firstfault_engine.model.run import Run
 from firstfault_engine.model.traceback import Frame, Raised
@@ -16,8 +16,7 @@ from firstfault_engine.readers.environment.misfits import Misfit
 from firstfault_engine.readers.environment.packages import Environment
 
 
-@dataclass(frozen=True, slots=True)
-class Shadow:
+class Shadow(NamedTuple):
     module: str
     path: str  # of the file, or of the folder's __init__.py
     file: Path | None  # the same on this machine

@@ -5,10 +5,9 @@ import io
 import re
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, BinaryIO, cast
+from typing import IO, TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.job_log import JobLog, Unread
@@ -36,8 +35,7 @@ _BINARY = "is a binary file, not a log"
 _NO_LOG = "is not a log"
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
+class Input(NamedTuple):
     name: str
     content: Path | IO[bytes] | Callable[[], Stream]  # a file, an open one, or a member of an archive
     is_named: bool  # by the user
@@ -151,7 +149,7 @@ class Intake:
             if stream.read(1):
                 raise Unreadable("is too large to be read from an archive or a pipe")
             self._held += len(data)
-            self._later[kind].append(replace(given, content=lambda: Stream.of(io.BytesIO(data))))
+            self._later[kind].append(given._replace(content=lambda: Stream.of(io.BytesIO(data))))
         elif kind is Kind.DUMP:
             raise Unreadable("is a Flight Recorder dump, which is read only as a file of its own")
         elif kind is Kind.UNKNOWN_ARCHIVE:

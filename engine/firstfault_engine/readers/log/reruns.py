@@ -1,8 +1,8 @@
 """Finds where a new run begins within one file: after a restart, a relaunch, a resumption or another command."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
@@ -16,8 +16,7 @@ MIN_OPENING_LINES = 3
 _APPENDED_TO = lazy_pattern(r"(?:^|[/\\])nohup[^/\\]*$")
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(NamedTuple):
     position: int  # in the log, of the new run's first line
     is_restart: bool = False  # by an elastic launcher
 

@@ -2,8 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
@@ -20,15 +20,13 @@ _NUMBER = lazy_pattern(r"[-+]?(?:\d{1,40}(?:\.\d{0,40})?(?:e[-+]?\d{1,3})?|nan|i
 _CELL = lazy_pattern(r"[-+]?(?:\d[\d.:/]*(?:e[-+]?\d+)?[a-z%]{0,3}|nan|inf)|-?")
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     values: list[tuple[str, Role, float | None]]  # None: left out
     step: int | None
     epoch: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
+class Header(NamedTuple):
     line: Line
     names: list[str]
 

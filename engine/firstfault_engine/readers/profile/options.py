@@ -6,9 +6,9 @@ Only those places count. Error messages and warnings are full of `name=value` to
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+from typing import NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.framework import Frameworks
@@ -26,8 +26,7 @@ class Origin(IntEnum):
     CONFIG = 2  # quoted keys, one to a line: a DeepSpeed config, but also the config of a pretrained model
 
 
-@dataclass(frozen=True, slots=True)
-class Option:
+class Option(NamedTuple):
     spelling: str  # as the user would type it: "--micro-batch-size", "learning_rate"
     value: str  # empty for a bare flag
     origin: Origin

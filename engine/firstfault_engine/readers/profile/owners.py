@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.framework import Frameworks
@@ -20,8 +20,7 @@ _DECORATOR = lazy_pattern(r"(?<![\w.])\w+\((?:self, )?\*args, \*\*kw")
 _FOLDER = lazy_pattern(r"(?![/\\]{2})[\w./\\:+@() ~-]{2,160}")
 
 
-@dataclass(frozen=True, slots=True)
-class Owner:
+class Owner(NamedTuple):
     name: str
     kind: str = "package"  # or a checkout's: application, plugin or model
     folder: str | None = None  # of a checkout, as the log writes it

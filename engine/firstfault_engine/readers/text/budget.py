@@ -1,6 +1,7 @@
 """Limits how much of a job's logs is decoded and held in memory."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from firstfault_engine.model.lines import Line
 
@@ -10,8 +11,7 @@ _LONG_LINE = 500
 _LONG_LINE_FACTOR = 10  # long lines seldom repeat, and later stages hold an object for each of their words
 
 
-@dataclass(frozen=True, slots=True)
-class Allowance:
+class Allowance(NamedTuple):
     """How many lines one source may read of those that are of use only in bulk."""
 
     plain: int = 5000  # lines of no known interest, from its start
