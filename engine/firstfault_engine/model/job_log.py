@@ -34,5 +34,5 @@ class JobLog:
     has_log: bool = True  # False where the input is checkpoints and what lies in them
     on_progress: Callable[[int, int | None], None] | None = None  # is told a checkpoint's bytes read, and their total
     records: list[dict[str, Any]] = field(default_factory=list)  # what the job's processes sent to `firstfault run`
-    streams: Literal["together", "apart"] | None = None  # how `run` read both standard output and standard error
+    streams: Literal["together", "apart"] | None = None  # where standard error was surely read: in one pipe or two
     is_growing: bool = False  # the job is being watched, so its last lines are not its last words

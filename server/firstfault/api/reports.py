@@ -57,8 +57,11 @@ def report_on_text(
     exit_code: int | None = None,
     command: str | None = None,
     setup: Setup | None = None,
+    has_stderr: bool = False,
 ) -> Report:
-    return report_on(read_text(text, name, catalogue.needles), catalogue, exit_code, command, setup)
+    job = read_text(text, name, catalogue.needles)
+    job.streams = "together" if has_stderr else None
+    return report_on(job, catalogue, exit_code, command, setup)
 
 
 def _refuse_what_is_no_log(path: Path) -> None:

@@ -127,14 +127,15 @@ class Watch:
         self._compared = report
         return report if compared(report, earlier).comparison == "passed" else None
 
-    def finish(self, exit_code: int | None = None, command: str | None = None) -> Report:
+    def finish(self, exit_code: int | None = None, command: str | None = None, has_stderr: bool = False) -> Report:
         """Returns the report on all output so far, unfinished lines included."""
         for reader, _ in self._sources.values():
             if reader.flush():
                 self._report = None
         if exit_code is None and command is None:
             return self._diagnose()
-        return report_on(self._reader.job(), self._catalogue, exit_code, command, self._setup)
+        job = replace(self._reader.job(), streams="together" if has_stderr else None)
+        return report_on(job, self._catalogue, exit_code, command, self._setup)
 
     def _check_failure(self, now: float) -> Report | None:
         if self._failing_since is not None and now - self._failing_since < SETTLE_SECONDS:

@@ -8,7 +8,6 @@ from firstfault.api.follow.watch import Watch
 from firstfault.api.history.reruns import Rerun
 from firstfault.api.history.store import Record
 from firstfault.api.reports import report_on_text
-from firstfault.api.running.missing import without_asking_for_errors
 from firstfault.api.terminal.output import (
     error_start,
     is_blank,
@@ -146,14 +145,14 @@ class Terminals:
             if seen is None or seen.state == "stalled" or is_spoiled:
                 return False
             command.watch = None
-            report = await in_thread(watch.finish, None, command.params.command_line)
+            report = await in_thread(watch.finish, None, command.params.command_line, command.shows_errors)
             await self._conclude(command, report, has_ended=True)
             return True
 
     async def _tell_findings(self, command: Command) -> None:
         async with command.lock:
             if command.watch:
-                report = await in_thread(command.watch.finish, None, command.params.command_line)
+                report = await in_thread(command.watch.finish, None, command.params.command_line, command.shows_errors)
                 if command.record or any(map(_is_finding, report.causes)):
                     self._announce_findings(command, await self._keep(command, report))
 
@@ -175,7 +174,7 @@ class Terminals:
             # Other failures end the command soon, and are then reported with all that the ranks had to say.
             if watch and report and report.cause and report.cause.category == "numerics" and not report.cause.traceback:
                 if report.state != "stalled":
-                    report = await in_thread(watch.finish, None, command.params.command_line)
+                    report = await in_thread(watch.finish, None, command.params.command_line, command.shows_errors)
                 record = await self._keep(command, report)
                 command.has_notified = True
                 self._diagnoser.announce(record, "went wrong while running")
@@ -206,13 +205,13 @@ class Terminals:
             if not shows_ctrl_c(command.last_words):
                 await self._stalls.withdraw(command)  # its end says more
             line = command.params.command_line
-            report = await in_thread(watch.finish, exit_code, line)
+            report = await in_thread(watch.finish, exit_code, line, command.shows_errors)
             has_ended = exit_code is not None and not (invocation.is_in_background or shows_ctrl_c(command.last_words))
             storage = self._diagnoser.history.storage
             if richer := await in_thread(report_of_run, storage, invocation, command.started, report, exit_code):
                 report = richer
             elif exit_code == 0 and not invocation.has_own_status and report.verdict == "no-failure":
-                unsure = await in_thread(watch.finish, None, line)
+                unsure = await in_thread(watch.finish, None, line, command.shows_errors)
                 report.progress, report.state = unsure.progress, unsure.state
             await self._conclude(command, report, has_ended)
 
@@ -249,7 +248,9 @@ class Terminals:
         session = self._checker.session
         setup = session.setup(command.folder)
         report = await in_thread(
-            lambda: report_on_text(transcript.text(), TERMINAL, session.catalogue(), exit_code, line, setup)
+            lambda: report_on_text(
+                transcript.text(), TERMINAL, session.catalogue(), exit_code, line, setup, command.shows_errors
+            )
         )
         if transcript.first_line > 1:
             report.notes.append(f"Only the output from line {transcript.first_line:,} on was still at hand.")
@@ -264,8 +265,6 @@ class Terminals:
         if command.dropped:
             notes.append(f"{command.dropped:,} characters of output came too fast to be read.")
         report.notes = list(dict.fromkeys([*report.notes, *notes]))
-        if command.shows_errors:
-            report.missing = without_asking_for_errors(report.missing)
         record = command.record.model_copy(update={"report": report}) if command.record else command.new_record(report)
         command.record = await self._diagnoser.keep(record, command.transcript, command.params.command_line)
         self._reruns.settle(_rerun(command, command.record, has_ended))
