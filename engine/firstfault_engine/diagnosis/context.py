@@ -3,7 +3,6 @@
 from functools import cached_property
 
 from firstfault_engine.catalogue.matching import Matcher
-from firstfault_engine.diagnosis.advice.derived_facts import advice_facts
 from firstfault_engine.diagnosis.events import classify, find_events, silent_faults
 from firstfault_engine.diagnosis.metrics.summary import judge_metrics
 from firstfault_engine.diagnosis.recovery import Recovery
@@ -17,8 +16,7 @@ class Context:
         self.run, self._matcher = run, matcher
         size = {"world_size": str(run.ranks.world_size)} if run.ranks.world_size > 1 else {}
         self.metrics = judge_metrics(run.inputs)
-        known = self.metrics.facts | run.profile.facts
-        self.facts = known | advice_facts(known, run.frameworks) | size
+        self.facts = self.metrics.facts | run.profile.facts | size
         self.steps = TrainingSteps(run, self.metrics.faults)
         self.every_event = find_events(run, self.metrics, matcher, self.facts)  # in the order of the log
         self.recovery = Recovery(run, self.every_event)
@@ -31,15 +29,10 @@ class Context:
 
     @cached_property
     def warnings(self) -> list[Event]:
-        """What was found to spoil the run, once for each place. The certain come first, then the higher priority."""
-        found: dict[tuple[str | None, str | None], Event] = {}
+        """What was found to spoil the run. The certain come first, then the higher priority."""
         # The live checks say why, where the metrics show only that.
-        measured = () if self.run.warnings else silent_faults(self.run, self.metrics)
-        for event in filter(None, map(self.classified, (*self.run.warnings, *measured))):
-            found.setdefault((event.signal, event.facts.get("origin") or event.facts.get("at")), event)
-        return sorted(
-            found.values(), key=lambda event: (-event.severity, -(event.entry.priority if event.entry else 0))
-        )
+        found = filter(None, map(self.classified, self.run.warnings or silent_faults(self.run, self.metrics)))
+        return sorted(found, key=lambda event: (-event.severity, -(event.entry.priority if event.entry else 0)))
 
     @cached_property
     def victims(self) -> list[Event]:

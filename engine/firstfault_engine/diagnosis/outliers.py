@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from typing import Literal
 
 from firstfault_engine.model.event import Event, Severity
 from firstfault_engine.model.lines import Line
+
+Side = Literal["initiator", "collateral"]
 
 
 def odd_one_out(values: Mapping[int, Hashable]) -> list[int]:

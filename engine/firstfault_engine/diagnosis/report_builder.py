@@ -7,6 +7,7 @@ from firstfault_engine.diagnosis.advice.render_entry import advise
 from firstfault_engine.diagnosis.caveats import caveats, what_to_collect
 from firstfault_engine.diagnosis.context import Context
 from firstfault_engine.diagnosis.excerpt.selection import excerpt_of
+from firstfault_engine.diagnosis.outliers import Side
 from firstfault_engine.diagnosis.progress import has_finished, progress_of
 from firstfault_engine.diagnosis.quoting import quote, traceback_excerpt
 from firstfault_engine.diagnosis.ranking import Ranking
@@ -53,7 +54,10 @@ def build_report(ranking: Ranking, context: Context) -> Report:
     else:
         report.notes += _note_on_survived(context)
     if report.verdict != "no-failure":
-        report.collateral, report.timeline = _effects(winner, cause, context)
+        known = winner if winner and winner.groups else None  # where each rank is, better than the log's errors show
+        events = [event for event in context.events if not (known and event.category == "scheduler")]
+        report.collateral = [*(known.collateral if known else ()), *_collateral(cause, events, context.facts)]
+        report.timeline = [*known.groups] if known else _rank_groups(cause, context)
     # A run that never learnt is started again, not resumed.
     is_resumable = (
         bool(context.failures) if cause and cause.category == "training" else bool(winner or context.failures)
@@ -158,16 +162,6 @@ def _alternatives(ranking: Ranking, facts: Mapping[str, str]) -> list[Alternativ
     return list(listed.values())
 
 
-def _effects(
-    winner: Candidate | None, cause: Event | None, context: Context
-) -> tuple[list[Collateral], list[RankGroup]]:
-    """The collateral errors, and where each rank ended up."""
-    if not (winner and winner.groups):
-        return _collateral(cause, context.events, context.facts), _rank_groups(cause, context)
-    events = [event for event in context.events if event.category != "scheduler"]
-    return [*winner.collateral, *_collateral(cause, events, context.facts)], [*winner.groups]
-
-
 def _collateral(cause: Event | None, events: list[Event], facts: Mapping[str, str]) -> list[Collateral]:
     """Each other kind of error once, with the ranks that reported it. Wrappers only where there is nothing else."""
     shown = [event for event in events if _is_collateral(event, cause)]
@@ -220,9 +214,9 @@ def _note_on_survived(context: Context) -> list[str]:
     ]
 
 
-def _row(event: Event, ranks: list[int], role: str, facts: Mapping[str, str]) -> RankGroup:
-    fields = {"ranks": ranks, "role": role, "title": _title(event, facts), "time": event.line.time}
-    return RankGroup.model_validate({**fields, "evidence": quote(event.line)})
+def _row(event: Event, ranks: list[int], role: Side, facts: Mapping[str, str]) -> RankGroup:
+    line = event.line
+    return RankGroup(ranks=ranks, role=role, title=_title(event, facts), time=line.time, evidence=quote(line))
 
 
 def _title(event: Event, facts: Mapping[str, str]) -> str:

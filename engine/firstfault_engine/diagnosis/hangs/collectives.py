@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
 from firstfault_engine.diagnosis.hangs.disagreement import Disagreement, Group, first_disagreement, groups_of
-from firstfault_engine.diagnosis.outliers import inferred, known_facts
+from firstfault_engine.diagnosis.outliers import Side, inferred, known_facts
 from firstfault_engine.diagnosis.quoting import quote
 from firstfault_engine.model.candidate import Candidate, Strength
 from firstfault_engine.model.event import Event
@@ -89,7 +88,7 @@ def _with_calls(event: Event, found: Disagreement, first: int, second: int, run:
     return replace(event.with_facts(**facts), location=place)
 
 
-def _rows(ranks: list[int], role: Literal["initiator", "collateral"], found: Disagreement, run: Run) -> list[RankGroup]:
+def _rows(ranks: list[int], role: Side, found: Disagreement, run: Run) -> list[RankGroup]:
     alike: dict[object, list[int]] = {}
     for rank in ranks:
         alike.setdefault(_side(found, rank), []).append(rank)

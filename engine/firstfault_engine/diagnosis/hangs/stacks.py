@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
 from firstfault_engine.diagnosis.context import Context
 from firstfault_engine.diagnosis.hangs.silent_ranks import may_be_lone_call, silent_rank
-from firstfault_engine.diagnosis.outliers import inferred
+from firstfault_engine.diagnosis.outliers import Side, inferred
 from firstfault_engine.diagnosis.quoting import quote
 from firstfault_engine.model.candidate import Candidate, Strength
 from firstfault_engine.model.event import Event
@@ -104,7 +103,7 @@ def _located(event: Event, stack: Stack) -> Event:
     return replace(event, location=own, library_location=library, traceback=stack.traceback)
 
 
-def _row(group: Alike, role: Literal["initiator", "collateral"]) -> RankGroup:
+def _row(group: Alike, role: Side) -> RankGroup:
     ranks = [stack.rank for stack in group if stack.rank is not None]
     title = f"At {_place(group[0])}" + ("" if len(ranks) == len(group) else f" ({_who(group)})")
     return RankGroup(ranks=ranks, role=role, title=title, evidence=quote(_line(group[0])))

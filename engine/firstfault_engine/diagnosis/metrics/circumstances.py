@@ -4,8 +4,8 @@ import math
 from statistics import fmean, median
 
 from firstfault_engine.diagnosis.metrics.trends import windows
-from firstfault_engine.diagnosis.metrics.writer import MetricFault, WriterMetrics
-from firstfault_engine.model.series import RECENT, MetricSeries, Point
+from firstfault_engine.diagnosis.metrics.writer import MetricFault, WriterMetrics, finite_before
+from firstfault_engine.model.series import RECENT, MetricSeries
 
 FIRST_STEPS = 2  # by which only one update has been made
 EARLY_STEPS = 100  # programs log this seldom, so a first value up to here may be the run's first
@@ -37,7 +37,8 @@ def circumstances(writers: list[WriterMetrics], fault: MetricFault | None) -> di
 
 def _onset(loss: MetricSeries | None, norm: MetricSeries | None, fault: MetricFault | None) -> str | None:
     """Returns `climb`, `at-once`, `first-update` or `sudden`; None where too few values are in the log."""
-    losses, norms = _sound_values(loss, fault), _sound_values(norm, fault)
+    bad = fault.line if fault else None
+    losses, norms = ([point.value for point in finite_before(each, bad)[-RECENT:]] for each in (loss, norm))
     has_risen = fault is not None and bool({"climbed_to", "spike_metric"} & fault.facts.keys())
     if has_risen or _grows(losses) or _grows(norms) or (losses and max(losses) == losses[-1] > HUGE_LOSS):
         return "climb"
@@ -49,12 +50,6 @@ def _onset(loss: MetricSeries | None, norm: MetricSeries | None, fault: MetricFa
         if len(losses) == 1 and step is not None and step <= FIRST_STEPS:
             return "first-update"
     return "sudden" if len(losses) >= STEADY_VALUES else None
-
-
-def _sound_values(series: MetricSeries | None, fault: MetricFault | None) -> list[float]:
-    points = series.all_points() if series else []
-    before = (point for point in points if not fault or point.line.position < fault.line.position)
-    return [point.value for point in before if math.isfinite(point.value)][-RECENT:]
 
 
 def _grows(values: list[float]) -> bool:
@@ -70,14 +65,15 @@ def _gradients(loss: MetricSeries | None, norm: MetricSeries | None) -> str | No
     """
     if not (loss and norm):
         return None
-    bad_loss = _first_bad(loss)
+    bad_loss = loss.not_finite or loss.zero  # some trainers print a NaN loss as 0
     if norm.not_finite:
         if bad_loss is None:
             return "alone"
-        if norm.not_finite.first.line.position < bad_loss.line.position and not _is_same_step(norm, bad_loss):
+        own, other = norm.not_finite.first, bad_loss.first
+        if own.line.position < other.line.position and (other.step is None or own.step != other.step):
             return "first"
         return "steady" if len(norm.not_finite.before) >= STEADY_VALUES else "nan"
-    if bad_loss and norm.last.line.position >= bad_loss.line.position:
+    if bad_loss and norm.last.line.position >= bad_loss.first.line.position:
         return "finite" if norm.last.value else "zero"
     return None
 
@@ -100,27 +96,12 @@ def _gradient_fault(norm: MetricSeries | None) -> str | None:
     return f"the gradients became {'NaN' if math.isnan(norm.not_finite.first.value) else 'Inf'}"
 
 
-def _first_bad(loss: MetricSeries) -> Point | None:
-    """Some trainers print a NaN loss as 0."""
-    streak = loss.not_finite or loss.zero
-    return streak.first if streak else None
-
-
-def _is_same_step(norm: MetricSeries, point: Point) -> bool:
-    return point.step is not None and norm.not_finite is not None and norm.not_finite.first.step == point.step
-
-
 def _lone_term(writer: WriterMetrics) -> str | None:
     """Returns the term of the loss that went bad while the others were sound, or the only one that the log shows."""
     terms = [each for each in writer.of("part") if "ppl" not in each.name and "perplexity" not in each.name]
-    bad = sorted((each.not_finite.first.line.position, each.name) for each in terms if each.not_finite)
-    if not bad or (len(terms) == 1 and writer.of("loss")):
+    starts = {each.name: each.not_finite.first.line.position for each in terms if each.not_finite}
+    if not starts or (len(terms) == 1 and writer.of("loss")):
         return None
-    start, name = bad[0]
-    together = sum(position == start for position, _ in bad)
-    has_sound = any(each.last.line.position >= start and (_start(each) or math.inf) > start for each in terms)
-    return name if len(terms) == 1 or (has_sound and together < len(terms)) else None
-
-
-def _start(series: MetricSeries) -> int | None:
-    return series.not_finite.first.line.position if series.not_finite else None
+    start, name = min((position, name) for name, position in starts.items())
+    has_sound = any(starts.get(each.name, math.inf) > start <= each.last.line.position for each in terms)
+    return name if len(terms) == 1 or has_sound else None

@@ -2,7 +2,7 @@
 
 from firstfault_engine.diagnosis.checkpoints import last_clean
 from firstfault_engine.diagnosis.context import Context
-from firstfault_engine.diagnosis.resume.wording import resume_flag
+from firstfault_engine.diagnosis.resume.wording import NOT_FINITE, resume_flag
 from firstfault_engine.model.report import Resume
 from firstfault_engine.model.save import Save
 from firstfault_engine.readers.text.job import list_names
@@ -16,7 +16,7 @@ def resume_from_last_clean(context: Context) -> Resume | None:
         return None
     warnings = []
     if names := list_names([each.name for each in spoilt if each.not_finite]):
-        warnings.append(f"Do not resume from {names}: NaN or Inf was found there.")
+        warnings.append(NOT_FINITE.format(names))
     warnings += [f"{each.cut.source} {each.cut.reason}." for each in spoilt if each.cut][:1]
     if (clean := last_clean(read, spoilt[0])) is None:
         return Resume(advice="None of the checkpoints that were read beside it is clean.", warnings=warnings)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from firstfault_engine.diagnosis.context import Context
 from firstfault_engine.diagnosis.resume.save_settings import expected_saves, mark_rotated, nothing_saved, save_limit
-from firstfault_engine.diagnosis.resume.wording import WHY_UNUSABLE, label_of, name_of, resume_flag, work_of
+from firstfault_engine.diagnosis.resume.wording import NOT_FINITE, WHY_UNUSABLE, label_of, name_of, resume_flag, work_of
 from firstfault_engine.diagnosis.training_steps import TrainingSteps
 from firstfault_engine.model.event import Event
 from firstfault_engine.model.progress import Place
@@ -65,7 +65,7 @@ def _plan(saves: list[Save], onset: int | None, reached: int, context: Context) 
     if len(usable) > len(proven):
         warnings.append(f"No sound loss was logged after {label_of(usable[-1])}, so it may be spoilt already.")
     if not_finite := list_names([label_of(save) for save in later if save.state == "not-finite"]):
-        warnings.append(f"Do not resume from {not_finite}: NaN or Inf was found there.")
+        warnings.append(NOT_FINITE.format(not_finite))
     passed_over = {save.state: save for save in later if _is_before(save, onset) and save.state in WHY_UNUSABLE}
     warnings += [WHY_UNUSABLE[state].format(label_of(save)) for state, save in passed_over.items()]
     if chosen is None:

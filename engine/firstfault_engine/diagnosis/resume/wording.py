@@ -10,6 +10,7 @@ from firstfault_engine.model.framework import Frameworks
 from firstfault_engine.model.save import Save, SaveState
 from firstfault_engine.readers.checkpoints.names import is_numbered, parts_of
 
+NOT_FINITE = "Do not resume from {}: NaN or Inf was found there."
 WHY_UNUSABLE: dict[SaveState, str] = {
     "unfinished": "The job stopped while writing {}, which may be incomplete.",
     "failed": "The job failed to save {}: do not resume from it.",
@@ -59,11 +60,8 @@ def work_of(steps: int, training: TrainingSteps) -> str:
     """Returns words such as `120 steps (about 2 hours)`."""
     counted = f"{steps:,} step{'' if steps == 1 else 's'}"
     minutes = steps * (_seconds_per_step(training) or 0) / 60
-    if minutes < 2:
-        return counted
-    return (
-        f"{counted} (about {minutes:.0f} minutes)" if minutes < 100 else f"{counted} (about {minutes / 60:.1f} hours)"
-    )
+    time = f"{minutes:.0f} minutes" if minutes < 100 else f"{minutes / 60:.1f} hours"
+    return counted if minutes < 2 else f"{counted} (about {time})"
 
 
 def _seconds_per_step(training: TrainingSteps) -> float | None:
