@@ -53,7 +53,7 @@ class ById(Generic[Note]):
 
     def get(self, key: object) -> Note | None:
         entry = self._table.get(id(key))
-        return entry and entry.note
+        return entry.note if entry else None
 
     def setdefault(self, key: object, note: Note) -> Note:
         if key not in self:
@@ -62,7 +62,7 @@ class ById(Generic[Note]):
 
     def pop(self, key: object) -> Note | None:
         entry = self._table.pop(id(key), None)
-        return entry and entry.note
+        return entry.note if entry else None
 
     def clear(self) -> None:
         self._table.clear()

@@ -31,7 +31,7 @@ LOADED_MARK = "_is_hf_initialized"  # which transformers sets on its models, and
 
 @dataclass
 class Past:
-    """Of a parameter."""
+    """What has been done to a parameter."""
 
     born: int = 0  # on the history's clock; 0 is before any optimizer
     born_at: Site | None = None
@@ -44,7 +44,7 @@ class Past:
 
 
 class Attachment(NamedTuple):
-    """Of a module that the user put into one that was already complete."""
+    """Where and when the user put a module into one that was already complete."""
 
     site: Site
     time: int
@@ -53,7 +53,7 @@ class Attachment(NamedTuple):
 
 @dataclass
 class Making:
-    """Of an optimizer."""
+    """Where and when an optimizer was made, and how often it has stepped."""
 
     site: Site | None
     time: int

@@ -153,6 +153,8 @@ class Loop:
         atexit.register(self.end)
         self.on_stop(functools.partial(atexit.unregister, self.end))
         self._hook(PASSES, CALLS)
+        # TorchScript knows this function by its identity, and would try to compile our wrapper.
+        torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
 
     def stop(self) -> None:
         self._is_stopped = True

@@ -46,8 +46,8 @@ class _Pass:
 
 
 @dataclass
-class _Life:
-    """Of a model."""
+class _ModelUse:
+    """How a model has been trained and evaluated so far."""
 
     trained_at: set[Site] = field(default_factory=set)  # the lines of its calls that led to a backward pass
     trained_in_mode: set[Site] = field(default_factory=set)  # those of them in training mode
@@ -67,19 +67,19 @@ class _Switch:
 class Modes(Observer):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._lives: ById[_Life] = ById()
+        self._uses: ById[_ModelUse] = ById()
         self._switches: ById[_Switch] = ById()
         self._pass: _Pass | None = None
         self._passes: list[_Pass] = []  # since the last backward pass
         self._trained: list[_Pass] = []  # since the last step
         self._measured_in: dict[Site, int] = {}  # the step in which each line last ran without gradients
-        self._suspects: list[tuple[_Pass, int]] = []
+        self._suspects: list[tuple[_Pass, int]] = []  # evaluations in training mode, with their step or -1 if sure
         self._generator: tuple[int, Tensor] | None = None
-        self._has_reference = False
+        self._has_reference = False  # an untrained model runs beside it, as in DPO, which wants no dropout
 
     def mode_set(self, module: nn.Module, is_training: bool) -> None:
         if not is_training and module.training:
-            self._life(module).was_evaluated = None
+            self._use_of(module).was_evaluated = None
         if module.training or is_training or self.loop.is_hooked:
             site = users_line() if self.loop.is_hooked or not is_training else None
             is_by_loader = not is_training and is_loading()
@@ -155,22 +155,22 @@ class Modes(Observer):
         if self._suspects:
             self._settle(is_over=False)
 
-    def _life(self, model: nn.Module) -> _Life:
-        return self._lives.get(model) or self._lives.setdefault(model, _Life())
+    def _use_of(self, model: nn.Module) -> _ModelUse:
+        return self._uses.get(model) or self._uses.setdefault(model, _ModelUse())
 
     def _close(self, others: list[_Pass], trained: list[_Pass]) -> None:
         """Judge the calls that led to no backward pass."""
         for each in trained:
             if (model := each.model()) is not None:
-                self._life(model).trained_at.update(each.stack)
+                self._use_of(model).trained_at.update(each.stack)
         for each in others:
             if (model := each.model()) is None or not each.stack:
                 continue
-            life = self._life(model)
-            purpose = purpose_of(each.stack, life.trained_at)
-            self._has_reference |= not life.trained_at and bool(trained)
+            use = self._use_of(model)
+            purpose = purpose_of(each.stack, use.trained_at)
+            self._has_reference |= not use.trained_at and bool(trained)
             if not each.is_training:
-                life.was_evaluated = max(purpose, life.was_evaluated or Purpose.OTHER)
+                use.was_evaluated = max(purpose, use.was_evaluated or Purpose.OTHER)
             elif purpose and each.active and self._is_forgotten(each, model, others, purpose):
                 del self._suspects[MAX_SUSPECTS:]
                 is_doubtful = purpose is Purpose.MEASURES or each.has_grad
@@ -182,9 +182,9 @@ class Modes(Observer):
         """Whether nothing says that this evaluation is meant to run in training mode."""
         if purpose is Purpose.MEASURES and (call.has_grad or DROPOUT not in call.active):
             return False
-        if not self._life(model).trained_at or call.resting:
+        if not self._use_of(model).trained_at or call.resting:
             return False
-        if call.has_grad and call.stack[-1] in self._life(model).trained_at:
+        if call.has_grad and call.stack[-1] in self._use_of(model).trained_at:
             return False
         alike = [each for each in others if each.stack == call.stack]
         if sum(given in each.input for given in call.input for each in alike) > 1:  # Monte Carlo dropout
@@ -214,11 +214,11 @@ class Modes(Observer):
     def _judge_training(self, call: _Pass) -> None:
         model = call.model()
         assert model is not None
-        life = self._life(model)
+        use = self._use_of(model)
         if call.active:
-            life.trained_in_mode.update(call.stack[-1:])
-        life.strikes = 0 if call.is_training or call.active else life.strikes + 1
-        if life.strikes != STRIKES:
+            use.trained_in_mode.update(call.stack[-1:])
+        use.strikes = 0 if call.is_training or call.active else use.strikes + 1
+        if use.strikes != STRIKES:
             return
         switch = next((found for each in [model, *model.children()] if (found := self._switches.get(each))), None)
         if switch is None or switch.site is None:
@@ -228,9 +228,9 @@ class Modes(Observer):
             summary = "The model is trained in eval mode, in which `from_pretrained` returns it, so dropout is off."
         else:
             # An `eval()` that no evaluation follows is how dropout is switched off on purpose.
-            is_resumed = life.was_evaluated is not None and bool(life.trained_in_mode & set(call.stack[-1:]))
-            is_mistake = is_resumed or (life.was_evaluated or Purpose.OTHER) > Purpose.OTHER
-            is_mistake = is_mistake and (is_resumed or not _is_beside(switch.site, call.stack, life.was_evaluated))
+            is_resumed = use.was_evaluated is not None and bool(use.trained_in_mode & set(call.stack[-1:]))
+            is_mistake = is_resumed or (use.was_evaluated or Purpose.OTHER) > Purpose.OTHER
+            is_mistake = is_mistake and (is_resumed or not _is_beside(switch.site, call.stack, use.was_evaluated))
             is_mistake = is_mistake and not source.words_in(source.comments_at(switch.site)) & KEEPING_WORDS
             effects = {DROPOUT: "dropout is off", BATCH_NORM: "BatchNorm no longer follows the data"}
             effect = " and ".join(text for kind, text in effects.items() if kind in call.resting)

@@ -17,10 +17,11 @@ from firstfault_probe.training.loop import Loop, Observer, users_line
 from firstfault_probe.training.optimizers import held_by
 from firstfault_probe.training.readings import Readings, spread
 
-STRIKES = 3
+STRIKES = 3  # steps that show a mistake before it is told
 PROBES = 4  # parameters of each optimizer that stand for the others
 FIRST_STEPS = 16  # of an optimizer, in which the order is followed
-ALONE, AMONG_OTHERS = 8, 48  # passes cleared without a step, where no optimizer steps, and where another does
+DROPS_ALONE = 8  # passes that are cleared without a step, where no optimizer steps
+DROPS_AMONG_OTHERS = 48  # the same, where another does
 LONGEST_ACCUMULATION = 4096
 
 Stack = tuple[Site, ...]
@@ -39,13 +40,13 @@ class _Round:
 
     fresh: Stack | None = None  # the backward pass whose gradients are waiting
     dropped: list[tuple[Stack, Site | None]] = field(default_factory=list)  # passes, and the lines that cleared them
-    is_used: bool = False
+    is_used: bool = False  # by another optimizer
     is_in_closure: bool = False  # which an optimizer may call as often as it likes
 
 
 @dataclass(eq=False)
 class _Ledger:
-    """It outlives its optimizer, which may be gone when the job ends."""
+    """What has happened to one optimizer. It outlives the optimizer, which may be gone when the job ends."""
 
     optimizer: weakref.ref[Optimizer]
     site: Site | None
@@ -60,7 +61,7 @@ class _Ledger:
     emptied: int = 0  # steps in a row whose gradients had all been cleared
     wasted: list[int] = field(default_factory=list)  # for the last steps, the passes cleared before each
     samples: Readings = field(default_factory=Readings)  # of the weights, read only if it seems never to step
-    is_excused: bool = False
+    is_excused: bool = False  # its weights change without its steps
     told: Site | None = None
 
     def sample_weights(self) -> None:
@@ -102,7 +103,7 @@ class Order(Observer):
                 ledger.round.fresh = ledger.last_pass = self._stack
                 ledger.round.is_used = False
                 ledger.passes += 1
-                if not ledger.steps and ledger.passes in (2, ALONE):
+                if not ledger.steps and ledger.passes in (2, DROPS_ALONE):
                     ledger.sample_weights()
                 if ledger.passes == LONGEST_ACCUMULATION:
                     self._tell_no_step(ledger)
@@ -112,7 +113,7 @@ class Order(Observer):
         held = [each for each in held_by(optimizer) if each.grad is not None] if optimizer else []
         ledger.probes = IdSet(spread(held, PROBES))
         ledger.misses += not held
-        if ledger.misses > AMONG_OTHERS:  # It has shards or copies, or its turn has not come.
+        if ledger.misses > DROPS_AMONG_OTHERS:  # It has shards or copies, or its turn has not come.
             self._ledgers.remove(ledger)
 
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
@@ -127,7 +128,7 @@ class Order(Observer):
             ):
                 ledger.round.dropped.append((fresh, users_line()))
             ledger.drops += 1
-            if not ledger.steps and ledger.drops == (AMONG_OTHERS if self.loop.steps else ALONE):
+            if not ledger.steps and ledger.drops == (DROPS_AMONG_OTHERS if self.loop.steps else DROPS_ALONE):
                 self._tell_no_step(ledger)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -189,7 +190,7 @@ class Order(Observer):
 
     def job_ended(self) -> None:
         for ledger in self._ledgers:
-            if ledger.passes >= ALONE and not ledger.steps:
+            if ledger.passes >= DROPS_ALONE and not ledger.steps:
                 self._tell_no_step(ledger, is_over=True)
 
     def _tell_no_step(self, ledger: _Ledger, is_over: bool = False) -> None:

@@ -45,7 +45,7 @@ class _Zero(NamedTuple):
 
 @dataclass
 class _Course:
-    """Of an optimizer's learning rate, under its latest scheduler."""
+    """How an optimizer's learning rate has gone under its latest scheduler."""
 
     made: Site | None = None
     kind: type | None = None

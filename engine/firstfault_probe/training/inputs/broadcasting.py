@@ -53,7 +53,7 @@ def check_broadcasting(loop: Loop, timeline: Timeline, graph: Graph) -> None:
             f"Predictions of shape {list(own)} and their targets are broadcast to {list(whole)}, so the loss "
             "compares each prediction with every target."
         )
-        facts = {"is_certain": graph.is_whole_loss([node]), "shape": list(own), "size": size}
+        facts: dict[str, Any] = {"is_certain": graph.is_whole_loss([node]), "shape": list(own), "size": size}
         tell = functools.partial(_tell_if_outer, loop, summary, origin=site, step=loop.step, **facts)
         loop.readings.ask([_is_outer(values, *axes)], tell)
 

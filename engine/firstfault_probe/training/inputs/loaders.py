@@ -83,9 +83,7 @@ class Loaders(Observer):
         self._epochs.pop(iterator)
         if len(history) < MAX_EPOCHS and sum(each.trains for each in history) < 3:
             self._check_restarts(history, loader)
-            dataset = loader.dataset
-            while isinstance(dataset, data.Subset):
-                dataset = dataset.dataset
+            dataset = _within_subsets(loader.dataset)
             is_stacked = loader.collate_fn is data.default_collate and loader.batch_sampler is not None
             epoch = Epoch(site, id(loader.dataset), type(dataset), is_stacked, list(history), self.loop.passes)
             history.append(epoch)
@@ -125,7 +123,7 @@ class Loaders(Observer):
     def _judge(self, epoch: Epoch, iterator: Any) -> None:
         """The iterator is asked, as its loader may be gone by now."""
         epoch.is_judged = True
-        if epoch.trains and (site := seeds.constant_in(search.body_of(epoch.dataset_type, "__getitem__"))):
+        if epoch.trains and (site := seeds.same_for_each_sample(_within_subsets(iterator._dataset))):
             summary = "The data set sets the same seed for every sample, so all get the same random numbers."
             self.findings.tell("seed-reset-in-loop", summary, origin=site, at=epoch.built_at, step=self.loop.step)
             return
@@ -225,6 +223,10 @@ class Loaders(Observer):
         if len(prints) == 1 and None not in prints and recent[0].sites and _has_more(loader, size):
             summary = f"Each of {RESTARTS} steps began the DataLoader anew, and got the same first batch."
             self.findings.tell("loader-restarted", summary, origin=recent[0].sites[-1], step=self.loop.step)
+
+
+def _within_subsets(dataset: Any) -> Any:
+    return _within_subsets(dataset.dataset) if isinstance(dataset, data.Subset) else dataset
 
 
 def _has_more(loader: Any, size: int) -> bool:

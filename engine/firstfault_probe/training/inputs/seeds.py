@@ -7,10 +7,12 @@ import re
 from typing import NamedTuple
 
 from firstfault_probe.crash.frames import Site
+from firstfault_probe.crash.objects import attribute
 from firstfault_probe.training import search, source
 from firstfault_probe.training.source import Statement
 
 _SEEDS = re.compile(r"(^|_)seeds?($|_)|^(default_rng|RandomState|Random)$")
+_MAKES_GENERATOR = search.calls("default_rng", "RandomState", "Random", "manual_seed")
 _ORDERS = search.calls("randperm", "permutation", "shuffle")
 _DRAWS = re.compile(r"^(rand|permut|shuffle|choice|sample|integers|normal|uniform|standard_normal|multinomial)")
 _NEW_RUN = re.compile(r"^(Adam|SGD|RMSprop|Adagrad|LBFGS|Trainer|load_state_dict|reset_parameters)|(?i:optimizer$)")
@@ -69,12 +71,18 @@ def reset_in(sites: list[Site], *, or_after: bool = False) -> Reset | None:
     return None
 
 
-def constant_in(body: list[Statement]) -> Site | None:
-    """The only seeding of a function, if every call makes it with the same seed."""
+def same_for_each_sample(dataset: object) -> Site | None:
+    """The only seeding in the data set's `__getitem__`, if every call makes it with the same seed."""
+    body = search.body_of(type(dataset), "__getitem__")
     found = [each for each in body if seedings([each])]
-    if len(found) != 1 or found[0].blocks or not found[0].scope or search.matching(body, _RESTORES):
+    if len(found) != 1 or found[0].blocks or search.matching(body, _RESTORES):
         return None
-    return _constant_seeding(found[0], _locals_of(found[0]))
+    [seeding] = found
+    if not (isinstance(seeding.node, ast.Expr) or search.matching(found, _MAKES_GENERATOR)):
+        return None  # It asks for a seed, and sets none.
+    fields = (each for each in seeding.parts if isinstance(each, ast.Attribute))
+    unset = {ast.unparse(each) for each in fields if attribute(dataset, each.attr) is None}
+    return _constant_seeding(seeding, _locals_of(seeding) | unset)
 
 
 def seedings(statements: list[Statement]) -> list[Site]:

@@ -19,7 +19,7 @@ from firstfault_probe.training import taps
 from firstfault_probe.training.atlas import Atlas
 from firstfault_probe.training.graph import leaves_of, nodes_under
 from firstfault_probe.training.history import History, Making
-from firstfault_probe.training.loop import Loop, Observer, users_line
+from firstfault_probe.training.loop import PASSES, Loop, Observer, users_line
 from firstfault_probe.training.optimizers import held_by
 from firstfault_probe.training.readings import Readings, Values, spread
 
@@ -103,14 +103,14 @@ class Evidence(Observer):
         self.judges: list[Callable[[Step], None]] = []
         self._history = history
         self._calls: ById[Call] = ById()
-        self._reached: ById[int] = ById()
-        self._samples: ById[Values] = ById()
+        self._reached: ById[int] = ById()  # for each leaf, the last step whose graph had it
+        self._samples: ById[Values] = ById()  # the last of each weight
         self._since: ById[int] = ById()  # for each optimizer, the count of steps after its last
         self._order = itertools.count()
         self._backward: tuple[int, Site | None] = (-1, None)
-        self._differentiated = -1
+        self._differentiated = -1  # the last step that used `torch.autograd.grad`
         self._walked = -1  # the last step in which a graph was walked
-        self._walks = 0
+        self._walks = 0  # in that step
         self._pending: _Pending | None = None
 
     def module_called(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -124,7 +124,7 @@ class Evidence(Observer):
             self._backward = now, users_line()
             self._walks = self._walks + 1 if self._walked == now else 1
             self._walked = now
-            if self._walks <= 8:
+            if self._walks <= PASSES:
                 for leaf in leaves_of(nodes_under(root.grad_fn for root in roots)):
                     self._reached[leaf] = now
 

@@ -38,12 +38,12 @@ class Gradients(Observer):
         self._history = history
         self._starved = Strikes()
         self._idle = Strikes()
-        self._cleared = IdSet()  # It has had a gradient, or has been traced.
+        self._settled = IdSet()  # the weights that have had a gradient, or have been traced
         self._told: ById[tuple[str, Site | None]] = ById()
         self._tracer: Tracer | None = None
         self._traced: weakref.ref[Optimizer] | None = None
         self._traces = 0
-        self._paused_in: int | None = None
+        self._paused_in: int | None = None  # the id of the layer with a fast path that runs untraced
         loop.on_stop(self._stop, or_compile=True)
         if hasattr(os, "register_at_fork"):  # A DataLoader's worker would be traced for as long as it lives.
             os.register_at_fork(after_in_child=self._stop)
@@ -57,7 +57,7 @@ class Gradients(Observer):
         for parameter in trainable:
             # Weight decay moves a weight whose gradient is zero.
             if id(parameter) in step.has_gradient or id(parameter) in step.has_moved - step.is_zero:
-                self._cleared.add(parameter)
+                self._settled.add(parameter)
                 if told := self._told.pop(parameter):
                     self.findings.withdraw(*told, "These weights get gradients after all.")
         if step.backward_site is None:
@@ -65,7 +65,7 @@ class Gradients(Observer):
             return
         self._idle.count(step.optimizer, False)
         # What the backward pass reached and has no gradient now was cleared, which another check tells.
-        starved = [each for each in trainable if each not in self._cleared]
+        starved = [each for each in trainable if each not in self._settled]
         starved = [each for each in starved if id(each) in step.is_zero or id(each) not in step.reached]
         due = [each for each in starved if self._starved.count(each, True) >= STRIKES - 1]
         if due and step.is_direct and not step.is_differentiated and self._tracer is None:
@@ -89,7 +89,7 @@ class Gradients(Observer):
             self._tracer.enter()
             self.loop.inspect(4)
         for weight in weights:
-            self._cleared.add(weight)
+            self._settled.add(weight)
 
     def _stop(self) -> None:
         if self._tracer is not None:

@@ -1,4 +1,7 @@
-"""Checks that the weights that get gradients are registered in their model, and are in an optimizer."""
+"""Checks that the weights that get gradients are registered in their model, and are in an optimizer.
+
+A "stray" is a tensor that a backward pass reaches and that no optimizer holds.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +35,9 @@ class Membership(Observer):
         self._strikes = Strikes()
         self._judged = IdSet()
         self._told: ById[tuple[str, Site | None]] = ById()
-        self._managed = IdSet()  # something other than an optimizer changes it
-        self._model_began = 0
-        self._known = IdSet()
+        self._managed = IdSet()  # the strays that something other than an optimizer changes
+        self._model_began = 0  # on the history's clock
+        self._known = IdSet()  # the modules that have been called
         self._newborn: ById[tuple[Site, str]] = ById()
         self._rebuilt: Counter[tuple[Site, str]] = Counter()
 
