@@ -210,6 +210,10 @@ def tensor_of(def_use: DefUse, operand: ast.expr) -> ast.expr:
     """Returns the tensor that an operand is a view, an upcast or a multiple of."""
     while (operation := def_use.operation(operand)) and operation.args:
         tensors = [arg for arg in operation.args if kind_of(def_use, arg) is None]
+        is_item = operation.name == "getitem" and literal(operation.args[1]) is not None
+        whole = def_use.context.precision(operation.args[0]) if is_item else None
+        if whole and (whole.dtype == "other" or not whole.is_tensor):
+            break  # it may be an item of a dict or a tuple
         if operation.name in VIEWS or (operation.name in CASTS and is_upcast(def_use, operation)):
             operand = operation.args[0]
         # Of two unknown factors or terms, either may be a plain number.
