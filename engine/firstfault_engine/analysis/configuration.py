@@ -13,6 +13,7 @@ MAX_CONFIGURATION_BYTES = 256_000  # larger files of these kinds hold data
 DATA_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 
+_NAMES_A_CLASS = re.compile(r"_target_|target: *\w+\.\w")
 _MENTIONS_PRECISION = re.compile(r"fp16|bf16|float16|half|precision|deepspeed|\bamp:")
 
 
@@ -49,15 +50,15 @@ class Configuration:
         """What any file sets this key to, but for commands that run another script."""
         return [s for s in self._for(script, key) if s.keys[-1] == key and s.value is not ...]
 
-    def targets_for(self, key: str) -> list[tuple[Path, tuple[str, ...]]]:
-        """The parts of hydra's files that name a class for this key: under it, or in a folder of its name."""
+    def targets_for(self, key: str, field: str = "_target_") -> list[tuple[Path, tuple[str, ...]]]:
+        """The parts of files whose `field` names a class for this key: under it, or in a folder of its name."""
         if self._with_targets is None:
-            self._with_targets = [file for file in self._files if "_target_" in read_settings(file)]
+            self._with_targets = [file for file in self._files if _NAMES_A_CLASS.search(read_settings(file))]
         found = (
             (file, setting.keys[:-1])
             for file in self._with_targets
             for setting in self._settings_of(file)
-            if setting.keys[-2:] == (key, "_target_") or (setting.keys == ("_target_",) and file.parent.name == key)
+            if setting.keys[-2:] == (key, field) or (setting.keys == (field,) and file.parent.name == key)
         )
         return sorted(set(found))
 

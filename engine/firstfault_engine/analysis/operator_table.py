@@ -163,6 +163,7 @@ def names(text: str) -> frozenset[str]:
 SYNONYMS = {
     "multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub", "clip": "clamp", "concat": "cat",
     "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose", "moveaxis": "movedim", "negative": "neg",
+    "ger": "outer",
 }  # fmt: skip
 SYMBOLS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.MatMult: "matmul", ast.Pow: "pow",
@@ -233,6 +234,7 @@ RANGES: dict[str, ranges.Rule] = {
     "elu": rising(lambda x: x if x > 0 else math.expm1(x)),
     "gelu": ranges.gated(-0.171),
     "silu": ranges.gated(-0.279),
+    "cross": lambda x: Range(zero=x.zero),
     "dropout": lambda x: ranges.mul(x, Range(0, 10)),  # for a rate of up to 0.9
     **dict.fromkeys(["maximum", "clamp_min"], ranges.maximum),
     **dict.fromkeys(["minimum", "clamp_max"], ranges.minimum),

@@ -123,6 +123,13 @@ class Context:
         definitions = definitions_at(module, entry.line)
         return (module, definitions[-1]) if definitions and isinstance(definitions[-1], FunctionNode) else None
 
+    def methods_named(self, name: str) -> Iterator[tuple[Module, FunctionNode]]:
+        """Yields the project's methods of this name, for a call whose object is out of view. It reads every file."""
+        paths = (path for path in self._workspace.mentions.files_with(f"def {name}(") if path.suffix == ".py")
+        for module in filter(None, map(self.module_at, paths)):
+            members = (member for owner in module.nodes(ast.ClassDef) for member in owner.body)
+            yield from ((module, each) for each in members if isinstance(each, FunctionNode) and each.name == name)
+
     def callers(self, function: FunctionNode) -> list[Place]:
         """Returns the calls, in any file, by which the project's runs enter a function of this one."""
         return self._flow.callers(function)

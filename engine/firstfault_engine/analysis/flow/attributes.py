@@ -106,6 +106,14 @@ def method(state: State, value: Value, name: str, node: ast.expr | None = None) 
     return Method(value, name)
 
 
+def run_setter(state: State, instance: Instance, name: str, value: Value) -> None:
+    """Runs the setter of a property that the instance's own class defines, if there is one."""
+    kind = instance.kind
+    for member in _members(kind.node).get(name, ())[1:] if kind else ():
+        if kind and isinstance(member, FunctionNode) and "setter" in map(last_name, member.decorator_list):
+            state.call(Function(member, kind.scope, kind, instance), Call(None, [value]))
+
+
 def lineage(state: State, kind: Class) -> list[Class | Library]:
     """Returns a class and its bases, each shared base after all that derive from it."""
     if kind.lineage is None:

@@ -33,7 +33,7 @@ from firstfault_engine.analysis.flow.core.values import (
 from firstfault_engine.analysis.flow.decorators import call_decorated, decorators
 from firstfault_engine.analysis.flow.glue import unless_glue
 from firstfault_engine.analysis.flow.parameters import bind, unknown_argument
-from firstfault_engine.analysis.flow.stubs import dispatch
+from firstfault_engine.analysis.flow.stubs import dispatch, unseen
 from firstfault_engine.analysis.flow.stubs.autocast import entered
 from firstfault_engine.analysis.flow.stubs.layers import call_layer
 from firstfault_engine.analysis.flow.stubs.managers import Block
@@ -191,6 +191,8 @@ def _run_body(state: State, function: Function, arguments: Call) -> Value:
             block.enter(decorator)
         if state.execute(node.body) is None:
             frame.results.append(NONE)
+        elif state.autocast and not frame.results:
+            unseen.note_abstract_call(state, node, arguments)
     if frame.early_exits:
         state.merge([{}, *(changes for _, changes in frame.early_exits)])
         if state.fp16_mentions == mentions:  # what `if not flash: return` taught holds only inside the function

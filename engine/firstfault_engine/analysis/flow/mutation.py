@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 from firstfault_engine.analysis import ranges
 from firstfault_engine.analysis.flow.core.state import State, Store
 from firstfault_engine.analysis.flow.core.values import Instance, Tensor, Value, facts_of
+from firstfault_engine.analysis.flow.stubs.arithmetic import in_dtype
+from firstfault_engine.analysis.flow.stubs.safeguards import filled_guard
 from firstfault_engine.analysis.module import statements
 from firstfault_engine.analysis.precision import Facts
 
@@ -35,8 +37,10 @@ def overwrite(state: State, target: ast.expr, new: Facts) -> None:
     if type(old := store.get(name)) is Tensor and not state.audit and not old.learned:
         if root is not target:
             bounds = ranges.hull(old.facts.range, new.range)
-            meaning, kept = old.facts.meaning or new.meaning, old.facts
+            meaning, kept, written = old.facts.meaning or new.meaning, old.facts, new
             new = Facts(bounds, meaning=meaning, rounded=kept.rounded, step=kept.step, gain=kept.gain)
+            if guard := filled_guard(state, target, written):
+                new = in_dtype(new._replace(guard=guard), old)
         state.write(store, name, old._replace(facts=new._replace(axes=old.facts.axes)))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstfault_engine.analysis.flow import mutation
+from firstfault_engine.analysis.flow.attributes import run_setter
 from firstfault_engine.analysis.flow.core.conditions import Condition, branch, condition, equality
 from firstfault_engine.analysis.flow.core.halves import only_fp16
 from firstfault_engine.analysis.flow.core.state import NO_GRADIENTS, Call, Exit, State
@@ -72,6 +73,8 @@ def assign(state: State, target: ast.expr, value: Value) -> None:
                 is_buffer = type(old) is Tensor and old.stored  # it stays one, whatever tensor it is given
                 new = value._replace(stored=True) if is_buffer and type(value) is Tensor else value
                 state.write(owner.attributes, target.attr, new)
+                if type(owner) is Instance:
+                    run_setter(state, owner, target.attr, value)
             elif type(owner) is Tensor and target.attr == "data":
                 assign_data(state, owner, value, target)
                 mutation.overwrite(state, target, facts_of(value))

@@ -108,6 +108,8 @@ def _operands(name: str, call: Call) -> list[Value]:
     if name in ("clamp", "hardtanh"):
         low, high = (Const(-1.0), Const(1.0)) if name == "hardtanh" else (NONE, NONE)
         return [first, call.get(1, "min", "min_val") or low, call.get(2, "max", "max_val") or high]
+    if name == "addcdiv":
+        return [first, call.get(1, "tensor1") or NONE, call.get(2, "tensor2") or NONE]
     if name == "where":
         return [call.get(1, "input") or NONE, call.get(2, "other") or NONE]
     if name in table.FILLS:
@@ -197,7 +199,8 @@ def _range(
     if name == "nan_to_num":
         return FITS_FP16 if result.dtype in ("fp16", "unknown") else ANY
     if name == "embedding":
-        return FITS_FP16  # weights are finite in the dtype that they are used in
+        is_padded = (call.get(None, "padding_idx") or NONE) != NONE
+        return FITS_FP16._replace(zero="exact" if is_padded else "unknown")  # weights are finite in their own dtype
     if name == "pad" and (fill := call.get(3, "value")):
         return ranges.hull(first, facts_of(fill).range)
     rule = table.RANGES.get(name)

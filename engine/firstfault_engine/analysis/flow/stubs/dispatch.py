@@ -8,6 +8,7 @@ from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
     AUTOCAST,
     FOREIGN,
+    FP32,
     LOADED,
     NONE,
     NUMBER,
@@ -113,6 +114,8 @@ def call_function(state: State, name: str, call: Call) -> Value:
         framework = state.new_instance(call.node, name, False)
         frameworks.set_up(state, framework, call)
         return framework
+    if name in ("clip.load", "clip.clip.load"):
+        return _load_clip(state, call)
     runners.note_runner(state, name, call)
     if _WRAPPER.search(last) and call.args:
         return call.args[0]
@@ -138,6 +141,14 @@ def call_function(state: State, name: str, call: Call) -> Value:
     return made
 
 
+def _load_clip(state: State, call: Call) -> Value:
+    """Models OpenAI's `clip.load`, which leaves the weights in fp16 on any device but the CPU."""
+    model = state.new_instance(call.node, "clip.model.CLIP", True)
+    is_on_cpu = call.get(1, "device") == Const("cpu")
+    cast_module(state, model, FP32 if is_on_cpu else DType("fp16"), call.node)
+    return ListValue([model, Unknown("preprocess", is_installed=True)])
+
+
 def _built_by_name(state: State, maker: Value, call: Call) -> Value:
     """Returns what a registry builds. If the user can give another name, it may be any other model too."""
     names = options(call.get(0, "model_name", "name") or NONE)
@@ -154,7 +165,10 @@ def call_method(state: State, receiver: Value, name: str, call: Call) -> Value:
             return ListValue([receiver if name == "parameters" else ListValue([NUMBER, receiver])], exact=False)
         if receiver.guessed and name in ("items", "values", "keys", "get"):
             return ListValue([ListValue([NUMBER, receiver])], exact=False) if name == "items" else receiver
-        return operate(state, name, call._replace(args=[receiver, *call.args]))
+        result = operate(state, name, call._replace(args=[receiver, *call.args]))
+        if name in CAST_METHODS and type(result) is Tensor and result.origin and _is_discarded(state, call.node):
+            unseen.note_cast(state, Unknown(), DType(result.dtype, result.origin), call.node)  # it was a module
+        return result
     if type(receiver) is Instance:
         return _call_on_instance(state, receiver, name, call)
     if isinstance(receiver, ListValue | DictValue | Section):
@@ -164,6 +178,8 @@ def call_method(state: State, receiver: Value, name: str, call: Call) -> Value:
     if type(receiver) is Autocast:
         return managers.call_autocast(state, receiver, name)
     if type(receiver) is Const:
+        if receiver.value is None and state.autocast:  # it holds the place of what is set out of view
+            return unseen.note_call(state, Unknown(name), call, Unknown())
         return python.call_text_method(receiver, name, call)
     if type(receiver) is Plain:
         if name in SAVERS:
@@ -206,6 +222,12 @@ def call_unknown(state: State, callee: Value, call: Call, library: str = "") -> 
     return made
 
 
+def _is_discarded(state: State, node: ast.expr | None) -> bool:
+    module = state.frame.scope.module
+    outer = module.parent(node) if node else None
+    return isinstance(module.parent(outer) if isinstance(outer, ast.IfExp) else outer, ast.Expr)
+
+
 def _is_forward_with_inputs(call: Call) -> bool:
     first = call.get(0)
     module = first.receiver if type(first) is Function else first
@@ -234,6 +256,10 @@ def _call_on_instance(state: State, instance: Instance, name: str, call: Call) -
         runners.note_runner(state, instance.library, call)
         if instance.library.startswith("torch.nn."):
             set_up_layer(state, instance, call)
+        elif instance.library.endswith(".LightningCLI"):
+            lightning.run_cli(state, call)
+        elif instance.library.startswith("torch.optim.") and instance.library.endswith(".Optimizer"):
+            optimizers.set_up_own(state, instance, call)
         elif deepspeed.is_pipeline(instance.library):
             deepspeed.set_up_pipeline(state, instance, call)
         elif is_autocast(instance.library):
@@ -242,6 +268,7 @@ def _call_on_instance(state: State, instance: Instance, name: str, call: Call) -
             instance.attributes.setdefault("config", call.args[0])
         return NONE
     if instance.is_module:
+        runners.note_runner(state, name, call)
         return call_module_method(state, instance, name, call)
     first = call.get(0) or NONE
     if optimizers.PARAMETERS in instance.attributes and name == "step":
@@ -294,6 +321,8 @@ def _call_on_unknown(state: State, receiver: Value, name: str, call: Call) -> Va
             return call_module_method(state, owner, name, call)
     if name == "autocast" and re.search("accelerator|fabric", receiver.name):
         return hugging_face.offered_autocast(state, call)
+    if receiver.is_installed:
+        runners.note_runner(state, name, call)
     name = "half" if name == HALVES_ITSELF else name
     if name.rstrip("_") not in OPERATIONS:
         maker = _maker_of(state, receiver)

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import sys
 
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
@@ -35,7 +36,11 @@ HALF_WORDS = frozenset(
 )
 # The small ones are taken to suit the tensor that they guard, so they are given the size that they have in fp16.
 _LIMITS = {"max": ANY, "min": ANY, **dict.fromkeys(("eps", "tiny", "smallest_normal"), Range(2**-14, 2**-7, "never"))}
-_NUMBERS = {"math.inf": math.inf, "torch.inf": math.inf, "numpy.inf": math.inf, "math.pi": math.pi, "math.e": math.e}
+_NUMBERS = {
+    **dict.fromkeys(("math.inf", "torch.inf", "numpy.inf"), math.inf),
+    **{f"math.{name}": getattr(math, name) for name in ("pi", "e")},
+    **{f"sys.float_info.{name}": getattr(sys.float_info, name) for name in ("epsilon", "min")},
+}
 
 
 def names_precision(text: str) -> bool:

@@ -6,6 +6,7 @@ from firstfault_engine.analysis.flow.core.values import (
     NONE,
     UNKNOWN_TENSOR,
     DType,
+    Function,
     Instance,
     ListValue,
     Switches,
@@ -80,6 +81,8 @@ def call_method(state: State, framework: Instance, name: str, call: Call) -> Val
     if name in ("fit", "validate", "test", "predict", "train", "evaluate"):
         given = framework.attributes.get(MODEL) or call.get(0, "model") or NONE
         note_unseen(state, framework, call, [given])
+        if not modules_in(given) and not state.audit and type(state.method(framework, "compute_loss")) is Function:
+            run(state, framework, state.new_instance(call.node, "transformers.PreTrainedModel", True))
         for model in modules_in(given):
             if (
                 name == "train"

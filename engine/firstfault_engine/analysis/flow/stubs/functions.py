@@ -1,11 +1,13 @@
 """Models the functions that have a stub of their own, and lists them all."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
+    FOREIGN,
     NONE,
     NUMBER,
     RANK,
@@ -60,7 +62,10 @@ def _finfo(state: State, call: Call) -> Value:
     given = call.get(0, "type", "dtype")
     dtype = given or state.process[WEIGHTS]
     if type(dtype) is Library:  # one of numpy's
-        dtype = as_dtype(state, dtype, None) or dtype
+        dtype = DType("fp64", literal=True) if dtype.name.endswith(".float") else as_dtype(state, dtype, None) or dtype
+    if type(dtype) is DType and dtype.dtype == "fp64" and dtype.literal and not state.audit:
+        small = {"eps": Const(sys.float_info.epsilon), "tiny": Const(sys.float_info.min)}
+        return DictValue(limits_of(state, "fp64", call.node) | small | {"bits": Const(64)})
     if type(dtype) is not DType or dtype.dtype not in _LIMITS:
         name = dtype.dtype if type(dtype) is DType else "unknown"
         return NUMBER if state.audit else DictValue(limits_of(state, name, call.node) | {"bits": NUMBER})
@@ -168,6 +173,7 @@ FUNCTIONS: dict[tuple[str, str], Callable[[State, Call], Value]] = {
     ("torch", "custom_fwd"): lambda _, call: Autocast(None) if "cast_inputs" in call.keywords else NONE,
     ("torch", "is_autocast_enabled"): _is_autocast_enabled,
     **{(package, "finfo"): _finfo for package in ("torch", "numpy")},
+    ("numpy", "spacing"): lambda _, call: Const(sys.float_info.epsilon) if call.get(0) == Const(1) else FOREIGN,
     ("torch", "checkpoint"): _checkpoint,
     ("torch", "spawn"): _spawn,
     ("torch", "save"): _save,

@@ -70,7 +70,9 @@ def set_up_layer(state: State, layer: Instance, call: Call) -> None:
     dtype = as_dtype(state, call.get(None, "dtype"), call.node)
     if dtype and (dtype.dtype != "unknown" or not state.supposed_weights):
         cast_module(state, layer, dtype, call.node)
-    layer.attributes |= {name: call.keywords[name] for name in ("eps", "reduction") if name in call.keywords}
+    layer.attributes |= {
+        name: call.keywords[name] for name in ("eps", "reduction", "padding_idx") if name in call.keywords
+    }
     if kind.endswith("Loss") and type(weight := call.get(0, "weight")) is Tensor:
         layer.attributes["weight"] = as_parameter(state, weight, is_learned=False)
     if False in constants(call.get(None, "elementwise_affine", "affine")) and "Batch" not in kind:
@@ -111,7 +113,8 @@ def _forward(state: State, layer: Instance, call: Call) -> Value:
     if "Embedding" in kind:
         note_work(state, [weights], call.node)
         rows = Tensor(weights.dtype, weights.origin, varies=weights.varies)
-        return with_facts(state, "embedding", Call(call.node, [value]), rows)
+        padding = {"padding_idx": layer.attributes["padding_idx"]} if "padding_idx" in layer.attributes else {}
+        return with_facts(state, "embedding", Call(call.node, [value], padding), rows)
     if _PRODUCT_LAYER.search(kind):
         operation = kind.lower() if kind in ("Bilinear", "LSTM") else "linear"
         inputs = call.args[: 3 if "Attention" in kind else None] or [value]

@@ -1,5 +1,6 @@
 """Reads the precision of Lightning's Trainer and Fabric, from arguments, flags and its command line."""
 
+from firstfault_engine.analysis.configuration import DATA_SUFFIXES
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
@@ -62,7 +63,9 @@ def set_lightning_precision(state: State, trainer: Instance, call: Call) -> None
     given = call.get(None, "precision") or next(
         filter(None, named), Unknown("config.precision") if call.is_open else NONE
     )
-    if "precision" in call.keywords and is_left_to_the_user(state, given):
+    if call.is_open and type(given) is Const and given.place and given.place.path.suffix in DATA_SUFFIXES:
+        given = join_all([given, Unknown("config.precision")])  # another file may override it
+    elif "precision" in call.keywords and is_left_to_the_user(state, given):
         given = join_all([given, Const(_OFFERED_16, state.place(call.node))])
     choices = options(configured(state, given))
     if [word for each in choices for word in constants(each) if str(word).startswith("16")] == [_OFFERED_16]:
@@ -84,11 +87,11 @@ def set_lightning_precision(state: State, trainer: Instance, call: Call) -> None
             keep_riskiest(trainer, TRUE_PRECISION, dtype)
             if not is_halved:
                 keep_riskiest(trainer, DEFAULT_DTYPE, dtype)
-        elif dtype:
+        elif dtype and (dtype.origin or TRUE_PRECISION not in trainer.attributes):
             keep_riskiest(trainer, AUTOCAST, switch_on(state, dtype, call.node))
 
 
-def _lightning_cli(state: State, call: Call) -> Value:
+def run_cli(state: State, call: Call) -> Value:
     """Models LightningCLI.
 
     It builds the model and a Trainer, from its defaults and a configuration file, and runs them.
@@ -106,4 +109,4 @@ def _lightning_cli(state: State, call: Call) -> Value:
 
 
 # By package and last name.
-FUNCTIONS = {(package, "LightningCLI"): _lightning_cli for package in PACKAGES}
+FUNCTIONS = {(package, "LightningCLI"): run_cli for package in PACKAGES}

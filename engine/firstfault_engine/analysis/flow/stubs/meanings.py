@@ -17,11 +17,15 @@ _NAMES: dict[Meaning, re.Pattern[str]] = {
     "positions": re.compile(r"(?:^|_)(?:position_ids|pos_ids|cache_position)$"),
     "frequencies": re.compile(r"(?:^|_)(?:inv_?freqs?(?:_expanded)?|frequencies|div_term|inv_timescales)$"),
     "timesteps": re.compile(r"^(?!(?:num|n|max|min|total)_)(?:\w+_)?time_?steps?$"),
-    "pixels": re.compile(r"^(?!(?:num|n|max|loss|norm\w*)_)(?:\w+_)?(?:b?box(?:es)?|xyxy|xywh)(?:_?[\dab]|_preds?)?$"),
+    "pixels": re.compile(
+        r"^(?!(?:num|n|max|loss|norm\w*)_)(?:\w+_)?(?:b?box(?:es)?|xyxy|xywh|rois)(?:_?[\dab]|_preds?)?$"
+    ),
     "log-probabilities": re.compile(r"(?:^|_)(?:log_?probs?|logps)$"),
 }
 _MASK_NAME = re.compile(r"(?:^|_)masks?$")
 _SAME_UNIT = CLAMPS | JOINS | {"add", "sub", "neg", "abs", "where", "masked_fill", "amax", "amin", "relu", "round"}
+
+_CORNER_NAMES = re.compile(r"(\w*_|)([xy])_?(?:2 \1\2_?1|max \1\2_?min)")
 _CORNERS = {("2", "0"), ("3", "1"), ("2:", ":2"), ("2:4", ":2"), ("2:4", "0:2")}
 _SCALINGS = CONTRACTIONS | {"mul", "div", "outer"}
 _NORMALISED = 16  # a value within this has been scaled down, whatever its name
@@ -65,6 +69,8 @@ def is_side_of_box(node: ast.expr | None, corner: Facts) -> bool:
         case ast.BinOp(left=ast.Subscript() as far, right=ast.Subscript() as near) if corner.range.size > _NORMALISED:
             last = (each.elts[-1] if isinstance(each, ast.Tuple) else each for each in (far.slice, near.slice))
             return tuple(map(ast.unparse, last)) in _CORNERS
+        case ast.BinOp(left=ast.Name(id=far_name), right=ast.Name(id=near_name)) if corner.range.size > _NORMALISED:
+            return _CORNER_NAMES.fullmatch(f"{far_name} {near_name}") is not None
     return False
 
 

@@ -5,6 +5,7 @@ import re
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
     ANY_DTYPE,
+    HALVED,
     INTEGERS,
     LAYERS,
     LOADED,
@@ -169,5 +170,9 @@ def _apply(state: State, module: Instance, function: Value | None) -> None:
     # Most such functions only initialise weights, and following one through every layer is costly.
     for option in options(function or NONE):
         if type(option) is Function and _CHANGES_DTYPES.search(option.scope.module.source(option.node)):
+            halved = len(state.halved)
             for part in reversed(descendants(module)):
                 state.call(option, Call(None, [part]))
+            if len(state.halved) > halved:  # its layers are run as a part of it
+                state.write(module.attributes, HALVED, Const(True))
+                state.halved.insert(halved, module)

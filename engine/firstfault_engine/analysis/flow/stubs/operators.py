@@ -40,7 +40,7 @@ from firstfault_engine.analysis.flow.core.values import (
 from firstfault_engine.analysis.flow.stubs.arithmetic import indexed, on_unknowns, with_facts
 from firstfault_engine.analysis.flow.stubs.configuration import ENVIRONMENT, environment_variable, section_item
 from firstfault_engine.analysis.flow.stubs.demands import Argument, note_operator
-from firstfault_engine.analysis.flow.stubs.reflection import named_in
+from firstfault_engine.analysis.flow.stubs.reflection import named_in, named_target
 from firstfault_engine.analysis.flow.stubs.tensors import compute
 
 _SMALLEST_LOSS_SCALE = 64
@@ -174,7 +174,8 @@ def subscript(state: State, container: Value, key: Value, is_slice: bool = False
         if type(container) is Section:
             return section_item(state, container, key.value)
         if type(container) is Unknown:
-            return state.attribute(container, key.value)
+            is_target = key.value == "target" and not state.is_local and not state.running
+            return (is_target and named_target(state, container)) or state.attribute(container, key.value)
     if container == ENVIRONMENT:
         return environment_variable(state, key)
     if type(container) is Library and container.name.startswith("typing."):

@@ -1,6 +1,7 @@
 """Models optimizers, and the precision of the parameters that they update."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.flow.core.recording import precision_of
@@ -24,14 +25,25 @@ from firstfault_engine.analysis.flow.stubs.tensors import note_use
 from firstfault_engine.analysis.precision import LayerUse
 
 PARAMETERS = "<parameters>"
+_MINDS_THE_DTYPE = re.compile(r"(?i)float\(\)|float(?:16|32)|half|fp16|fp32|dtype|master|kahan|stochastic_?round")
 
 
 def make_optimizer(state: State, name: str, call: Call) -> Instance:
     optimizer = state.new_instance(call.node, name, is_module=False)
-    optimizer.attributes[PARAMETERS] = ListValue(
-        list(_tensors_in(state, call.get(0, "params") or UNKNOWN_TENSOR, depth=4))
-    )
+    _take_parameters(state, optimizer, call)
     return optimizer
+
+
+def set_up_own(state: State, optimizer: Instance, call: Call) -> None:
+    """Takes one of the project's own optimizers to work in its parameters' dtype, unless its file speaks of dtypes."""
+    if optimizer.kind and not state.audit and not _MINDS_THE_DTYPE.search(optimizer.kind.scope.module.text):
+        optimizer.library = f"torch.optim.{optimizer.kind.node.name}"
+        _take_parameters(state, optimizer, call)
+
+
+def _take_parameters(state: State, optimizer: Instance, call: Call) -> None:
+    given = call.get(0, "params") or UNKNOWN_TENSOR
+    optimizer.attributes[PARAMETERS] = ListValue(list(_tensors_in(state, given, depth=4)))
 
 
 def step(state: State, optimizer: Instance, node: ast.expr | None) -> None:

@@ -12,6 +12,7 @@ from firstfault_engine.analysis.flow.core.values import (
     Const,
     DictValue,
     Import,
+    Library,
     Package,
     Partial,
     Section,
@@ -48,6 +49,14 @@ def registered(state: State, name: Value | None) -> Value | None:
         if re.search(rf"(?m)^@[\w.]*register.*\n(?:@.*\n)*(?:def|class) {word}\b", mentions.text(path))
     ]
     return join_all(found) if found else None
+
+
+def named_target(state: State, config: Unknown) -> Value | None:
+    """Returns the dotted names that the project's files give as the `target` of a part of a configuration."""
+    configuration = project_configuration(state)
+    parts = configuration.targets_for(config.name.rpartition(".")[2], "target")
+    names = dict.fromkeys(word for part in parts for word in constants(section_item(state, Section(*part), "target")))
+    return join_all(map(Const, names)) if 0 < len(names) <= MAX_TARGETS else None
 
 
 def _by_path(state: State, path: Value | None) -> Value:
@@ -105,7 +114,9 @@ def _built(state: State, config: Value, call: Call) -> Value:
     }
     if is_partial:
         return Partial(_by_path(state, target), list(call.args[1:]), keywords)
-    return state.call(_by_path(state, target), Call(call.node, call.args[1:], keywords, "defaults" in entries))
+    maker = _by_path(state, target)
+    is_open = "defaults" in entries or (type(maker) is Library and maker.name.endswith(("Trainer", "Fabric")))
+    return state.call(maker, Call(call.node, call.args[1:], keywords, is_open))
 
 
 def _entries(state: State, config: Value) -> dict[str, Value]:

@@ -28,6 +28,8 @@ def guard_after(state: State, name: str, call: Call, operands: Sequence[Facts]) 
             if 0 < floor.range.high <= ROUNDS_TO_ZERO and guarded.range.low <= 0:
                 zero = "exact" if name != "add" and guarded.range.low < 0 else guarded.range.zero
                 return Guard(floor.range.high, state.place(call.node), zero)
+    if name in ("masked_fill", "where"):
+        return filled_guard(state, call.node, min(operands, key=lambda each: each.range.size))
     if name in ("add", "sub") and all(each.range.low != each.range.high for each in operands):
         guarded, other = operands if operands[0].guard else operands[::-1]  # the eps may stand amid the terms
         is_amid = guarded.made_by in ("add", "sub") and other.range.zero != "never"
@@ -35,6 +37,12 @@ def guard_after(state: State, name: str, call: Call, operands: Sequence[Facts]) 
     if name in _KEEP_A_GUARD:
         return next((each.guard for each in (operands[:1] if name == "div" else operands) if each.guard), None)
     return None
+
+
+def filled_guard(state: State, node: ast.expr | None, fill: Facts) -> Guard | None:
+    """Returns the guard of a tensor whose zeros are replaced, as by `x[x == 0] = 1e-8`."""
+    is_tiny = fill.range.low >= 0 and 0 < fill.range.high <= ROUNDS_TO_ZERO
+    return Guard(fill.range.high, state.place(node), "exact") if is_tiny else None
 
 
 def limit_after(name: str, operands: Sequence[Facts]) -> Limit | None:

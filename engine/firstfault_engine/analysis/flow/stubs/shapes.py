@@ -1,6 +1,7 @@
 """Reads what a call does to the axes of its operand."""
 
 import ast
+import re
 from collections.abc import Sequence
 
 from firstfault_engine.analysis import axes
@@ -33,6 +34,8 @@ def after_view(name: str, call: Call, given: Axes) -> Axes:
         return axes.transposed(given, -2, -1)
     if name in ("view_as", "reshape_as", "expand_as"):
         return facts_of(call.get(1)).axes
+    if name == "rearrange":
+        return _rearranged(call.get(1, "pattern"))
     if name == "flatten":
         start, end = integer(call.get(1, "start_dim") or Const(0)), integer(call.get(2, "end_dim") or Const(-1))
         return ANY_AXES if start is None or end is None else axes.flattened(given, start, end)
@@ -57,6 +60,14 @@ def after_view(name: str, call: Call, given: Axes) -> Axes:
     if name == "unsqueeze" and (at := axes.index_of((*given, 1), dims[0])) is not None:
         return (*given[:at], 1, *given[at:])
     return ANY_AXES
+
+
+def _rearranged(pattern: Value | None) -> Axes:
+    """Returns the axes after one of einops' patterns, if it merges the sides of an image."""
+    text = pattern.value if type(pattern) is Const and type(pattern.value) is str else ""
+    groups = [set(group.strip("()").split()) for group in re.findall(r"\(.*?\)|\S+", text.partition("->")[2])]
+    found = tuple(any(sides <= group for sides in (*_SIDES, {"x", "y"})) for group in groups)
+    return tuple("pixels" if each else None for each in found) if any(found) and "..." not in text else ANY_AXES
 
 
 def _counts_pixels(size: ast.expr) -> bool:

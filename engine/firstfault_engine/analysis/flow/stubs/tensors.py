@@ -124,6 +124,8 @@ def _operate(state: State, name: str, call: Call, is_in_place: bool) -> Value:
         return Tensor(subject.dtype, subject.origin, varies=subject.varies)
     if name in FACTORIES or name in COPYING_FACTORIES or name.endswith("_like") or name.startswith("new"):
         return _make(state, name, call, subject)
+    if name == "meshgrid" and not state.audit and all(type(each) is Tensor for each in call.args) and call.args[1:]:
+        return ListValue([with_facts(state, "expand", Call(call.node, [each]), each) for each in _tensors(call.args)])
     if name in ("topk", "sort"):
         return ListValue([with_facts(state, name, call, subject), INTEGERS])
     given = [*call.args, *(value for key, value in call.keywords.items() if key not in ("dtype", "out"))]
@@ -158,6 +160,8 @@ def compute(
     first = next((operand for operand in operands if operand.dtype != "other" and not operand.learned), None)
     if state.audit and first and first.dtype == "unknown" and result.dtype in NARROW:
         result = result._replace(dtype="unknown")  # an input from out of view; a later operand is mostly a mask
+    if result.learned and _has_input(state, given):
+        result = result._replace(learned=False)
     if leader is not None:
         result = result._replace(dtype=leader.dtype, origin=leader.origin, varies=leader.varies)
     for operand in operands:
@@ -176,6 +180,15 @@ def compute(
         widest = promote(operands, given)
         return result._replace(dtype=widest.dtype, origin=widest.origin, varies=widest.varies)
     return result if is_in_place else under_autocast(state, name, result)
+
+
+def _has_input(state: State, given: Sequence[Value]) -> bool:
+    """Whether an operand of which nothing is known is what a module is run on, and so is no number."""
+    function = state.frame.function
+    if function is None or getattr(function.node, "name", "") != "forward":
+        return False
+    inputs = [state.frame.scope.names.get(parameter.arg) for parameter in function.node.args.args[1:2]]
+    return any(type(value) is Unknown and value in inputs for value in given)
 
 
 def under_autocast(state: State, name: str, result: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from firstfault_engine.analysis.flow.core.values import (
     as_tensor,
     options,
 )
-from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.module import FunctionNode, last_name
 from firstfault_engine.analysis.precision import DTypeName, Origin
 
 OUT_OF_VIEW = "<out of view>"  # set on a library's model that may be one which the project has registered
@@ -87,6 +87,15 @@ def note_call(state: State, callee: Value, call: Call, result: Value) -> Value:
         return result
     given = as_tensor(result)
     return Tensor(dtype, origin, unscaled=given.unscaled if given else None, guessed=True)
+
+
+def note_abstract_call(state: State, method: FunctionNode, call: Call) -> None:
+    """Notes a forward pass that is left to a subclass, and is called under autocast."""
+    is_abstract = isinstance(method.body[-1], ast.Raise) and len(method.body) <= 2
+    if is_abstract and re.search("forward|_step$|loss", method.name) and call.node and state.frame.caller:
+        frame, state.frame = state.frame, state.frame.caller
+        note(state, state.autocast, call.node)
+        state.frame = frame
 
 
 def note_cast(state: State, receiver: Unknown, weights: DType, node: ast.expr | None) -> None:

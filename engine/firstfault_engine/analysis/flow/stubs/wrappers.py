@@ -47,18 +47,22 @@ def _apex(state: State, call: Call) -> Value:
         if {"O2", "O3"} & set(levels):
             halve(state, each, dtype, call.node)
         elif levels != ["O0"]:
-            _put_under_autocast(state, each, dtype, call.node)
+            put_under_autocast(state, each, dtype, call.node)
     hand_over(state, call.get(1, "optimizers") or NONE)
     return ListValue([model, Unknown("optimizer")]) if call.get(1, "optimizers") else model
 
 
 def _wrap_fp16_model(state: State, call: Call) -> Value:
     """Models mmcv's switch, after which the methods that are marked `auto_fp16` run under autocast."""
-    _put_under_autocast(state, call.get(0, "model") or Unknown(), chosen(state, NONE, call.node), call.node)
+    put_under_autocast(state, call.get(0, "model") or Unknown(), chosen(state, NONE, call.node), call.node)
     return NONE
 
 
-def _put_under_autocast(state: State, model: Value, dtype: DType, node: ast.expr | None) -> None:
+def _network_to_half(state: State, call: Call) -> Value:
+    return cast_to(state, chosen(state, NONE, call.node), call)
+
+
+def put_under_autocast(state: State, model: Value, dtype: DType, node: ast.expr | None) -> None:
     autocast = switch_on(state, dtype, node)
     for module in modules_in(model):
         state.write(module.attributes, AUTOCAST, autocast)
@@ -93,6 +97,7 @@ FUNCTIONS: dict[tuple[str, str], Callable[[State, Call], Value]] = {
     ("torch", "DistributedDataParallel"): _distribute,
     ("torch", "fully_shard"): _distribute,
     ("apex", "initialize"): _apex,
+    **{("apex", name): _network_to_half for name in ("network_to_half", "FP16Model")},
     ("diffusers", "cast_training_params"): _upcast_trained,
     ("peft", "get_peft_model"): _adapt,
     ("peft", "from_pretrained"): _adapt,
