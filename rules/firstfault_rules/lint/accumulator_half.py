@@ -55,6 +55,12 @@ def _is_zeros(step: Operation | None) -> bool:
     return step is not None and (step.name in _ZEROS or (step.name == "tensor" and literal(step.subject) == 0))
 
 
+def _starts(def_use: DefUse, total: ast.expr) -> Iterator[Node]:
+    """Yields what a total is first given; for a list or dict of totals, what each is."""
+    for origin in filter(None, def_use.origins(total, SAME)):
+        yield origin.value if isinstance(origin, ast.DictComp) else getattr(origin, "elt", origin)
+
+
 def _loops_around(def_use: DefUse, addition: Operation, total: ast.expr) -> list[ast.For] | None:
     """Returns the loops that a total outlasts, or none for an attribute that outlasts the call.
 
@@ -63,7 +69,7 @@ def _loops_around(def_use: DefUse, addition: Operation, total: ast.expr) -> list
     module = def_use.module
     inner = takewhile(lambda outer: not isinstance(outer, FunctionNode), module.ancestors(addition.node))
     loops = [outer for outer in inner if isinstance(outer, ast.For)]
-    starts = filter(None, def_use.origins(total, SAME)) if loops or isinstance(total, ast.Attribute) else ()
+    starts = _starts(def_use, total) if loops or isinstance(total, ast.Attribute) else ()
     zeros = [start for start in starts if literal(start) == 0 or _is_zeros(def_use.operation(start))]
     around = {outer for zero in zeros for outer in module.ancestors(zero)}
     if not zeros:
@@ -76,7 +82,7 @@ def _loops_around(def_use: DefUse, addition: Operation, total: ast.expr) -> list
 def _check_total(def_use: DefUse, addition: Operation, total: ast.expr, loops: list[ast.For]) -> None:
     context, node, term = def_use.context, addition.node, addition.args[1]
     place = node.target if isinstance(node, ast.AugAssign) else node
-    is_buffer = any(_is_zeros(start) for start in def_use.sources(total, SAME))
+    is_buffer = any(_is_zeros(def_use.operation(start)) for start in _starts(def_use, total))
     is_long = not loops or any(_has_many_rounds(def_use, loop, _STALLS_AFTER["bf16"]) for loop in loops)
     if not is_buffer and (not is_long or kind_of(def_use, term) == "number"):
         return

@@ -25,6 +25,7 @@ _BY_HAND = "These gradients are unscaled only afterwards, so clipping can shrink
 _IN_HOOK = "A hook sees gradients before a GradScaler unscales them, so this limit can act 65,536 times too early."
 _SCALED_HERE = "the loss is scaled here"
 _CLIPPERS = re.compile(r"(?:torch\.nn\.utils|timm)\..*clip_grad\w*")
+_CLIP_NAME = re.compile(r"clip_?grad|grad\w*_clip")
 _FRAMEWORKS = {"Accelerator": "mixed_precision", "Fabric": "precision"}
 _FP16 = ("fp16", "16-mixed", "16", 16)
 
@@ -36,13 +37,15 @@ def check(context: Context) -> None:
             if _is_clip(clip):
                 _check_scaler(context, clip, found[:index], found[index + 1 :])
                 _check_framework(context, clip, found[:index])
+            elif _is_own_clip(clip):
+                _check_scaler(context, clip, found[:index], found[index + 1 :])
     _check_hand_scales(context)
     _check_hooks(context)
 
 
 def _scopes_that_clip(module: Module) -> list[ScopeNode]:
     """Returns the functions that clip, and their callers in this file."""
-    clips = [call for call in module.nodes(ast.Call) if "clip_grad" in last_name(call)] + module.calls(*CLIPS)
+    clips = [call for call in module.nodes(ast.Call) if _CLIP_NAME.search(last_name(call))] + module.calls(*CLIPS)
     scopes = [scope_of(module, clip) for clip in clips]
     scopes += [scope_of(module, call) for call in module.calls(*{getattr(scope, "name", "") for scope in scopes})]
     return list(dict.fromkeys(scopes))
@@ -54,6 +57,20 @@ def _is_clip(visit: Visit) -> bool:
         return False
     limits = (visit.frame.meaning(each)[1] for each in (*visit.call.args[1:], *(k.value for k in visit.call.keywords)))
     return "scale" not in " ".join(map(ast.unparse, limits)).lower()  # else the threshold is scaled instead
+
+
+def _is_own_clip(visit: Visit) -> bool:
+    """Whether it is named for clipping gradients, and is out of view or does that by hand, with no word of a scale."""
+    module, call = visit.frame.module, visit.call
+    if not _CLIP_NAME.search(last_name(call)) or not isinstance(module.statement_of(call), ast.Expr | ast.Assign):
+        return False
+    helper = visit.frame.context.definition(call)
+    source = helper[0].source(helper[1]) if helper else ""
+    is_by_hand = ".grad" in source and not any(name in source.partition("\n")[2] for name in CLIPS)
+    is_given_parameters = "parameters" in module.source(call) and not _CLIPPERS.fullmatch(
+        module.qualified(call.func) or ""
+    )
+    return (is_by_hand if helper else is_given_parameters) and "scale" not in (source + module.source(call)).lower()
 
 
 def _with(clip: Visit, others: list[Visit]) -> list[Visit]:
@@ -95,7 +112,13 @@ def _is_unscaled_elsewhere(context: Context, after: list[Visit]) -> bool:
 
 
 def _check_framework(context: Context, clip: Visit, before: list[Visit]) -> None:
-    backward = next((each for each in reversed(before) if last_name(each.call) == "backward" and each.call.args), None)
+    passes = (each for each in reversed(before) if last_name(each.call) in ("backward", "manual_backward"))
+    backward = next((each for each in passes if each.call.args), None)
+    blocks = (outer for outer in clip.frame.module.ancestors(clip.call) if isinstance(outer, ast.With))
+    if clip.frame.module is context.module and any(
+        last_name(each.items[0].context_expr) == "scale_loss" for each in blocks
+    ):
+        context.report(clip.call, f"{_MESSAGE} apex unscales them at the end of this block.")
     if backward is None or clip.frame.module is not context.module or not _with(clip, [backward]):
         return
     since = before[before.index(backward) + 1 :]
@@ -113,6 +136,9 @@ def _fp16_framework(backward: Visit) -> Place | None:
     """Returns where the object whose `backward` this is gets made, if it can be given a GradScaler there."""
     if not isinstance(method := backward.call.func, ast.Attribute):
         return None
+    if method.attr == "manual_backward":  # Lightning's, whose Trainer has the scaler
+        autocast = backward.frame.context.precision(backward.call.args[0]).autocast
+        return autocast.place if autocast and autocast.kind == "setting" else None
     for frame, made in making_calls(backward.frame, method.value):
         if keyword := _FRAMEWORKS.get((frame.module.qualified(made.func) or "").rpartition(".")[2]):
             place, choice = Place(frame.module.path, span_of(made)), argument(made, None, keyword)
@@ -204,7 +230,7 @@ def _unscale_fix(context: Context, clip: ast.Call, steps: list[ast.Call]) -> Fix
     scope = scope_of(module, clip)
     if any(scope_of(module, step) is not scope or not module.parent(step) for step in steps):
         raise FixUnavailable("the step is taken in another function")
-    clips = [other for other in calls_in(module, scope, *CLIPS) if _leads_to(module, other, steps[0])]
+    clips = [other for other in calls_in(module, scope, *CLIPS) if _leads_to(module, other, steps[0])] or [clip]
     if len(steps) > 1 or clips[:1] != [clip] or not runs_once_before(module, clip, steps[0]):
         raise FixUnavailable("`unscale_` may be called only once for each step, and here it could run more often")
     def_use = DefUse(context)
@@ -229,9 +255,10 @@ RULE = Rule(
     summary="Gradients are clipped while they still carry the loss scale.",
     explanation="""\
 Flags `clip_grad_norm_` or `clip_grad_value_` between `scaler.scale(loss).backward()` and `scaler.step(optimizer)`, \
-with no `scaler.unscale_(optimizer)` before it, also across methods and helpers. Likewise it flags torch's own \
-clipping after accelerate's or Fabric's `backward` in fp16, clipping before a scale that is written by hand is taken \
-out, and a hook that clamps gradients in a run with a GradScaler.
+with no `scaler.unscale_(optimizer)` before it, also across methods and helpers. Likewise it flags the project's \
+own clipping there, torch's after accelerate's, Fabric's or Lightning's backward pass in fp16 or inside apex's \
+`scale_loss`, clipping before a scale that is written by hand is taken out, \
+and a hook that clamps gradients in a run with a GradScaler.
 
 The gradients are then 65,536 times too large, or whatever the scale has become, so they are always clipped. The step \
 divides them by the scale again, and what is left is so small that training stalls.
@@ -264,5 +291,5 @@ scaler.step(optimizer)
 result = model.weight.grad
 """,
     check=check,
-    needles=("clip_grad", "register_hook", "GradScaler"),
+    needles=("clip_grad", "grad_clip", "gradient_clip", "register_hook", "GradScaler"),
 )

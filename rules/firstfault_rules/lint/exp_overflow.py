@@ -122,7 +122,7 @@ def _exponentials(step: Step, operand: ast.expr) -> list[Step]:
     for inner in step.before(operand):
         if inner.name == "exp":
             found.append(inner)
-        elif inner.name in ("mul", "masked_fill"):
+        elif inner.name in ("mul", "masked_fill", "diag", "diagonal"):
             found += (exp for arg in inner.args[:2] for exp in _exponentials(inner, arg))
     return found
 

@@ -6,7 +6,7 @@ import re
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.precision import Precision
 from firstfault_engine.analysis.rule import Context, Rule
-from firstfault_rules.lint._rounding.averages import Update, rate_of, updates
+from firstfault_rules.lint._rounding.averages import Update, library_averages, rate_of, updates
 from firstfault_rules.lint._rounding.formats import coarsest, format_of
 from firstfault_rules.lint._rounding.spelling import scope_name
 
@@ -20,16 +20,19 @@ _AVERAGE = re.compile(
 
 def check(context: Context) -> None:
     def_use = DefUse(context)
-    for update in updates(def_use):
-        rate = rate_of(def_use, update.weight)
+    for update in (*updates(def_use), *library_averages(def_use)):
+        rate = rate_of(def_use, update.weight) if update.weight else 0
         precision = None if rate is None else coarsest(context.precision(update.average))
         if rate is None or precision is None:
             continue
         name = format_of(precision)
         is_named = _AVERAGE.search(f"{scope_name(context.module, update.node)} {context.module.source(update.node)}")
+        is_library = isinstance(update.node, ast.Call) and update.weight is None
+        if is_library and precision.dtype == "unknown":
+            continue
         is_local = isinstance(update.node, ast.Assign) and isinstance(update.node.targets[0], ast.Name)
         is_evident = rate and precision.dtype != "unknown" and not is_local
-        if rate * _HARMFUL_GAP > _ROUNDING[name] or not (is_named or is_evident):
+        if rate * _HARMFUL_GAP > _ROUNDING[name] or not (is_named or is_evident or is_library):
             continue
         around = context.module.function_of(update.node) or update.node
         if precision.dtype == "unknown" and not _OF_WEIGHTS.search(context.module.source(around)):
@@ -62,7 +65,8 @@ RULE = Rule(
     summary="A moving average is kept in fp16 or bf16, where its small updates round away.",
     explanation="""\
 Flags an average of weights or statistics that is held in 16 bits and moves by a small share at a time: `a = d * a \
-+ (1 - d) * x`, `a.mul_(d).add_(x, alpha=1 - d)`, `a -= r * (a - x)`, `lerp_` and their `_foreach` forms.
++ (1 - d) * x`, `a.mul_(d).add_(x, alpha=1 - d)`, `a -= r * (a - x)`, `lerp_` and their `_foreach` forms. \
+So is the average of torch, diffusers, timm, ema-pytorch or torch-ema, if it copies a 16-bit model or is cast.
 
 An update is lost when it is below 1/256 of the average in bf16, or 1/2,048 in fp16. With a decay of 0.999 a bf16 \
 average hardly moves, so the averaged model stays the one that training began with.
@@ -89,6 +93,20 @@ for _ in range(1000):
     result.lerp_(weights.to(result.dtype), 0.001)
 """,
     check=check,
-    needles=("lerp", "mul_(", "ema", "EMA", "decay", "momentum", "average", "avg", "tau", "0.99", "running_"),
+    needles=(
+        "lerp",
+        "mul_(",
+        "ema",
+        "EMA",
+        "decay",
+        "momentum",
+        "average",
+        "avg",
+        "tau",
+        "0.99",
+        "running_",
+        "Average",
+        "Ema",
+    ),
     bf16_harms=True,
 )

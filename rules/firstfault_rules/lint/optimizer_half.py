@@ -93,7 +93,7 @@ RULE = Rule(
     summary="An optimizer updates fp16 parameters, or bf16 ones by steps that are too small.",
     explanation="""\
 Flags an optimizer of `torch.optim`, or a Trainer of transformers, that steps on parameters that were cast to fp16 or \
-loaded in it.
+loaded in it, as `clip.load` does. The project's own optimizer counts if its file never speaks of dtypes.
 
 The optimizer keeps its state in the parameters' dtype. In fp16 the square of a small gradient and Adam's \
 `eps=1e-8` both round to 0, so the first step divides by zero. A fused Adam, which a Trainer takes from torch 2.8 on, \

@@ -8,6 +8,7 @@ from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.operations import Operation
 from firstfault_engine.analysis.flow.stubs.meanings import meaning_of
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import VIEWS
 from firstfault_engine.analysis.precision import Evaluation, Place, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.autocast_off import autocast_off_fix
@@ -16,10 +17,12 @@ from firstfault_engine.model.findings import Offer
 from firstfault_rules.lint._rounding.angles import rounded_angles, sides_of
 from firstfault_rules.lint._rounding.formats import LAST_EXACT, coarsest, format_of, held_in
 from firstfault_rules.lint._rounding.spelling import SAME_VALUES, names_given, near, scope_name, steps_to
+from firstfault_rules.lint._sizes.steps import steps_after
 
 _COUNTS = ("arange", "linspace", "cumsum")
-_KEEPS_COUNTING = SAME_VALUES | {"add", "sub", "mul"}
+_KEEPS_COUNTING = SAME_VALUES | {"add", "sub", "mul", "meshgrid", "stack"}
 _COUNTING = re.compile(r"arange|linspace|cumsum|pos|alibi|grid")
+_PLACE = re.compile(r"pos|location")
 _SEQUENCE = re.compile(r"(?i)seq|position|ctx|context|tokens|numel|^(?:max|[kq]|kv|key|query|src|tgt)_len|^block_size$")
 _IMAGE_SIDE = re.compile(r"(?i)^(?:[hw]|ht|wd|height|width)$")
 _SAMPLES_PIXELS = re.compile(r"(?i)warp|coords_grid")
@@ -51,6 +54,41 @@ def check(context: Context) -> None:
         last = LAST_EXACT[format_of(narrow)]
         message = f"These positions {held_in(narrow)}, which cannot tell more than {last:,} of them apart."
         context.report(node, message, narrow)
+    if context.meets_16_bits:
+        _check_indices(def_use)
+        _check_phases(def_use)
+
+
+def _check_indices(def_use: DefUse) -> None:
+    """Reports whole numbers that are worked out in 16 bits: `(row * width + column).long()` and `mask.sum().long()`."""
+    context = def_use.context
+    for cast in filter(None, map(def_use.operation, context.module.calls("long", "int"))):
+        makers = def_use.sources(cast.args[0], VIEWS) if cast.is_method else []
+        terms = (step for each in makers if each.name == "add" for arg in each.args for step in def_use.sources(arg))
+        rows = [step for step in terms if step.name == "mul" and _IMAGE_SIDE.match(last_name(step.args[-1]))]
+        nodes = {step.node for step in (*rows, *(each for each in makers if each.name == "sum"))}
+        for way in context.operations("mul", "sum", where=nodes.__contains__) if nodes else ():
+            narrow = coarsest(way.result)
+            if narrow is None or narrow.dtype == "unknown" or not narrow.is_tensor or way.terms.length == "short":
+                continue
+            # In fp16 a sequence is mostly short enough, and a longer count is sum-overflow's.
+            if way.name == "mul" or (way.operands[0].facts.made_by == "mask" and narrow.dtype == "bf16"):
+                what, last = "indices" if way.name == "mul" else "counts", LAST_EXACT[format_of(narrow)]
+                context.report(way.node, f"These {what} {held_in(narrow)}, which rounds those past {last:,}.", narrow)
+
+
+def _check_phases(def_use: DefUse) -> None:
+    """Reports a phase that is summed up over time, as an oscillator's is."""
+
+    def is_phase(node: ast.expr) -> bool:
+        return any(step.name in ("sin", "cos") for _, step in steps_after(def_use, node, SAME_VALUES | {"mul", "add"}))
+
+    for way in def_use.context.operations("cumsum", where=is_phase):
+        narrow = coarsest(way.result)
+        if narrow and narrow.dtype != "unknown" and way.operands[0].facts.made_by != "mask":
+            turns = LAST_EXACT[format_of(narrow)] // 8
+            message = f"These phases {held_in(narrow)}, so after {turns} turns they can be off by half a radian."
+            def_use.context.report(way.node, message, narrow)
 
 
 def _long_counts(def_use: DefUse) -> Iterator[tuple[ast.expr, Precision]]:
@@ -94,7 +132,8 @@ def _counts_far(def_use: DefUse, rounding: Evaluation, precision: Precision) -> 
         if source and source.name in ("arange", "linspace"):
             return _is_long(def_use, source, LAST_EXACT[format_of(precision)])
         if (source and source.name == "cumsum") or (not source and meaning_of(last_name(step)) == "positions"):
-            return "pos" in def_use.module.source(def_use.module.statement_of(step)) or "alibi" in _scope(def_use, step)
+            statement = def_use.module.source(def_use.module.statement_of(step))
+            return _PLACE.search(statement) is not None or "alibi" in _scope(def_use, step)
     return False
 
 
@@ -141,6 +180,8 @@ Flags the place where positions first come into 16 bits, if they are then multip
 counts along a sequence, over all pixels of an image or for `grid_sample`, as in ALiBi and in warping. In a library, \
 an `einsum` or `matmul` of fp32 positions and frequencies gets a hint, since its caller's autocast would lower it.
 
+So are a flat index such as `(y * width + x).long()`, a length that is counted in bf16, and an oscillator's phase.
+
 bf16 holds every whole number only up to 256, and fp16 up to 2,048. Past that, neighbouring positions get the same \
 angle. Nothing turns NaN; long contexts just get worse.
 
@@ -172,6 +213,6 @@ def rotary_cos(length, frequencies):
 result = rotary_cos(4096, torch.tensor([1.0, 0.25]).half())
 """,
     check=check,
-    needles=("sin(", "cos(", "arange(", "linspace(", "inv_freq", "position_ids", "alibi"),
+    needles=("sin(", "cos(", "arange(", "linspace(", "inv_freq", "position_ids", "alibi", "cumsum(", ").long("),
     bf16_harms=True,
 )

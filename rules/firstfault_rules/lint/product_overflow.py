@@ -8,6 +8,7 @@ from typing import Literal
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import calls_of
 from firstfault_engine.analysis.def_use.kinds import is_double, is_named_mask, kind_of
+from firstfault_engine.analysis.def_use.operations import Operation
 from firstfault_engine.analysis.def_use.products import Product, find_products, product_at
 from firstfault_engine.analysis.module import FunctionNode, last_name
 from firstfault_engine.analysis.operator_table import MULTIPLIES, PARTS, PRODUCTS
@@ -60,7 +61,10 @@ def _is_tamed(def_use: DefUse, product: Product) -> bool:
         return True
     parts = [part for side in sides for part in parts_of(def_use, side, _BEFORE)]
     names = (def_use.name_of(part) or last_name(part) for part in parts)
-    is_scaled = any(step.name == "div" for side in sides for step in def_use.sources(side, SAME))
+    steps = [def_use.sources(side, SAME) for side in sides]
+    is_scaled = any(step.name == "div" for each in steps for step in each) or all(
+        any(step.name == "mul" and is_size(def_use, step.args[-1]) for step in each) for each in steps
+    )
     return is_scaled or any("softmax" in name for name in names) or any(is_named_mask(def_use, side) for side in sides)
 
 
@@ -76,9 +80,8 @@ def _purpose(def_use: DefUse, product: Product) -> Purpose | None:
     return "distance" if squares else None
 
 
-def _next_products(def_use: DefUse, product: Product) -> list[Product]:
-    steps = steps_after(def_use, product.node, SAME | {"mul", "div"})
-    return [found for _, step in steps if (found := product_at(def_use, step.node))]
+def _next_products(def_use: DefUse, product: Product) -> list[Operation]:
+    return [step for _, step in steps_after(def_use, product.node, SAME | {"mul", "div"}) if step.name in PRODUCTS]
 
 
 def _normalised(def_use: DefUse) -> dict[ast.expr, ast.expr]:
@@ -148,8 +151,8 @@ def _is_flattened(def_use: DefUse, operand: ast.expr) -> bool:
     return any(def_use.name_of(part) in ("view", "reshape", "flatten") for part in parts_of(def_use, operand, SAME))
 
 
-def _has_weight(def_use: DefUse, product: Product) -> bool:
-    return any(def_use.context.precision(side).learned for side in (product.left, product.right))
+def _has_weight(def_use: DefUse, product: Operation) -> bool:
+    return any(def_use.context.precision(side).learned for side in product.args[-2:])
 
 
 def _fixes(def_use: DefUse, product: Product, precision: Precision, purpose: Purpose) -> Iterator[Offer]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.module import Module, last_name, span_of
+from firstfault_engine.analysis.module import Module, argument, last_name, span_of
 from firstfault_engine.analysis.precision import Place
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
@@ -31,6 +31,10 @@ _PAST_THE_SCALER = (
     "This step bypasses the GradScaler, so its gradients still carry the loss scale (65,536 at first), and one that "
     "overflows is not skipped."
 )
+_IN_PENALTY = (
+    "These gradients carry the loss scale, and no optimizer owns them, so a penalty on them can be far too large. "
+    "Divide them by `scaler.get_scale()`."
+)
 _MANY = 1 << 30
 _MAX_DEPTH = 4
 
@@ -45,6 +49,19 @@ def check(context: Context) -> None:
     for scope in dict.fromkeys(scope_of(module, call) for call in module.calls("scale") if call.args):
         if steps := [step for step in optimizer_steps(context, scope) if not step.args and not step.keywords]:
             _check_plain_steps(context, steps, loop_visits(context, scope))
+    _check_penalties(context)
+
+
+def _check_penalties(context: Context) -> None:
+    """Reports `autograd.grad` of a scaled output, in a file that never reads the scale."""
+    module = context.module
+    if not module.calls("grad") or re.search(r"get_scale|\._scale\b", module.text) or is_switched_off(context):
+        return
+    for call in module.calls("grad"):
+        outputs = argument(call, 0, "outputs") if module.qualified(call.func) == "torch.autograd.grad" else None
+        for origin in DefUse(context).origins(outputs) if outputs and argument(call, None, "create_graph") else ():
+            if isinstance(origin, ast.Call) and last_name(origin) == "scale" and "scaler" in receiver(origin).lower():
+                context.report(call, _IN_PENALTY, related=_scaled_at(context, origin))
 
 
 def _scaled_at(context: Context, call: ast.Call) -> list[Related]:
@@ -194,7 +211,8 @@ Flags a loss scale that is not taken out of every gradient before the step:
 
 - `optimizer.step()` after `scaler.scale(loss).backward()`, where the scaler never sees that optimizer;
 - a scale that is written by hand, and divided out of only one item of a list of parameters or of parameter groups;
-- a `loss_scale` under fp16 autocast that nothing divides out, before a step of SGD.
+- a `loss_scale` under fp16 autocast that nothing divides out, before a step of SGD;
+- `autograd.grad` of a scaled output for a gradient penalty, where nothing reads the scale.
 
 SGD's steps are then too large by the scale. Adam hides a constant factor, but not a scale that changes, and one \
 gradient that overflows ruins the weights where a GradScaler would have skipped the step.

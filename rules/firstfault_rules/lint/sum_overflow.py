@@ -1,6 +1,7 @@
 """sum-overflow: many terms of one sign are summed in fp16."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.axes import ANY_AXES
@@ -8,6 +9,7 @@ from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import stored_as
 from firstfault_engine.analysis.def_use.operations import Operation, literal
+from firstfault_engine.analysis.def_use.products import find_products
 from firstfault_engine.analysis.module import argument, last_name
 from firstfault_engine.analysis.operator_table import FACTORIES, INTEGER_CASTS, REDUCTIONS, VIEWS
 from firstfault_engine.analysis.precision import FP16_MAX, Evaluation, Precision
@@ -22,6 +24,7 @@ _SUMS = ("sum", "nansum", "cumsum")
 _ELEMENTWISE = ADJUSTING | {"div", "pow", "square", "abs", "masked_fill", "exp", "log", "sqrt"}
 _RESHAPES = {"flatten", "view", "reshape"}
 _CLASS_LOSSES = ("cross_entropy", "nll_loss")
+_OF_WORDS = re.compile(r"vocab|token|pad(?:ding)?_(?:idx|id|index)")
 _LOG_PROBABILITIES = ("log-probabilities", False)  # that no other tensor has scaled
 _LARGE_TERMS = ("mask", "pow", "square", "exp")
 _TOKEN_LOSS = 10  # the cross-entropy of a guess among 22,000 words
@@ -36,6 +39,8 @@ def check(context: Context) -> None:
     if context.meets_16_bits:
         _check_sums(def_use, [each for each in sums if each.node not in reported and _may_be_long(def_use, each)])
         _check_losses(def_use)
+        if sums:
+            _check_products(def_use)
 
 
 def _check_overlaps(def_use: DefUse, sums: list[Operation]) -> set[Node]:
@@ -69,6 +74,30 @@ def _overlap_score(def_use: DefUse, intersection: Operation) -> set[Node]:
     return set()
 
 
+def _check_products(def_use: DefUse) -> None:
+    """Reports a product over all pixels that is divided by the sum of a factor: an overlap score, or mask pooling."""
+    context = def_use.context
+    dots = filter(None, map(def_use.operation, context.module.calls("dot")))
+    for product in (*(each.operation for each in find_products(def_use)), *dots):
+        factors = product.args[-2:]
+        names = {last_name(def_use.root(factor, SAME)) for factor in factors} - {""}
+        divisors = (division.args[1] for division in divisions_of(def_use, product.node))
+        summed = (total.args[0] for divisor in divisors for total in _sums_in(def_use, divisor))
+        if names.isdisjoint(last_name(def_use.root(each, SAME)) for each in summed):
+            continue
+        is_flat = any(def_use.name_of(part) in _RESHAPES for each in factors for part in parts_of(def_use, each, SAME))
+        for way in context.operations(product.name, where={product.node}.__contains__):
+            is_of_masks = any(each.facts.made_by in ("mask", "sigmoid") for each in way.operands)
+            is_long = way.terms.over == "pixels" or (is_flat and is_of_masks and not way.terms.number)
+            if way.result.dtype == "fp16" and is_long and way.result.range.size > FP16_MAX:
+                message = "In fp16 this product sums over all pixels, and can overflow: 65,520 of them make it Inf."
+                context.report(way.node, message, way.result, _product_fixes(def_use, way.result))
+
+
+def _product_fixes(def_use: DefUse, precision: Precision) -> Iterator[Offer]:
+    yield bf16_fix(def_use.context, precision)
+
+
 def _sums_in(def_use: DefUse, node: ast.expr) -> list[Operation]:
     steps = map(def_use.operation, parts_of(def_use, node, ADJUSTING))
     return [step for step in steps if step and step.name in _SUMS and step.subject]
@@ -79,7 +108,14 @@ def _may_be_long(def_use: DefUse, total: Operation) -> bool:
     if literal(total.argument(1, "dim", "axis")) is None:
         return True
     names = {def_use.name_of(part) for part in parts_of(def_use, total.args[0], _ELEMENTWISE | {"sigmoid"})}
-    return not names.isdisjoint(_RESHAPES | FACTORIES)
+    return not names.isdisjoint(_RESHAPES | FACTORIES) or _is_over_vocabulary(def_use, total)
+
+
+def _is_over_vocabulary(def_use: DefUse, total: Operation) -> bool:
+    """Whether it sums the log-probabilities of all words, as label smoothing does."""
+    makers = def_use.sources(total.args[0], {"neg", "view", "reshape", "contiguous"})
+    is_of_classes = [maker.name for maker in makers] == ["log_softmax"] and literal(total.argument(1, "dim")) == -1
+    return is_of_classes and _OF_WORDS.search(def_use.module.text) is not None
 
 
 def _can_overflow(way: Evaluation) -> bool:
@@ -109,6 +145,8 @@ def _terms_of(def_use: DefUse, way: Evaluation) -> list[Node]:
 def _grows(def_use: DefUse, way: Evaluation) -> bool:
     """Whether the terms are many, and have one sign, so that they do not cancel."""
     terms, operand = way.terms, way.operands[0]
+    if (total := def_use.operation(way.node)) and _is_over_vocabulary(def_use, total):
+        return True
     if terms.length != "long" or (terms.over == "rows" and not terms.number):
         return False
     parts = _terms_of(def_use, way)
@@ -121,11 +159,15 @@ def _grows(def_use: DefUse, way: Evaluation) -> bool:
     if terms.over == "all elements" and not names.isdisjoint({*REDUCTIONS, "softmax"}):
         return False
     facts = operand.facts
+    if facts.made_by in ("softplus", "logsigmoid") and terms.over == "all elements" and "side" not in facts.axes:
+        return False  # a loss over all pairs, of which nearly all are easy negatives
     are_token_losses = not names.isdisjoint(_CLASS_LOSSES) or (facts.meaning, facts.is_scaled) == _LOG_PROBABILITIES
     is_count = any(step.name in INTEGER_CASTS - {"bool"} for _, step in steps_after(def_use, way.node, VIEWS))
     # All elements of an unknown shape may be a few boxes, so small terms count only in a layer's whole output.
     is_large = terms.over != "all elements" or facts.axes != ANY_AXES or facts.made_by in _LARGE_TERMS
-    return are_token_losses or is_count or (is_large and (operand.range.low >= 0 or operand.range.high <= 0))
+    has_one_sign = operand.range.low >= 0 or operand.range.high <= 0
+    has_squares = terms.over == "pixels" and facts.made_by in ("add", "sub") and {"pow", "exp"} <= names
+    return are_token_losses or is_count or has_squares or (is_large and has_one_sign)
 
 
 def _size_of(way: Evaluation) -> str:
@@ -199,7 +241,7 @@ RULE = Rule(
     explanation="""\
 Flags a long `sum` or `cumsum` in fp16 whose terms have one sign: the sums of a Dice or Jaccard score, a count of a \
 mask, squared errors, a layer's activations, log-probabilities, a loss with `reduction="sum"`, \
-and the square of a gradient norm.
+and the square of a gradient norm. So is a product over all pixels that is divided by a sum, as in mask pooling.
 
 torch adds in fp32, but rounds the total to fp16, which ends at 65,504. One mask of 256 x 256 is enough. A quotient \
 of two such sums is NaN, and one that is divided by it is silently zero.

@@ -2,8 +2,10 @@
 
 import ast
 import re
+from functools import partial
 
 from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.flow.stubs.meanings import meaning_of
 from firstfault_engine.analysis.module import last_name
 from firstfault_engine.analysis.precision import NARROW, Evaluation
@@ -13,6 +15,7 @@ from firstfault_rules.lint._rounding.formats import LAST_EXACT, coarsest, format
 from firstfault_rules.lint._rounding.spelling import names_given, names_of, near, steps_to
 
 _TIMESTEP = re.compile(r"time_?step")
+_SHORT_NAME = re.compile(r"\b(?:t|ts|t_\w+) = ")
 _SCHEDULE = re.compile(r"alphas?_(?:cumprod|bar|prod)")
 _EMBEDS = re.compile(r"(?i)emb|proj|mlp|encod")
 _MAKERS = ("cast", "tensor", "as_tensor", "full", "arange", "linspace")
@@ -21,7 +24,8 @@ _STEPS = 1000
 
 def check(context: Context) -> None:
     def_use = DefUse(context)
-    for each in context.operations(*_MAKERS, where=near(context.module, _TIMESTEP)):
+    is_named, is_short = near(context.module, _TIMESTEP), near(context.module, _SHORT_NAME)
+    for each in context.operations(*_MAKERS, where=lambda node: is_named(node) or is_short(node)):
         precision = coarsest(each.result)
         if precision and precision.dtype != "fp16" and _rounds_timesteps(def_use, each):
             message = (
@@ -36,7 +40,7 @@ def check(context: Context) -> None:
             f"can be off by {off:g} radians."
         )
         context.report(angles.node, message, angles.precision)
-    for each in context.operations("sub", where=near(context.module, _SCHEDULE)):
+    for each in context.operations("sub", where=partial(_takes_schedule_from_one, def_use)):
         _check_schedule(def_use, each)
 
 
@@ -49,23 +53,29 @@ def _rounds_timesteps(def_use: DefUse, operation: Evaluation) -> bool:
     if operation.result.number is not None or (facts.range.is_sample and facts.range.size <= LAST_EXACT["bf16"]):
         return False
     steps = list(steps_to(def_use, node))
-    if any(isinstance(step, ast.Call) and _EMBEDS.search(last_name(step)) for step in steps):
+    if any(_EMBEDS.search(last_name(step)) for step in steps):
         return False
     if facts.made_by in ("mask", "zeros", "ones", "linear", "cat", "sin", "cos") and facts.meaning is None:
         return False
-    names = [*names_of(def_use, node), *names_given(def_use, node)]
+    names = [
+        *names_of(def_use, node),
+        *(name for use in (node, *def_use.uses(node)) for name in names_given(def_use, use)),
+    ]
     return any(meaning_of(name) == "timesteps" for name in names)
+
+
+def _takes_schedule_from_one(def_use: DefUse, node: ast.expr) -> bool:
+    if not isinstance(node, ast.BinOp) or literal(node.left) != 1:
+        return False
+    return any(map(_SCHEDULE.search, names_of(def_use, node.right)))
 
 
 def _check_schedule(def_use: DefUse, difference: Evaluation) -> None:
     """Reports `1 - a`, where `a` is a cumulative product of alphas that has been in bf16."""
-    context, operation = def_use.context, def_use.operation(difference.node)
-    if operation is None or len(operation.args) != 2 or difference.operands[0].number != 1:
-        return
-    alphas = difference.operands[1]
+    context, alphas = def_use.context, difference.operands[1]
     rounding = alphas.facts.rounded
     precision = coarsest(rounding.precision if rounding and alphas.dtype not in NARROW else alphas)
-    if precision and precision.dtype == "bf16" and any(map(_SCHEDULE.search, names_of(def_use, operation.args[1]))):
+    if precision and precision.dtype == "bf16":
         cast = context.node_at(rounding.place) if rounding else None
         is_own = cast and context.module.function_of(cast) is context.module.function_of(difference.node)
         message = (

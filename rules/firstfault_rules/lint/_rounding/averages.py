@@ -6,18 +6,29 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.def_use.helpers import stored_as
+from firstfault_engine.analysis.def_use.kinds import sets_dtype
 from firstfault_engine.analysis.def_use.operations import Operation, literal
 from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import CASTS
 from firstfault_rules.lint._rounding.spelling import SAME_VALUES
 
 _BLENDS = ("add_", "addcmul_", "sub_", "lerp_", "copy_", "_foreach_add_", "_foreach_addcmul_", "_foreach_lerp_")
+# The classes that copy a model's parameters in their own dtype, each with its package.
+_AVERAGERS = {
+    "AveragedModel": "torch",
+    "EMAModel": "diffusers",
+    "EMA": "ema_pytorch",
+    "ExponentialMovingAverage": "torch_ema",
+    **dict.fromkeys(("ModelEma", "ModelEmaV2", "ModelEmaV3"), "timm"),
+}
 _RATE = re.compile(r"(?i)decay|momentum|ema|tau|beta|rate|polyak|smooth|^(?:m|mm|d|mu)$")
 
 
 class Update(NamedTuple):
     node: ast.expr | ast.stmt
     average: ast.expr  # what has the dtype in which the new average is held
-    weight: ast.expr  # of the new value, or of the old average: the two add up to 1
+    weight: ast.expr | None  # of the new value, or of the old average: the two add up to 1. None for a library's
 
 
 def updates(def_use: DefUse) -> Iterator[Update]:
@@ -31,14 +42,30 @@ def updates(def_use: DefUse) -> Iterator[Update]:
             yield from _in_place(def_use, operation, change) if operation else ()
     for assignment in module.nodes(ast.Assign):
         if isinstance(assignment.value, ast.BinOp | ast.IfExp) or last_name(assignment.value) == "lerp":
-            target = assignment.targets[0]
             for blend, kept, weight in _blends(def_use, assignment.value):
-                if _is_same(def_use, kept, target):
+                if any(_is_same(def_use, kept, each) for each in _stores_of(def_use, assignment)):
                     yield Update(assignment, blend, weight)
+    for rule in module.nodes(ast.Lambda):
+        if isinstance(rule.body, ast.BinOp) and len(rule.args.args) > 1:
+            yield from (Update(blend, blend, weight) for blend, _, weight in _blends(def_use, rule.body))
     for returned in module.nodes(ast.Return):
         function = module.function_of(returned) if isinstance(returned.value, ast.BinOp) else None
         if function and returned.value and re.search(r"(?:^|_)(?:ema|avg|average)(?:_|$)", function.name):
             yield from (Update(returned, blend, weight) for blend, _, weight in _blends(def_use, returned.value))
+
+
+def library_averages(def_use: DefUse) -> Iterator[Update]:
+    """Yields the averages that a library keeps: in the dtype that the file first casts them to, or else the model's."""
+    module = def_use.module
+    for call in module.calls(*_AVERAGERS):
+        if not call.args or (module.qualified(call.func) or "").partition(".")[0] != _AVERAGERS[last_name(call)]:
+            continue
+        names = set(stored_as(def_use, call)) - {""}
+        roots = {cast: def_use.root(cast, CASTS | {"cuda", "eval"}) for cast in module.calls(*CASTS)}
+        own = (cast for cast, root in roots.items() if root is call or last_name(root) in names)
+        casts = [cast for cast in own if sets_dtype(def_use, def_use.operation(cast))]
+        first = min(casts, key=module.end, default=None)
+        yield Update(first, first, None) if first else Update(call, call.args[0], None)
 
 
 def rate_of(def_use: DefUse, weight: ast.expr) -> float | None:
@@ -50,6 +77,15 @@ def rate_of(def_use: DefUse, weight: ast.expr) -> float | None:
     names = (last_name(part) for part in ast.walk(weight) if isinstance(part, ast.Name | ast.Attribute))
     keys = (str(part.value) for part in ast.walk(weight) if isinstance(part, ast.Constant))
     return 0 if any(map(_RATE.search, (*names, *keys))) else None
+
+
+def _stores_of(def_use: DefUse, assignment: ast.Assign) -> Iterator[ast.expr]:
+    """Yields where a value is stored: its own target, and those of the statements that only pass it on."""
+    yield assignment.targets[0]
+    for use in def_use.uses(assignment.value):
+        statement = def_use.module.statement_of(use)
+        if isinstance(statement, ast.Assign) and _holder(def_use, statement.value) is use:
+            yield statement.targets[0]
 
 
 def _holder(def_use: DefUse, node: ast.expr) -> ast.expr:
@@ -74,6 +110,10 @@ def _in_place(def_use: DefUse, change: Operation, node: ast.expr | ast.stmt) -> 
         yield from (Update(node, target, weight) for weight in filter(None, [change.argument(2, "weight")]))
     elif step := _step_towards(def_use, given, target, change.argument(None, "alpha")):
         yield Update(node, target, step)
+    elif isinstance(given, ast.Name) and (rate := _decay_before(def_use, given, node)):  # the gap, scaled in place
+        gaps = (gap for gap in def_use.sources(given, {"mul"}) if gap.name == "sub")
+        if any(_is_same(def_use, side, target) for gap in gaps for side in gap.args):
+            yield Update(node, target, rate)
     elif name != "sub" and (decay := _decay_before(def_use, target, node)):
         shares = [*filter(None, [change.argument(None, "alpha", "value")]), *_factors(def_use, given), given]
         if any(_add_up_to_one(def_use, decay, share) for share in shares):

@@ -36,8 +36,13 @@ def steps_to(def_use: DefUse, node: ast.expr, through: Collection[str] = SAME_VA
             earlier += operation.args[: 2 if operation.name in ("add", "mul") else 1]
         elif isinstance(current, ast.Name):
             earlier += (each.value or each.unpacked for each in def_use.bindings(current))
+            earlier += (each.site.iter for each in def_use.bindings(current) if isinstance(each.site, ast.For))
         elif isinstance(current, ast.IfExp):
             earlier += (current.body, current.orelse)
+        elif isinstance(current, ast.Tuple | ast.List):
+            earlier += current.elts
+        elif isinstance(current, ast.Call) and last_name(current) in ("enumerate", "tqdm"):
+            earlier += current.args[:1]
         pending += (each for each in earlier if each and each not in pending)
 
 

@@ -23,7 +23,7 @@ def largest(step: Step, operand: ast.expr, either_sign: bool = False) -> float:
     size = bounds.size if either_sign else bounds.high
     if precision.learned or precision.dtype == "other":
         return 0
-    if size < math.inf and not bounds.is_sample:
+    if size < math.inf and (not bounds.is_sample or bounds.low == -math.inf):  # made-up data has two bounds
         return size
     if precision.facts.meaning == "log-probabilities" and not either_sign:
         return 0

@@ -69,6 +69,7 @@ class _Ending(NamedTuple):
 
 
 Enters = Callable[[Frame, ast.Call, Way], bool]
+Guess = Callable[[Frame, ast.Call], tuple[Module, FunctionNode] | None]
 
 
 def scope_of(module: Module, node: ast.AST) -> ScopeNode:
@@ -83,15 +84,19 @@ def is_plain(module: Module, call: ast.Call) -> bool:
     return package in _PLAIN_PACKAGES or (isinstance(call.func, ast.Attribute) and call.func.attr in _PLAIN_METHODS)
 
 
-def visits(frame: Frame, enters: Enters) -> list[Visit]:
-    """Returns the calls that can run. `enters` chooses those whose definitions are looked for and followed."""
-    walk = _Walk(enters)
+def visits(frame: Frame, enters: Enters, guess: Guess = lambda *_: None) -> list[Visit]:
+    """Returns the calls that can run.
+
+    `enters` chooses those whose definitions are looked for and followed, and `guess` gives one that is out of view.
+    """
+    walk = _Walk(enters, guess)
     walk.function(frame, Way())
     return walk.found
 
 
 class _Walk:
-    def __init__(self, enters: Enters) -> None:
+    def __init__(self, enters: Enters, guess: Guess) -> None:
+        self._guess = guess
         self.found: list[Visit] = []
         self._enters = enters
         self._contexts: dict[Path, Context | None] = {}
@@ -154,7 +159,7 @@ class _Walk:
     def _call(self, frame: Frame, call: ast.Call, way: Way) -> None:
         has_room = len(way.calls) < MAX_HELPER_DEPTH and self._entered < MAX_HELPERS
         is_wanted = has_room and not is_plain(frame.module, call) and self._enters(frame, call, way)
-        helper = frame.context.definition(call) if is_wanted else None
+        helper = (frame.context.definition(call) or self._guess(frame, call)) if is_wanted else None
         if helper and helper[0].path not in self._contexts:
             self._contexts[helper[0].path] = frame.context.at(helper[0].path)
         context = self._contexts[helper[0].path] if helper else None

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from firstfault_engine.analysis.module import Module, last_name
+from firstfault_engine.analysis.module import FunctionNode, Module, last_name
 from firstfault_engine.analysis.rule import Context
 from firstfault_rules.lint._training.frames import Frame, ScopeNode
 from firstfault_rules.lint._training.paths import Visit, Way, scope_of, visits
 
+_STAGE_OF_A_STEP = re.compile(r"backward_|_backward|optim\w*_step|step_optim")
 _TOUCHES_GRADIENTS = re.compile(r"unscale|[sS]caler|clip_grad|\.backward\(|\.grad\b")
 
 
@@ -32,10 +33,18 @@ def loop_visits(context: Context, scope: ScopeNode) -> list[Visit]:
     """Returns a function's calls, with those of the helpers that may work on gradients."""
 
     def enters(frame: Frame, call: ast.Call, _: Way) -> bool:
-        helper = frame.context.definition(call)
+        helper = frame.context.definition(call) or _method_with_scaler(frame, call)
         return helper is not None and _TOUCHES_GRADIENTS.search(helper[0].text) is not None
 
-    return visits(Frame(context, scope), enters)
+    return visits(Frame(context, scope), enters, _method_with_scaler)
+
+
+def _method_with_scaler(frame: Frame, call: ast.Call) -> tuple[Module, FunctionNode] | None:
+    """Returns the project's method that `engine.backward_loss(...)` is, if the engine is one with a GradScaler."""
+    if not isinstance(call.func, ast.Attribute) or not _STAGE_OF_A_STEP.search(call.func.attr):
+        return None
+    methods = frame.context.methods_named(call.func.attr)
+    return next(((module, method) for module, method in methods if "scaler." in module.source(method)), None)
 
 
 def receiver(call: ast.Call) -> str:

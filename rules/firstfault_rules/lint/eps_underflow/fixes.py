@@ -22,7 +22,11 @@ _TITLE = "Raise the eps to the smallest normal value of the tensor's dtype"
 @offered_as("Raise the eps")
 def floor_fix(floor: Floor) -> Fix:
     step, def_use = floor.step, floor.step.def_use
+    if step.name == "setitem":
+        raise Inapplicable
     require(step.precision.is_at_risk, "the eps is lost only in a later cast")
+    is_bare = floor.eps in (*step.args, *step.operation.keywords.values())
+    require(is_bare, "the eps is put in a tensor, whose dtype may be another")
     require(def_use.context.precision(floor.eps).dtype == "other", "the eps may be a tensor")
     rewrite = Rewrite(def_use, floor.eps)
     tensor = tensor_of(def_use, floor.tensor)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import is_double
+from firstfault_engine.analysis.def_use.operations import spread_out
 from firstfault_engine.analysis.module import argument, span_of
+from firstfault_engine.analysis.operator_table import JOINS
 from firstfault_engine.analysis.precision import Place
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer, Severity
@@ -21,7 +23,21 @@ _OUTCOMES = {
     "logarithm": "the logarithm of a zero is -inf",
     "root": "the root of a zero has NaN gradients",
 }
-_ZEROING = ("sub", "relu", "mul", "masked_fill", "where", "pad", "setitem", "tensor", "zeros", "zeros_like")
+_ZEROING = (
+    "sub",
+    "relu",
+    "mul",
+    "masked_fill",
+    "where",
+    "pad",
+    "setitem",
+    "tensor",
+    "zeros",
+    "zeros_like",
+    "new_zeros",
+    "cross",
+)
+_SCATTERS = ("index_add", "scatter_add")  # a row that no index names stays as it was
 _SIZES = ("sum", "mean", "amax", "max")
 
 
@@ -115,10 +131,22 @@ def _check_normalisation(context: Context, step: Step) -> None:
 
 def _can_be_all_zero(step: Step, vector: ast.expr) -> bool:
     """Whether it is zero in places, and comes straight from something that makes whole rows so."""
-    if step.def_use.context.precision(vector).range.zero != "exact":
-        return False
+    facts = step.def_use.context.precision(vector).facts
     makers = step._replace(looks_far=True).before(vector)
-    return bool(makers) and all(maker.name in _ZEROING for maker in makers)
+    if facts.range.zero != "exact":
+        return bool(makers) and all(
+            maker.name in _SCATTERS and _can_be_all_zero(maker, maker.args[0]) for maker in makers
+        )
+    return facts.made_by in ("mask", "embedding") or (bool(makers) and all(map(_zeroes_rows, makers)))
+
+
+def _zeroes_rows(step: Step) -> bool:
+    if step.name in JOINS:
+        return any(_can_be_all_zero(step, part) for part in spread_out(step.args[:1]))
+    if step.name in ("sum", "mean"):  # of an empty mask; a pooled ReLU always has some live unit
+        masks = (arg for inner in step.before() if inner.name == "mul" for arg in inner.args)
+        return any(step.def_use.context.precision(mask).facts.made_by == "mask" for mask in masks)
+    return step.name in _ZEROING
 
 
 def _check_ceiling(context: Context, ceiling: Ceiling) -> None:
@@ -154,12 +182,13 @@ RULE = Rule(
     name="eps-underflow",
     summary="An eps that guards a division, a logarithm or a root is rounded away.",
     explanation="""\
-Flags a constant of 3e-8 or less that is added to an fp16 tensor, or is its lower clamp, before a division, a \
-logarithm, or a root on the way to a loss. The smallest fp16 value is 6e-8, so the usual `1e-8` is zero there. The \
+Flags a constant of 3e-8 or less that is added to an fp16 tensor, is its lower clamp or replaces its zeros, \
+before a division, a logarithm, or a root on the way to a loss. The smallest fp16 value is 6e-8, so the usual \
+`1e-8` is zero there. The \
 first all-zero row, such as padding, gives 0/0 or log(0).
 
-The eps of `F.normalize` and `cosine_similarity` counts too. Their defaults get a warning where a mask, a difference \
-or a ReLU can make the vector zero. CUDA's autocast runs both in fp32.
+The eps of `F.normalize` and `cosine_similarity` counts too. Their defaults get a warning where a mask, padding, a \
+difference or a ReLU can make the vector zero. CUDA's autocast runs both in fp32.
 
 Also flags a margin beside 1, as in `clamp(max=1 - eps)`, `1 + eps - p` and `logit(p, eps)`, before something that is \
 singular at 1. It is lost up to 2e-3 in bf16, 2.4e-4 in fp16, and 3e-8 even in fp32.
@@ -193,6 +222,7 @@ result = rows / (rows.norm(dim=-1, keepdim=True) + max(1e-8, torch.finfo(rows.dt
         "osine_sim",
         "osineSim",
         "log(1",
+        "spacing(",
         "** -",
         "**-",
     ),

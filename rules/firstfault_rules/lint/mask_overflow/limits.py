@@ -97,6 +97,11 @@ def _writes(def_use: DefUse) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:
         value = fill.argument(FILLS[fill.name], "value", "fill_value") if fill and fill.name in FILLS else None
         if fill and value and _dtype_sources(def_use, value, fill.args[0]):
             yield call, fill.args[0], value
+    for call in module.calls("full_like", "where") if "finfo" in module.text else ():
+        made = def_use.operation(call)
+        if made and not made.is_method and len(made.args) > 1 and "dtype" not in made.keywords:
+            for tensor, value in (made.args[-2:], made.args[:-3:-1]):
+                yield from [(call, tensor, value)] if _dtype_sources(def_use, value, tensor) else ()
     for statement in module.nodes(ast.Assign) if "dtype" in module.text else ():
         target = statement.targets[0]
         if isinstance(target, ast.Subscript) and _dtype_sources(def_use, statement.value, target.value):
