@@ -83,7 +83,7 @@ class Matcher:
         hits = []
         for wanted, literal in self._by_letters:
             is_retyped = wanted in letters and literal not in text
-            if is_retyped and (found := re.search("[^a-z0-9]{0,4}".join(wanted), text, re.IGNORECASE)):
+            if is_retyped and (found := re.search(_retyped(literal, wanted), text, re.IGNORECASE)):
                 restored = text[: found.start()] + literal + text[found.end() :]
                 hits.append(self.match_text(subject._replace(texts=[restored, *subject.texts[1:]])))
         return max(filter(None, hits), key=lambda hit: hit.precedence, default=None)
@@ -132,6 +132,13 @@ class Matcher:
 
 def _matches(listings: list[Listing]) -> list[tuple[Entry, Match]]:
     return [(listing.entry, match) for listing in listings for match in listing.entry.match]
+
+
+def _retyped(literal: str, letters: str) -> str:
+    """The pattern of a literal with any punctuation. But `hidden_size` is no retyping of words, nor the reverse."""
+    gap = "[^a-z0-9 ]" if " " not in literal else "[^a-z0-9]" if "_" in literal else "[^a-z0-9_]"
+    end = r"(?![ _]?[a-z])" if literal.endswith(("[", "(", " '")) else "(?!_[a-z])"
+    return f"{gap}{{0,4}}".join(letters) + end
 
 
 def _letters(text: str) -> str:

@@ -6,9 +6,10 @@ from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.framework import Frameworks
 from firstfault_engine.model.report import Category
 from firstfault_engine.model.traceback import Frame, Raised
+from firstfault_engine.readers.tracebacks.prose import prose_of
 
 MAX_WORDS = 240  # characters: a message says what is wrong first, and advises or quotes data after
-_QUOTED = lazy_pattern(r"""(?<= )['"]\S{40,}.*|https?://\S+|Command ['"].*""")
+_QUOTED = lazy_pattern(r"""(?<= )['"]\S{40,}.*""")
 _OF_THE_LANGUAGE = ("AttributeError", "KeyError", "NameError", "TypeError", "UnboundLocalError")
 
 
@@ -29,6 +30,6 @@ def topic_of(raised: Raised, chain_frames: list[Frame], frameworks: Frameworks) 
 
 
 def topic_of_words(text: str, frameworks: Frameworks) -> Category | None:
-    words = _QUOTED.sub("", text[:MAX_WORDS]).lower()
+    words = _QUOTED.sub("", prose_of(text[:MAX_WORDS])).lower()
     topics = (topic for framework in frameworks for topic in framework.topics)
     return next((topic.category for topic in topics if topic.words and re.search(topic.words, words)), None)

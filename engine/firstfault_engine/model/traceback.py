@@ -33,6 +33,7 @@ _INSTALLED = lazy_pattern(r"(?:site|dist)-packages/(\w+)")
 _CHECKED_OUT = lazy_pattern(
     r"(?:^|/)(?:pytorch/(torch)|src/(transformers|accelerate|peft|trl|diffusers|datasets|lightning)"
     r"|DeepSpeed/(deepspeed)|vllm/(vllm)|Megatron-LM/(megatron)|(transformers_modules))/|^(torch|ray)/"
+    r"|/(torch)/(?:nn/modules|utils/data|autograd)/"
 )
 _INTERPRETER = lazy_pattern(
     r"/lib(?:64)?/python\d|/(?:[Pp]ython\d*|[Aa]naconda\d?|[Mm]iniconda\d?|envs/[^/]+)/[Ll]ib/|/bin/[\w-]+$|\.exe/"

@@ -42,7 +42,36 @@ def party_facts(raised: Raised, misfit: Misfit, job: Mapping[str, str], framewor
     elif provider := _provider(raised, misfit, frameworks):
         facts |= _role("provider", provider, frameworks)
         facts["provider"] = facts["provider.distribution"]
+    facts |= _inheritance(raised, misfit, frameworks) | _source_tree(raised, misfit, frameworks)
     return facts | _consumer(misfit, {**job, **facts, **raised.facts}, frameworks)
+
+
+def _inheritance(raised: Raised, misfit: Misfit, frameworks: Frameworks) -> dict[str, str]:
+    """Whether the user's line counted on a base class. The nearest library that ran the line may own that class."""
+    if not (misfit.frames and misfit.frames[0].is_users and misfit.frames[0] is raised.frames[-1]):
+        return {}
+    code, member = misfit.frames[0].code or "", misfit.name
+    if misfit.kind == "attribute":
+        is_inherited = misfit.owner == "super" or f"self.{member}(" in code
+    else:
+        is_inherited = bool(re.search(rf"\bsuper\([\w, ]*\)\.{re.escape(misfit.owner.rpartition('.')[2])}\(", code))
+    if not is_inherited:
+        return {}
+    libraries = (frame.package for frame in misfit.frames if frame.package and frame.package not in frameworks.plumbing)
+    base = next(libraries, None)
+    return {"misfit.is_inherited": "true"} | ({"base_library": _distribution(base, frameworks)} if base else {})
+
+
+def _source_tree(raised: Raised, misfit: Misfit, frameworks: Frameworks) -> dict[str, str]:
+    """The folder outside site-packages from which a known library was imported."""
+    if misfit.module not in frameworks.distributions:
+        return {}
+    stated = re.findall(r"[('](\S[^()']{0,300}\.py)[)']", raised.message[:2000])
+    for path in (*stated, *(frame.path for frame in raised.frames)):
+        found = re.fullmatch(rf"([\w./\\:+@ ~-]{{1,160}})[/\\]{misfit.module}[/\\]__init__\.py", path)
+        if found and "-packages" not in path:
+            return {"source_tree": found[1]}
+    return {}
 
 
 def _provider(raised: Raised, misfit: Misfit, frameworks: Frameworks) -> str | None:
@@ -50,6 +79,9 @@ def _provider(raised: Raised, misfit: Misfit, frameworks: Frameworks) -> str | N
         return known
     if module := misfit.module:
         is_seen = any(frame.package == module for frame in raised.frames)
+        # A module that an installed package's own line names is installed too.
+        asking = (frame.code or "" for frame in misfit.frames[:1] if frame.package and misfit.kind == "name")
+        is_seen |= any(re.search(rf"(?<![\w.]){module}(?:\.\w| import )", code) for code in asking)
         is_installed = is_seen or re.search(rf"-packages[/\\]{module}\b", raised.message[:2000])
         return module if is_installed or module in frameworks.distributions else None
     # A hook or a wrapper below the line that asked is the provider's own, unless everything inherits it.

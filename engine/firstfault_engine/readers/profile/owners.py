@@ -16,7 +16,7 @@ _CONSOLE_SCRIPT = lazy_pattern(r"/bin/[\w-]+$|(?i:\.exe)[/_]")
 _RUN_AS_MODULE = ("_run_module_as_main", "_run_code")
 # What the user's own line does to a library's object: `row["label"]`, `config.size`, `a + b`.
 _OPERATOR = lazy_pattern(r"(?!__(?:call|init|new|post_init|iter|next|enter|exit)__)__\w+__")
-_DECORATOR = lazy_pattern(r"(?<![\w.])\w+\((?:self, )?\*args, \*\*kw")
+_DECORATOR = lazy_pattern(r"(?<![\w.])(?:\w+|[\w.]+\._(?:old|orig)\w*)\((?:self, )?\*args, \*\*kw")
 _FOLDER = lazy_pattern(r"(?![/\\]{2})[\w./\\:+@() ~-]{2,160}")
 
 

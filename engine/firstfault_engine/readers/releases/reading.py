@@ -12,6 +12,7 @@ from firstfault_engine.readers.releases.names import find_model_type, find_name
 from firstfault_engine.readers.releases.parameters import find_parameter
 from firstfault_engine.readers.releases.search import Found, Search, is_distinctive
 
+_COMPILED = ("torch", "numpy")
 _FINDERS: dict[str, Callable[[Search], Found | None]] = {
     "module": find_name,
     "name": find_name,
@@ -74,7 +75,7 @@ def _facts(found: Found, job: Mapping[str, str], is_shown: bool) -> dict[str, st
 def _owner(search: Search) -> dict[str, str]:
     """For a name with no history: whose class or function it is, the user's or the one library's that exports it."""
     if search.misfit.module:
-        return {}
+        return _export(search)
     owner = search.misfit.owner.partition(".")[0]
     if search.own_code.defines(owner):
         return {"misfit.is_own": "true"}
@@ -86,3 +87,11 @@ def _owner(search: Search) -> dict[str, str]:
     ]
     is_on_self = f"self.{search.misfit.name}" in search.code and search.caller and search.caller.is_users
     return {"api.package": packages[0]} if len(packages) == 1 and not is_on_self else {}
+
+
+def _export(search: Search) -> dict[str, str]:
+    """Whether a name that failed to import is the library's at all. The table lacks those of compiled modules."""
+    table, name = search.tables.get(search.misfit.owner), search.misfit.name
+    if table is None or search.raised.name != "ImportError" or table.package in _COMPILED or name.startswith("_"):
+        return {}
+    return {"api.is_exported" if table.exports(name) else "api.is_unknown": "true"}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from firstfault_engine.model.framework import Frameworks, Meaning
+from firstfault_engine.readers.tracebacks.prose import prose_of
 
 MAX_WORDS = 400  # characters: a message says what is wrong first
 MAX_NAMES = 4
@@ -15,7 +16,8 @@ def guess_meaning(facts: Mapping[str, str], frameworks: Frameworks) -> tuple[Mea
     """The first meaning that fits, and its facts. An error with no message has its `assert` and the lines above."""
     first, *later = (facts.get("message") or facts.get("headline", "")).split("\n", 3)
     message = " ".join([first, *later[:2]]) if first.endswith(":") else first
-    for text in (each[:MAX_WORDS] for each in (message, facts.get("said_before", ""), facts.get("asserted", ""))):
+    said = (prose_of(each[:MAX_WORDS]) for each in (message, facts.get("said_before", "")))
+    for text in (*said, facts.get("asserted", "")):
         for meaning in (meaning for each in frameworks.used_by(facts) for meaning in each.meanings):
             if found := next(filter(None, (re.search(words, text, re.IGNORECASE) for words in meaning.words)), None):
                 groups = {f"meaning.{name}": value for name, value in found.groupdict().items() if value}

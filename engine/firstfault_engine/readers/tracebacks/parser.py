@@ -10,6 +10,7 @@ from firstfault_engine.model.traceback import Frame, Raised, Relation, Style, Tr
 from firstfault_engine.readers.tracebacks import patterns
 from firstfault_engine.readers.tracebacks.pytest_style import parse_pytest_reports
 from firstfault_engine.readers.tracebacks.retyping import as_printed
+from firstfault_engine.readers.tracebacks.wrapped import unwrap
 
 # A traceback can only begin at a line that holds one of these.
 OPENERS = (
@@ -45,6 +46,8 @@ def find_tracebacks(log: IndexedLog) -> list[Traceback]:
         elif parser is None or parser.state == "idle":
             continue
         parser.feed(line, may_open=line in openers)
+    for traceback in found:
+        unwrap(traceback)
     log.claim(line for traceback in found for line in traceback.quoted)
     return found
 

@@ -11,13 +11,18 @@ _BUILT_IN = {
     )
 }  # fmt: skip
 # "Value error: 0.12" is a metric.
-_RESPELLED_TYPE = lazy_pattern(rf"(?i)^({'|'.join(_BUILT_IN)}) ?error(?:( ?[:：] ?)(?![ \d.-])|$)")
+_RESPELLED_TYPE = lazy_pattern(rf"(?i)^({'|'.join(_BUILT_IN)}) ?error(?:( ?[:：] ?| (?='))(?![ \d.-])|$)")
 _IN_MARKDOWN = lazy_pattern(r"`([^`].*)`|\*\*(.+)\*\*")
 # How a logger prints `sys.exc_info()`.
 _CLASS_REPR = lazy_pattern(r"<class '([\w.]{1,200}(?:Error|Exception))'>[ :,>-]{0,8}")
 # Markdown takes the underscores of `__init__` for bold type.
 _BARE_SPECIAL_METHOD = lazy_pattern(
     r"(?:(?<=Error: )|(?<=\w\.))\*{0,2}(init|call|new)\*{0,2}(?=\(\) (?:got|missing|takes))"
+)
+# The interpreter puts the names in these messages in single quotes.
+_HAS_NAMES = lazy_pattern(r"No module named |cannot import name | has no attribute |an unexpected keyword argument ")
+_REQUOTED_NAME = lazy_pattern(
+    r"""(?:(?<=named )|(?<=name )|(?<=from )|(?<=attribute )|(?<=argument )|(?<=module )|(?<=Error: )|^)"([\w.]+)\""""
 )
 
 
@@ -27,4 +32,6 @@ def as_printed(text: str) -> str:
         text = quoted[1] or quoted[2]
     text = _CLASS_REPR.sub(r"\1: ", text.translate(_STRAIGHT_QUOTES))
     text = _RESPELLED_TYPE.sub(lambda found: _BUILT_IN[found[1].lower()] + ("Error: " if found[2] else "Error"), text)
+    if '"' in text and _HAS_NAMES.search(text):
+        text = _REQUOTED_NAME.sub(r"'\1'", text)
     return _BARE_SPECIAL_METHOD.sub(r"__\1__", text).rstrip()
