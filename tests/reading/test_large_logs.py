@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from firstfault_engine.diagnosis.metrics.summary import judge_metrics
 from firstfault_engine.readers.files.reading import read_text
 from firstfault_engine.readers.text.block import Block, template_of
+from firstfault_engine.readers.text.columns import spans_to_search
 from firstfault_engine.readers.text.job import JobReader
 from firstfault_engine.readers.text.line_classifier import LineClassifier
 from firstfault_engine.readers.text.splitting import Splitter
@@ -45,6 +46,29 @@ def test_series_is_thinned_and_keeps_a_spike(form, level):
     assert (series.points[0][0], series.points[-1][0]) == (1, MANY)
     assert 100 < len(series.points) <= 410
     assert len(job.lines) < 20
+
+
+@pytest.mark.parametrize(
+    ("form", "level", "is_aligned"),
+    [(".4f", 2, True), (".3f", 0.5, True), (".2f", 30, True), ("9.3f", 400, True), ("7.3f", 10, False), ("", 2, False)],
+)
+def test_columns_pass_over_ordinary_values_and_no_others(form, level, is_aligned):
+    numbers = random.Random(0)
+    values = [level * numbers.uniform(0.8, 1.3) for _ in range(20_000)]
+    for odd in (0, level * 1.401, level * 2, level * 10, -level, math.nan) * 3:
+        values[numbers.randrange(len(values))] = odd
+    # A step with a digit less makes up for a value with one more, so that all lines are equally long.
+    shown = [format(value, form) for value in values]
+    data = "".join(f"step {'1' * (24 - len(each))} loss {each} lr 0.1\n" for each in shown).encode()
+    searched = b"".join(
+        data[start:end] for start, end in spans_to_search(Block(data, len(data), 1), b"loss", level * 1.4)
+    )
+    for each in {each for each in shown if not 0 < float(each) < level * 1.4}:
+        assert searched.count(f" loss {each} ".encode()) == shown.count(each)
+    short = data[: data.index(b"\n", 3000) + 1]
+    assert (
+        sum(end - start for start, end in spans_to_search(Block(short, len(short), 1), b"loss", level * 1.4)) < 1000
+    ) == is_aligned
 
 
 def test_step_of_a_trainer_line_comes_from_its_bar():

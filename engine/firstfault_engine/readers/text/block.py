@@ -6,7 +6,8 @@ ends at a carriage return, and then shares its number with the next.
 
 from bisect import bisect_right
 from collections.abc import Iterator, Set
-from itertools import compress, count
+from functools import cached_property
+from itertools import compress, count, groupby
 from operator import attrgetter
 
 MAX_LINE_BYTES = 128 * 1024  # a longer line is read in pieces
@@ -30,7 +31,7 @@ class _Segment:
     _line_ends: bytes | None = None
 
     def __init__(self, block: bytes, offset: int, end: int, index: int, number: int) -> None:
-        self._block, self.offset, self._end, self.index, self._number = block, offset, end, index, number
+        self._block, self.offset, self.end, self.index, self._number = block, offset, end, index, number
         stripped = block[offset:end].translate(None, _VARYING)
         has_newlines = b"\n" in stripped
         if has_newlines and b"\r" in stripped and b"\r\n" in stripped:
@@ -48,16 +49,27 @@ class _Segment:
             self.distinct, self.size = set(templates), len(templates)
         self._newlines = stripped.count(b"\n") if self._is_mixed else self.size * has_newlines
         self.next_number = number + self._newlines
+        width, rest = divmod(end - offset, self.size)
+        is_even = not rest and len(self.distinct) == 1 and block[offset + width - 1] in b"\r\n"
+        self.width = width if is_even else 0  # of each line, if they repeat one template and seem equally long
 
     @property
     def lines(self) -> list[bytes]:
-        self._lines = self._lines or self._block[self.offset : self._end].splitlines()
+        self._lines = self._lines or self._block[self.offset : self.end].splitlines()
         return self._lines
 
     @property
     def templates(self) -> list[bytes]:
         self._templates = self._templates or (self._split() if len(self.distinct) > 1 else [*self.distinct] * self.size)
         return self._templates
+
+    def line(self, before: int) -> bytes:
+        """Returns the line that has so many before it. Equally long lines need no splitting for that."""
+        width = self.width
+        if width and self._block[self.offset + width - 1 : self.end : width] == b"\n" * self.size:
+            start = self.offset + before * width
+            return self._block[start : start + width].rstrip(b"\r\n")
+        return self.lines[before]
 
     def number(self, before: int) -> int:
         """Returns the number of the line that has so many before it."""
@@ -75,7 +87,7 @@ class Block:
 
     def __init__(self, data: bytes, length: int, number: int) -> None:
         """The first `length` bytes of `data` are whole lines, of which the first has that number."""
-        self._data = data
+        self.data = data
         self.text = memoryview(data)[:length]
         self.has_long_line = False
         self.size = 0
@@ -90,6 +102,19 @@ class Block:
             start = end
         self.next_number = number
         self._indices = [segment.index for segment in self._segments]
+
+    def templates(self) -> set[bytes]:
+        return {template for segment in self._segments for template in segment.distinct}
+
+    @cached_property
+    def even_stretches(self) -> list[tuple[int, int, int]]:
+        """Returns the start, end and line width of each stretch of one template whose lines seem equally long."""
+        stretches = []
+        for (width, _), group in groupby(self._segments, attrgetter("width", "distinct")):
+            if width:
+                segments = list(group)
+                stretches.append((segments[0].offset, segments[-1].end, width))
+        return stretches
 
     def last_of_each_template(self) -> dict[bytes, int]:
         last: dict[bytes, int] = {}
@@ -125,7 +150,7 @@ class Block:
 
     def line(self, index: int) -> bytes:
         segment = self._segment_of(index)
-        return segment.lines[index - segment.index]
+        return segment.line(index - segment.index)
 
     def template(self, index: int) -> bytes:
         segment = self._segment_of(index)
@@ -139,13 +164,13 @@ class Block:
     def index_at(self, offset: int) -> int:
         """Returns the index of the line that holds this byte of the text."""
         segment = self._segments[bisect_right(self._segments, offset, key=attrgetter("offset")) - 1]
-        return segment.index + len(self._data[segment.offset : offset + 1].splitlines()) - 1
+        return segment.index + len(self.data[segment.offset : offset + 1].splitlines()) - 1
 
     def _segment_of(self, index: int) -> _Segment:
         return self._segments[bisect_right(self._indices, index) - 1]
 
     def _segment_end(self, start: int, length: int) -> int:
-        data = self._data
+        data = self.data
         for size in (_SEGMENT_BYTES, MAX_LINE_BYTES):
             limit = min(start + size, length)
             newline = data.find(b"\n", start, limit)

@@ -5,6 +5,8 @@ import re
 from functools import lru_cache
 
 from firstfault_engine.model.series import SPIKE_FACTORS
+from firstfault_engine.readers.text.block import Block
+from firstfault_engine.readers.text.columns import spans_to_search
 
 SPIKE_FACTOR = min(SPIKE_FACTORS.values())
 
@@ -14,37 +16,39 @@ _SOUND = rb"-?[0.]*[1-9]"
 _NUMBER = rb"-?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|%b)" % _NOT_FINITE
 
 
-def find_anomalies(block: bytes | memoryview, label: bytes, usual: float | None) -> list[tuple[int, bool]]:
+def find_anomalies(block: Block, label: bytes, usual: float | None) -> list[tuple[int, bool]]:
     """Returns the offsets of a spike, of the last sound value, and of zeros, NaN or Inf around that.
 
     Each comes with whether the metric may turn bad for good there, so that the lines around it matter too.
     """
-    name = re.escape(label.rstrip(b" "))
+    text, label = block.text, label.rstrip(b" ")
+    name = re.escape(label)
     whole_name = rb"(?<![\w/]%b) *" % name
     is_stuck = usual is not None and (usual == 0 or not math.isfinite(usual))
     other = _SOUND if usual else rb"(?:%b|%b)" % (_SOUND, _NOT_FINITE)
-    if is_stuck and not _pattern(name + whole_name + other).search(block):
+    if is_stuck and not _pattern(name + whole_name + other).search(text):
         return []
-    first = _pattern(name + rb"( *)\d[\d.]*([eE][-+]\d\d)?").search(block)
+    first = _pattern(name + rb"( *)\d[\d.]*([eE][-+]\d\d)?").search(text)
     # Converting every value would take longer than all the rest of reading: the pattern passes over the usual ones.
-    unless = b""
+    unless, spans = b"", [(0, len(text))]
     if first and usual and 1e-9 < usual < 1e9:
         unless = b"".join(rb"(?!%b%b)" % (first[1], form) for form in _ordinary(usual, bool(first[2])))
+        spans = list(spans_to_search(block, label, usual * SPIKE_FACTOR))
     unusual = _pattern(name + unless + whole_name + rb"(%b)" % _NUMBER)
-    odd = {found[1]: found.end() for found in unusual.finditer(block)}
-    values = {end: float(text) for text, end in odd.items() if not text.endswith(b"null")}
+    odd = {found[1]: found.end() for span in spans for found in unusual.finditer(text, *span)}
+    values = {end: float(number) for number, end in odd.items() if not number.endswith(b"null")}
     sound = {end: value for end, value in values.items() if value and math.isfinite(value)}
     anomalies = []
     if sound and sound[peak := max(sound, key=sound.__getitem__)] >= SPIKE_FACTOR * (usual or 0):
         anomalies.append((peak - 1, False))
     if len(sound) < len(odd):
-        last_sound = _pattern(rb"(?s:.*)%b(?=%b)" % (name + whole_name, _SOUND)).match(block)
+        last_sound = _pattern(rb"(?s:.*)%b(?=%b)" % (name + whole_name, _SOUND)).match(text)
         bad = _pattern(name + unless + whole_name + _BAD)
-        if first_bad := bad.search(block):
+        if first_bad := bad.search(text):
             anomalies.append((first_bad.start(), not is_stuck and not last_sound))
-        if usual == 0 and (not_finite := _pattern(name + whole_name + _NOT_FINITE).search(block)):
+        if usual == 0 and (not_finite := _pattern(name + whole_name + _NOT_FINITE).search(text)):
             anomalies.append((not_finite.start(), True))
-        if last_sound and (turn := bad.search(block, last_sound.end())):
+        if last_sound and (turn := bad.search(text, last_sound.end())):
             anomalies += [(last_sound.end(), False), (turn.start(), True)]
     return anomalies
 

@@ -1,6 +1,7 @@
 """Passes over the report that `firstfault run` prints after a job's output, whose quotations would read as events."""
 
 from firstfault_engine.model.markers import CLOSING, OPENING
+from firstfault_engine.readers.text.block import Block, template_of
 
 MAX_LINES = 200  # of a report that has lost its end
 
@@ -14,11 +15,12 @@ class OwnReports:
         self._has_seen_output = False
         self._lines_left = 0  # of the report that is open
 
-    def blanked(self, text: bytes, end: int) -> tuple[bytes, int]:
-        """Returns the whole lines of `text[:end]` and their end, with a report's lines left empty."""
-        if not self._lines_left and text.find(_OPENING, 0, end) < 0:
+    def block_without(self, text: bytes, end: int, number: int) -> Block:
+        """Returns the block of the whole lines in `text[:end]`, with a report's lines left empty."""
+        block = Block(text, end, number)
+        if not self._lines_left and template_of(_OPENING) not in b"\n".join(block.templates()):
             self._has_seen_output = self._has_seen_output or bool(text[:end].strip())
-            return text, end
+            return block
         lines = []
         for line in text[:end].splitlines(keepends=True):
             if _OPENING in line and self._has_seen_output:
@@ -29,4 +31,4 @@ class OwnReports:
             self._has_seen_output = self._has_seen_output or bool(line.strip())
             lines.append(line)
         text = b"".join(lines)
-        return text, len(text)
+        return Block(text, len(text), number)

@@ -98,5 +98,5 @@ def _anomalies(
     """Yields the lines with a spike, a zero, NaN or Inf, each with whether its metric may turn bad for good there."""
     labels = {label for kind in kinds.values() for label in kind.labels}
     for _, label, name in sorted(labels)[:MAX_LABELS]:
-        for offset, is_turn in find_anomalies(block.text, label, usual(name)):
+        for offset, is_turn in find_anomalies(block, label, usual(name)):
             yield block.index_at(offset), is_turn

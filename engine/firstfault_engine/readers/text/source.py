@@ -111,7 +111,7 @@ class SourceReader:
         return notes
 
     def _read_block(self, text: bytes, end: int) -> None:
-        block = Block(*self._own_reports.blanked(text, end), self._number)
+        block = self._own_reports.block_without(text, end, self._number)
         choice = self._prefilter.choose(block, self._usual)
         self._take(choice, block)
         self.alarms += choice.alarms
