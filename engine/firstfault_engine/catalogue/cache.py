@@ -75,7 +75,7 @@ def toml_files(path: Path) -> list[Path]:
 
 def _toml_names(folder: Path) -> list[str]:
     return sorted(
-        os.path.join(parent, name)
+        f"{parent}{os.sep}{name}"
         for parent, _, names in os.walk(folder)
         for name in names
         if name.endswith(".toml") and not name.startswith(".")

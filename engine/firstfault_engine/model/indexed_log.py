@@ -7,6 +7,8 @@ from itertools import accumulate
 
 from firstfault_engine.model.lines import Line, template_of
 
+_SHORT_CHARS = 20_000  # so little text is searched faster than a literal's template is made
+
 
 class IndexedLog:
     """Lines that differ only in their numbers are searched once, since a thousand ranks may print them."""
@@ -27,9 +29,12 @@ class IndexedLog:
         self._text = "\n".join(templates)
         self._ends = list(accumulate(len(template) + 1 for template in templates))  # of each, in that text
         self._vocabulary = " ".join(set(self._text.split()))
+        self._short_text = "\n".join(by_text) if sum(map(len, by_text)) < _SHORT_CHARS else None
 
     def containing(self, *literals: str, even_claimed: bool = False) -> list[Line]:
         """The unclaimed lines that hold any of the literals, in order."""
+        if self._short_text is not None:
+            literals = tuple(filter(self._short_text.__contains__, literals))
         found = {line for literal in literals for line in self._lines_like(literal) if literal in line.text}
         return sorted(found if even_claimed else found - self._claimed, key=self.position)
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 Writer = tuple[int | None, int | None, int | None, str | None, int | None]
 Stream = tuple[str, Writer]
 
-_NO_DIGITS = str.maketrans("", "", "0123456789")
-
 
 @dataclass(slots=True, eq=False)
 class Line:
@@ -68,7 +66,8 @@ class Line:
 
 def template_of(text: str) -> str:
     """What is left of a text without its numbers: the same for each rank and each step."""
-    return text.translate(_NO_DIGITS)
+    # Bytes are translated several times as fast as a string.
+    return text.encode(errors="surrogatepass").translate(None, b"0123456789").decode(errors="surrogatepass")
 
 
 def file_name(path: str) -> str:

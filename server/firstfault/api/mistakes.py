@@ -1,12 +1,9 @@
 """Adds to a report what the job's source says of the line to change."""
 
-import logging
 from pathlib import Path
 
 from firstfault_engine.catalogue.entries import Catalogue
 from firstfault_engine.model.report import Cause
-
-logger = logging.getLogger(__name__)
 
 
 def with_mistake(cause: Cause, source: Path, catalogue: Catalogue) -> Cause:
@@ -31,6 +28,8 @@ def with_mistake(cause: Cause, source: Path, catalogue: Catalogue) -> Cause:
 
             add_origin(traced, source, catalogue)
     except Exception:  # a fault of ours must cost no more than the origin
-        logger.debug("the origin could not be traced", exc_info=True)
+        import logging
+
+        logging.getLogger(__name__).debug("the origin could not be traced", exc_info=True)
         return cause
     return traced

@@ -5,7 +5,6 @@ import re
 import stat
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from firstfault_engine.errors import InputError
@@ -20,12 +19,12 @@ MAX_FILES = 50_000  # logs of one job
 MAX_ENTRIES = 1_000_000  # files and folders looked at
 
 
-@dataclass(slots=True)
 class Found:
-    files: dict[Path, Kind] = field(default_factory=dict)  # in natural order; checkpoint folders too
-    named: set[Path] = field(default_factory=set)  # by the user, so that a problem with one is an error
-    problems: dict[Path, OSError] = field(default_factory=dict)
-    _visited: set[tuple[int, int]] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.files: dict[Path, Kind] = {}  # in natural order; checkpoint folders too
+        self.named: set[Path] = set()  # by the user, so that a problem with one is an error
+        self.problems: dict[Path, OSError] = {}
+        self._visited: set[tuple[int, int]] = set()
 
     def of_kind(self, *kinds: Kind) -> list[Path]:
         return [path for path, kind in self.files.items() if kind in kinds]

@@ -4,7 +4,6 @@ import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, TYPE_CHECKING, cast
 
@@ -25,7 +24,6 @@ _COMPRESSION = lazy_pattern(
 )
 
 
-@dataclass(slots=True)
 class _Unpacked:
     size: int = 0
 

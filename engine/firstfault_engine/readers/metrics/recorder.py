@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line, Writer
@@ -19,7 +18,6 @@ BRIEF_POINTS = 8
 _TRAINING_TITLE = lazy_pattern(r"(?i)(?:train(?:ing)?\W*)?(?:(?:epoch|ep)\W*\d{1,6}\b.*|steps?|iter\w*|train\w*|)")
 
 
-@dataclass(slots=True)
 class _WriterState:
     """What the earlier lines of one writer say about its next."""
 
@@ -59,13 +57,13 @@ class _WriterState:
         return self.step
 
 
-@dataclass(slots=True)
 class Recorder:
-    detailed: bool
-    series: dict[tuple[Writer, str], MetricSeries] = field(default_factory=dict)
-    overflowed: bool = False
-    _states: dict[Writer, _WriterState] = field(default_factory=dict)
-    _parts: dict[Writer, int] = field(default_factory=dict)
+    def __init__(self, detailed: bool) -> None:
+        self.detailed = detailed
+        self.series: dict[tuple[Writer, str], MetricSeries] = {}
+        self.overflowed = False
+        self._states: dict[Writer, _WriterState] = {}
+        self._parts: dict[Writer, int] = {}
 
     def record(self, line: Line, reading: Reading) -> bool:
         """Marks the line. Returns False for a bar that is only drawn again, as tqdm does while a failed job exits."""

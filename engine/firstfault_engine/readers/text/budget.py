@@ -1,6 +1,5 @@
 """Limits how much of a job's logs is decoded and held in memory."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firstfault_engine.model.lines import Line
@@ -31,13 +30,13 @@ class Allowance(NamedTuple):
         )
 
 
-@dataclass(slots=True)
 class Budget:
     """Counts the memory of a job's kept lines. Once it is crowded, only known messages are kept; once full, none."""
 
-    limit: int = MAX_KEPT_BYTES
-    used: int = 0
-    _templates: set[int] = field(default_factory=set)
+    def __init__(self, limit: int = MAX_KEPT_BYTES) -> None:
+        self.limit = limit
+        self.used = 0
+        self._templates: set[int] = set()
 
     @property
     def is_crowded(self) -> bool:

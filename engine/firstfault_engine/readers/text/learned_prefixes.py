@@ -4,7 +4,6 @@ There are too many such programs to list. A traceback has a known form, so it sh
 """
 
 import re
-from dataclasses import dataclass, field
 from itertools import islice
 
 from firstfault_engine.lazy_pattern import lazy_pattern
@@ -33,13 +32,13 @@ _VARYING = lazy_pattern(r"( *)(?:\b((?=[a-f]{0,63}\d)(?=\d{0,63}[a-f])[0-9a-f]{6
 _SAYS_WHO_OR_WHEN = lazy_pattern(r"(?i)rank|worker ?\d|gpu ?\d|\[r\d|step|epoch|iter|^[a-z][\w.-]*: $")
 
 
-@dataclass(slots=True)
 class LearnedPrefixes:
     """The prefixes and escapes that the tracebacks of one source have shown."""
 
-    patterns: list[re.Pattern[str]] = field(default_factory=list)
-    is_html: bool = False
-    before_cell: re.Pattern[str] | None = None  # the columns of a CSV file that come before the job's output
+    def __init__(self) -> None:
+        self.patterns: list[re.Pattern[str]] = []
+        self.is_html = False
+        self.before_cell: re.Pattern[str] | None = None  # the columns of a CSV file that come before the job's output
 
     def learn(self, sample: str, labels: Labels) -> None:
         if HEADER not in sample:

@@ -5,12 +5,13 @@ that share it never are.
 """
 
 import math
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Collection, Iterable
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 from firstfault_engine.lazy_pattern import lazy_pattern
+from firstfault_engine.model.lines import template_of
 from firstfault_engine.privacy.secrets import leaves_secret_open
 from firstfault_engine.readers.metrics.parsing import Reading, may_hold_metrics, read_metrics
 from firstfault_engine.readers.text.cleaning import MAX_LINE_CHARS, decode
@@ -21,6 +22,7 @@ MAX_TEMPLATES = 50_000  # remembered at once
 _ONES = bytes.maketrans(b"023456789", b"1" * 9)
 _SCANNED_ROLES = ("loss", "eval", "part", "grad_norm")
 _START_LETTERS = 4
+_PLAIN_SEARCHES = 50  # for every literal, which together cost as much as indexing them
 _DIGITS = b"0123456789"
 _LOWER_WORDS = bytes(byte | 32 if chr(byte).isalpha() and byte < 128 else 32 for byte in range(256))
 _ALARM_PARTS = lazy_pattern(rb'Error|ERROR|error:|Exception|File "|frame #|Interrupt|\(most recent|SIG[A-Z]|NCCL WARN')
@@ -136,23 +138,29 @@ class _Needles:
     """Finds hundreds of literals, digits aside, by looking up how the words of a line begin."""
 
     def __init__(self, needles: Collection[str]) -> None:
-        self._by_start: dict[bytes, list[str]] = {}
-        self._unindexed: list[str] = []
-        for needle in {needle.encode().translate(None, _DIGITS) for needle in needles}:
-            # The first word of a literal may be the end of a longer one, and the last the start of one.
-            words = (b"x" + needle).translate(_LOWER_WORDS).split()[1:]
-            if words and len(words[-1]) < _START_LETTERS and needle[-1:].isalpha():
-                words.pop()
-            if words:
-                self._by_start.setdefault(max(words, key=len)[:_START_LETTERS], []).append(needle.decode())
-            elif needle.strip():
-                self._unindexed.append(needle.decode())
+        self._all = {needle for needle in map(template_of, needles) if needle.strip()}
+        self._searches = 0
 
     def found_in(self, text: bytes) -> list[str]:
         text = text.translate(None, _DIGITS)
-        starts = self._by_start.keys() & {word[:_START_LETTERS] for word in text.translate(_LOWER_WORDS).split()}
-        candidates = chain(self._unindexed, *map(self._by_start.__getitem__, starts))
+        self._searches += 1
+        candidates: Iterable[str] = self._all
+        if self._searches > _PLAIN_SEARCHES:
+            starts = {b"", *(word[:_START_LETTERS] for word in text.translate(_LOWER_WORDS).split())}
+            candidates = chain(*map(self._by_start.__getitem__, self._by_start.keys() & starts))
         return list(filter(text.decode().__contains__, candidates))
+
+    @cached_property
+    def _by_start(self) -> dict[bytes, list[str]]:
+        """Those without a whole word have an empty start."""
+        by_start: dict[bytes, list[str]] = {}
+        for needle in self._all:
+            # The first word of a literal may be the end of a longer one, and the last the start of one.
+            words = f"x{needle}".encode().translate(_LOWER_WORDS).split()[1:]
+            if words and len(words[-1]) < _START_LETTERS and needle[-1].isalpha():
+                words.pop()
+            by_start.setdefault(max(words, key=len, default=b"")[:_START_LETTERS], []).append(needle)
+        return by_start
 
 
 @lru_cache(maxsize=4)

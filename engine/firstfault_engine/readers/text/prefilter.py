@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from firstfault_engine.privacy.wrapped_values import REACH
 from firstfault_engine.readers.text.block import Block
@@ -23,18 +22,18 @@ ROUTINE_REPEATS = 2
 _USUAL_LINE_BYTES = 400
 
 
-@dataclass(slots=True)
 class Choice:
     """Indices into the lines of a block."""
 
-    keep: set[int] = field(default_factory=set)
-    context: set[int] = field(default_factory=set)  # kept while there is room
-    measure: set[int] = field(default_factory=set)  # read for their metrics
-    tail: list[int] = field(default_factory=list)  # of use only if the log ends here, or if trouble follows
-    saves: list[int] = field(default_factory=list)  # of which the last ones matter
-    context_start: int | None = None  # below zero where it lies in the blocks before
-    alarms: int = 0
-    lacks_room: bool = False  # an alarming line was left out for lack of memory
+    def __init__(self) -> None:
+        self.keep: set[int] = set()
+        self.context: set[int] = set()  # kept while there is room
+        self.measure: set[int] = set()  # read for their metrics
+        self.tail: list[int] = []  # of use only if the log ends here, or if trouble follows
+        self.saves: list[int] = []  # of which the last ones matter
+        self.context_start: int | None = None  # below zero where it lies in the blocks before
+        self.alarms = 0
+        self.lacks_room = False  # an alarming line was left out for lack of memory
 
 
 class Prefilter:

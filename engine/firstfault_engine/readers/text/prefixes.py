@@ -1,7 +1,5 @@
 """Reads launcher prefixes and logger headers, which say who wrote a line and when."""
 
-from dataclasses import dataclass, field
-
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
 
@@ -53,12 +51,12 @@ _HEADER_CHARS = 110
 _DAYS_BEFORE = (0, 0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335)
 
 
-@dataclass(slots=True)
 class Labels:
     """The labels such as `3: ` and `box-b: ` that a source's launcher was seen to write. No others are prefixes."""
 
-    tasks: bool = False
-    hosts: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.tasks = False
+        self.hosts: set[str] = set()
 
     def learn(self, text: str) -> None:
         sample = "\n" + text

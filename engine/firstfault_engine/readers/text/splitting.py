@@ -1,7 +1,6 @@
 """Turns one raw line into Lines: decoded, without prefixes, masked, and apart where writes were glued together."""
 
 import re
-from dataclasses import dataclass, field
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
@@ -18,21 +17,17 @@ _SUBMITIT_TASK = lazy_pattern(r"\d{1,12}(?:_\d{1,9})?_(\d{1,7})_log\.(?:out|err)
 _RANK_FOLDER = lazy_pattern(r"(?i)(local[_-]?)?rank[_.-]?(\d{1,7})")
 
 
-@dataclass(slots=True)
 class Splitter:
     """Splits the lines of one source, with what its name and its earlier lines say about the writer."""
 
-    source: str
-    secrets: Secrets = field(default_factory=Secrets)
-    rank: int | None = None
-    local_rank: int | None = None
-    attempt: int | None = None
-    labels: Labels = field(default_factory=Labels)
-    learned: LearnedPrefixes = field(default_factory=LearnedPrefixes)
-    _previous: Line | None = None
-    _wrapped: WrappedValues = field(default_factory=WrappedValues)
-
-    def __post_init__(self) -> None:
+    def __init__(self, source: str, secrets: Secrets | None = None) -> None:
+        self.source, self.secrets = source, secrets or Secrets()
+        self.rank: int | None = None
+        self.local_rank: int | None = None
+        self.attempt: int | None = None
+        self.labels, self.learned = Labels(), LearnedPrefixes()
+        self._previous: Line | None = None
+        self._wrapped = WrappedValues()
         *folders, name = re.split(r"[/\\]", self.source)
         if elastic := _ATTEMPT_FOLDER.search(self.source):
             self.attempt, self.local_rank = int(elastic[1]), int(elastic[2])
