@@ -20,7 +20,8 @@ _ERROR = r"(?i)\b(?:\w*error|fatal|failed|unable to|could not)\b"
 _POINTS_ABOVE = (
     r"(?i)\b(?:see|check|look|refer|read|scroll)\b[^.]{0,60}"
     r"\b(?:above(?! (?!for |to see|report|log|output))|previous (?:error|message|log|output))"
-    r"|\b(?:errors?|exceptions?|traceback|logs?|output|messages?) above(?! (?!for |to see))|\babove (?:error|exception|traceback)"
+    r"|\b(?:errors?|exceptions?|traceback|logs?|output|messages?) above(?! (?!for |to see))"
+    r"|\babove (?:error|exception|traceback)"
 )
 _VERSION = r"(?<![\w./\\-])([A-Za-z][\w-]{2,30})(?: ?==? ?|:? +)v?\d{1,2}\.\d{1,3}\.\d{1,3}(?![\d]|\.\d)"
 _NO_PROJECT = (
