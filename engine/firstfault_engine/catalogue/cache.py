@@ -85,8 +85,14 @@ def _toml_names(folder: Path) -> list[str]:
 def _digest(folder: Path) -> int:
     digest = 0
     for name in _toml_names(folder):
-        with suppress(OSError), open(name, "rb", buffering=0) as file:  # read_entries names an unreadable file
-            digest = zlib.crc32(file.read() + b"\0", digest)
+        digest = zlib.crc32(b"\0", digest)
+        with suppress(OSError):  # read_entries names an unreadable file
+            file = os.open(name, os.O_RDONLY)  # making a file object takes as long as reading one of these
+            try:
+                while chunk := os.read(file, 65536):
+                    digest = zlib.crc32(chunk, digest)
+            finally:
+                os.close(file)
     return digest
 
 

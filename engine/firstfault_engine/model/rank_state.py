@@ -58,6 +58,8 @@ class Stack(NamedTuple):
 
 @dataclass(slots=True)
 class RankState:
+    """What the inputs show of where one rank is."""
+
     groups: dict[str, History] = field(default_factory=dict)  # by name
     dump: str | None = None  # the name of its Flight Recorder dump
     has_all_groups: bool = False  # it never used one that is not in `groups`

@@ -46,6 +46,8 @@ class JobRecord(NamedTuple):
 
 @dataclass(slots=True)
 class Run:
+    """One run of a job, with the facts that the readers have added."""
+
     inputs: JobLog  # its share of the files, with their metric series and what could not be read
     frameworks: Frameworks  # all that are known, whether or not the job uses them
     log: IndexedLog

@@ -19,6 +19,8 @@ SaveState = Literal[
 
 @dataclass(slots=True, eq=False)
 class Save:
+    """One checkpoint, as the log or the disk shows it."""
+
     path: str | None
     step: int | None = None  # as its name or its line states it
     epoch: int | None = None  # the same

@@ -33,6 +33,8 @@ class Streak:
 
 @dataclass(slots=True)
 class MetricSeries:
+    """The values of one metric of one writer, with its streaks of bad ones."""
+
     name: str
     role: Role
     writer: Writer

@@ -44,6 +44,8 @@ _INTERPRETER = lazy_pattern(
 
 @dataclass(slots=True)
 class Frame:
+    """One call in a traceback or a stack."""
+
     path: str
     line: int
     function: str | None = None
@@ -95,6 +97,8 @@ class Raised:
 
 @dataclass(slots=True)
 class Traceback:
+    """An exception as it was printed, with those that it is chained to."""
+
     style: Style = "python"
     chain: list[Raised] = field(default_factory=lambda: [Raised()])  # as printed
     lines: list[Line] = field(default_factory=list)  # those that are surely part of it

@@ -22,6 +22,8 @@ _YEAR_1973, _YEAR_5138 = 1e8, 1e11  # in seconds; a larger number counts thousan
 
 @dataclass(slots=True)
 class Transcript:
+    """The text of one stream, taken out of an export or a document."""
+
     text: str
     stream: str = ""  # empty where its file has only one
     numbers: list[int] = field(default_factory=list)  # for each line, the one in the file that it came from

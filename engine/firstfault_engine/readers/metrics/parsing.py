@@ -100,6 +100,8 @@ class Bar(NamedTuple):
 
 @dataclass(slots=True)
 class Reading:
+    """What one line says about training."""
+
     values: list[Value]
     step: int | None
     bar: Bar | None

@@ -32,6 +32,8 @@ _MAX_DEPTH = 4
 
 @dataclass(slots=True)
 class Record:
+    """One record of a structured log: its text, and what its fields say of the writer."""
+
     text: str
     rank: int | None = None
     local_rank: int | None = None
