@@ -62,15 +62,15 @@ class Configuration:
         )
         return sorted(set(found))
 
-    def deepspeed_fp16(self, script: Path) -> Setting | None:
-        """Where fp16 is enabled: in the file that the script is launched with, or else in any."""
+    def deepspeed_switch(self, script: Path, dtype: str) -> Setting | None:
+        """Where fp16 or bf16 is enabled: in the file that the script is launched with, or else in any."""
         named = [
             file
             for setting in self._for(script, "deepspeed")
             if setting.keys[-1] in ("deepspeed", "deepspeed_config") and isinstance(setting.value, str)
             if (file := self.file_named(setting.value, setting.place.path))
         ]
-        enabling = (s for s in self._for(script, "fp16") if s.keys[-2:] == ("fp16", "enabled") and s.value is True)
+        enabling = (s for s in self._for(script, dtype) if s.keys[-2:] == (dtype, "enabled") and s.value is True)
         return next((setting for setting in enabling if not named or setting.place.path in named), None)
 
     def _for(self, script: Path, key: str) -> Iterator[Setting]:

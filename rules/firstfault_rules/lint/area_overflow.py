@@ -12,14 +12,13 @@ from firstfault_engine.analysis.module import FunctionNode, last_name, span_of
 from firstfault_engine.analysis.precision import FP16_MAX, NARROW, SMALL, Evaluation, Place
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer
-from firstfault_rules.lint._rounding.spelling import scope_name
-from firstfault_rules.lint._sizes.steps import SAME, divisions_of, steps_after
+from firstfault_rules.lint._sizes.coordinates import check_coordinates
+from firstfault_rules.lint._sizes.steps import divisions_of
 from firstfault_rules.lint._sizes.upcast import upcast_fix
 
 _PRODUCTS = ("mul", "prod", "pow", "square")
 _HELPER_NAME = re.compile(r"(?i)iou|area|overlap")
 _OF_BOXES = re.compile(r"box|xyxy|xywh|rois|y_?(?:2|max) ?- ?\w*y_?(?:1|min)|\[(?:[:.]+, ?)*2:?4?\]")
-_LARGE_OFFSET = 1024  # pixels
 _NORMALISED_FORMAT = "cxcywh_to_xyxy"  # DETR and its descendants keep boxes between 0 and 1
 _OVERFLOW = "In fp16 {} can overflow: a box of 256 x 256 pixels has the area Inf, and its IoU is NaN or 0."
 _ROUNDING = {
@@ -49,51 +48,7 @@ def check(context: Context) -> None:
         if _HELPER_NAME.search(last_name(call)) and not _is_helper(module.function_of(call)):
             _check_call(def_use, call)
     if context.meets_16_bits:
-        _check_image_sizes(def_use)
-        _check_offsets(def_use)
-
-
-def _check_image_sizes(def_use: DefUse) -> None:
-    """Reports `height * width` of two fp16 tensors."""
-
-    def is_of_sides(node: ast.expr) -> bool:
-        sides = (node.left, node.right) if isinstance(node, ast.BinOp) else ()
-        keys = (
-            getattr(side.slice, "value", "") if isinstance(side, ast.Subscript) else last_name(side) for side in sides
-        )
-        return {str(key).rpartition("_")[2] for key in keys} == {"height", "width"}
-
-    for way in def_use.context.operations("mul", where=is_of_sides) if "height" in def_use.module.text else ():
-        are_halved = all(each.dtype == "fp16" and each.is_tensor for each in way.operands)
-        if are_halved and not way.result.range.is_within(FP16_MAX):
-            message = "In fp16 this area can overflow: 256 x 256 pixels make it Inf."
-            def_use.context.report(way.node, message, way.result, _fixes(def_use, [way]))
-
-
-def _check_offsets(def_use: DefUse) -> None:
-    """Reports the offsets by which NMS keeps the boxes of each class apart."""
-    context = def_use.context
-
-    def shifts_boxes(node: ast.expr) -> bool:
-        if "nms" not in scope_name(context.module, node).lower() and "nms(" not in _source_around(def_use, node):
-            return False
-        sums = (step.node for _, step in steps_after(def_use, node, SAME) if step.name == "add")
-        return any("box" in context.module.source(context.module.statement_of(each)) for each in sums)
-
-    for way in context.operations("mul", where=shifts_boxes) if "nms" in context.module.text else ():
-        is_far = any((each.number or 0) >= _LARGE_OFFSET or each.facts.meaning == "pixels" for each in way.operands)
-        is_size = any(each.number is not None or each.facts.axes == () for each in way.operands)
-        if is_far and is_size and way.result.dtype in NARROW:
-            message = (
-                f"In {way.result.dtype} these offsets can round the boxes that they are added to by 8 pixels or more "
-                "beyond 8,192, so NMS drops and keeps the wrong ones. Upcast the boxes first."
-            )
-            context.report(way.node, message, way.result, bf16_harms=True)
-
-
-def _source_around(def_use: DefUse, node: ast.expr) -> str:
-    function = def_use.module.function_of(node)
-    return def_use.module.source(function) if function else def_use.module.text
+        check_coordinates(def_use)
 
 
 def _is_helper(function: FunctionNode | None) -> bool:
@@ -180,7 +135,8 @@ differences of corners such as `a[:, 2:] - a[:, :2]`.
 256 x 256 is beyond 65,504, so the area of a larger box is Inf, and its IoU is NaN or 0. Where the product itself is \
 safe, in bf16 or as a `prod` under autocast, its corners are still rounded, and a ratio of such areas is flagged.
 
-`height * width` of two fp16 tensors is flagged too, as are 16-bit offsets that part the classes for NMS.
+`height * width` of two fp16 tensors is flagged too, as are 16-bit offsets that part the classes for NMS, and a \
+16-bit product with a camera's `intrinsics` or `lidar2img`.
 
 Where a helper is also given fp32, or only the rounding harms, the warning is at the call that passes the boxes.
 
@@ -201,5 +157,20 @@ boxes = torch.tensor([[10.0, 10.0, 400.0, 400.0]])
 result = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 """,
     check=check,
-    needles=("box", "xyxy", "xywh", "iou", "area", "2:]", " 2] - ", "rois", "y2 - ", "ymax", "y_max", "height"),
+    needles=(
+        "box",
+        "xyxy",
+        "xywh",
+        "iou",
+        "area",
+        "2:]",
+        " 2] - ",
+        "rois",
+        "y2 - ",
+        "ymax",
+        "y_max",
+        "height",
+        "intrins",
+        "2img",
+    ),
 )

@@ -4,6 +4,8 @@ import ast
 import re
 
 from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.operator_table import PARTS
 from firstfault_engine.analysis.precision import Evaluation, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_rules.lint._rounding.formats import coarsest, format_of, held_in
@@ -35,7 +37,7 @@ def check(context: Context) -> None:
         precision = coarsest(each.result)
         if precision and precision.dtype != "fp16" and _gives_likelihoods(def_use, each):
             report(each.node, precision, "a ratio or a sum that is taken from them is mostly noise")
-    for each in context.operations("sub", "sum", where=is_near):
+    for each in context.operations("sub", "sum", where=lambda node: is_near(node) or _subtracts_parts(def_use, node)):
         if any(operand.facts.meaning != "log-probabilities" for operand in each.operands):
             continue
         roundings = [operand.facts.rounded for operand in each.operands if operand.facts.rounded]
@@ -51,6 +53,13 @@ def check(context: Context) -> None:
             if _gives_perplexity(def_use, each.node):
                 continue  # the mean is as exact as one term, and shows no margin
             report(source, precision, "their sum over a sequence is off by more than the margins that it is to show")
+
+
+def _subtracts_parts(def_use: DefUse, node: ast.expr) -> bool:
+    """Whether it is a difference of variables that hold log-probabilities under other names."""
+    if not isinstance(node, ast.BinOp) or not isinstance(node.left, ast.Name) or not isinstance(node.right, ast.Name):
+        return False
+    return any(_LOG_PROBS.search(last_name(step)) for step in steps_to(def_use, node.left, SAME_VALUES | PARTS))
 
 
 def _gives_likelihoods(def_use: DefUse, operation: Evaluation) -> bool:

@@ -78,16 +78,21 @@ def _check_indices(def_use: DefUse) -> None:
 
 
 def _check_phases(def_use: DefUse) -> None:
-    """Reports a phase that is summed up over time, as an oscillator's is."""
+    """Reports a running sum whose small differences matter: an oscillator's phase, or the log-decay of a recurrence."""
 
-    def is_phase(node: ast.expr) -> bool:
-        return any(step.name in ("sin", "cos") for _, step in steps_after(def_use, node, SAME_VALUES | {"mul", "add"}))
+    def purpose(node: ast.expr) -> str:
+        later = [step for _, step in steps_after(def_use, node, SAME_VALUES | {"mul", "add"})]
+        if any(step.name in ("sin", "cos") for step in later):
+            return "phases"
+        gaps = (step.node for step in later if step.name == "sub")
+        uses = (use for gap in gaps for _, use in steps_after(def_use, gap, SAME_VALUES | {"masked_fill", "tril"}))
+        return "log-decays" if any(use.name == "exp" for use in uses) else ""
 
-    for way in def_use.context.operations("cumsum", where=is_phase):
+    for way in def_use.context.operations("cumsum", where=purpose):
         narrow = coarsest(way.result)
         if narrow and narrow.dtype != "unknown" and way.operands[0].facts.made_by != "mask":
-            turns = LAST_EXACT[format_of(narrow)] // 8
-            message = f"These phases {held_in(narrow)}, so after {turns} turns they can be off by half a radian."
+            last = LAST_EXACT[format_of(narrow)] // 2
+            message = f"These {purpose(way.node)} {held_in(narrow)}, so past {last:,} they can be off by 0.5."
             def_use.context.report(way.node, message, narrow)
 
 
@@ -180,7 +185,8 @@ Flags the place where positions first come into 16 bits, if they are then multip
 counts along a sequence, over all pixels of an image or for `grid_sample`, as in ALiBi and in warping. In a library, \
 an `einsum` or `matmul` of fp32 positions and frequencies gets a hint, since its caller's autocast would lower it.
 
-So are a flat index such as `(y * width + x).long()`, a length that is counted in bf16, and an oscillator's phase.
+So are a flat index such as `(y * width + x).long()`, a length that is counted in bf16, and the `cumsum` of an \
+oscillator's phase or of a recurrence's log-decay.
 
 bf16 holds every whole number only up to 256, and fp16 up to 2,048. Past that, neighbouring positions get the same \
 angle. Nothing turns NaN; long contexts just get worse.

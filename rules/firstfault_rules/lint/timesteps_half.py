@@ -117,6 +117,16 @@ timesteps = sigmas * 1000
 result = (timesteps[:, None] * torch.tensor([1.0, 0.1])).sin().to(torch.bfloat16)
 """,
     check=check,
-    needles=("timestep", "Timestep", "time_step", "_cumprod", "alpha_bar", "alphas_bar", "alpha_prod"),
+    needles=(
+        "timestep",
+        "Timestep",
+        "time_step",
+        "_cumprod",
+        "alpha_bar",
+        "alphas_bar",
+        "alpha_prod",
+        "time_emb",
+        "SinusoidalPosEmb",
+    ),
     bf16_harms=True,
 )

@@ -39,6 +39,7 @@ from firstfault_engine.analysis.flow.stubs.demands import note_read
 from firstfault_engine.analysis.flow.stubs.dtypes import library_value
 from firstfault_engine.analysis.flow.stubs.modules import module_attribute
 from firstfault_engine.analysis.flow.stubs.tensors import tensor_attribute
+from firstfault_engine.analysis.flow.stubs.unseen import part_of
 from firstfault_engine.analysis.module import FunctionNode, last_name
 
 _members_by_class: WeakKeyDictionary[ast.ClassDef, dict[str, list[ast.stmt]]] = WeakKeyDictionary()
@@ -51,7 +52,8 @@ def attribute(state: State, value: Value, name: str, node: ast.expr | None = Non
     if state.audit:
         note_read(state, value, name)
     if type(value) is Instance:
-        return _own(state, value, name) or _as_part(state, module_attribute(value, name), value)
+        known = _own(state, value, name) or part_of(state, value, name)
+        return known or _as_part(state, module_attribute(value, name), value)
     if type(value) is Library:
         return library_value(state, f"{value.name}.{name}", node)
     if type(value) is Tensor:

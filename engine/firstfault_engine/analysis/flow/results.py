@@ -70,7 +70,7 @@ class FlowResults:
     @cached_property
     def meets_16_bits(self) -> bool:
         is_open = self._assume_fp16 or self._is_draft or _NAMES_16_BITS.search(self._module.text) is not None
-        return is_open or any(each.sources or each.has_bf16 for each in self.basis)
+        return is_open or any(each.sources or each.has_bf16 or each.unseen_models for each in self.basis)
 
     def precision(self, node: ast.expr) -> Precision:
         seen = self._observations(node)

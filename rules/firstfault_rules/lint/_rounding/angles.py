@@ -15,7 +15,7 @@ from firstfault_engine.analysis.operator_table import CASTS, CONTRACTIONS
 from firstfault_engine.analysis.precision import Evaluation, Place, Precision, Rounding
 from firstfault_engine.analysis.rule import Context
 from firstfault_rules.lint._rounding.formats import coarsest, format_of
-from firstfault_rules.lint._rounding.spelling import SAME_VALUES, names_of, near, scope_name
+from firstfault_rules.lint._rounding.spelling import SAME_VALUES, names_of, near, scope_name, steps_to
 
 Unit = Literal["positions", "timesteps"]
 
@@ -25,6 +25,7 @@ _SCALINGS = CONTRACTIONS | {"mul", "div", "outer", "ger"}
 _FREQUENCY = re.compile(r"freq|theta|omega|div_term|dim_t\b|timescale")
 _POSITION_NAME = re.compile(r"^(?:t|pos|positions?|seq|seq_idx|pos_seq)$")
 _ROTARY = re.compile(r"(?i)rotary|rope")
+_EMBEDS_TIME = re.compile(r"timestep|time_?emb|sinusoidalposemb\b")
 _TIME_NAME = re.compile(r"^(?:t|x|times?)$")
 
 
@@ -96,7 +97,8 @@ def _unit_of(def_use: DefUse, node: ast.expr, counts: Precision) -> Unit | None:
     if meaning == "positions" or meaning == "timesteps":
         return meaning
     names, scope = names_of(def_use, node), scope_name(def_use.module, node).lower()
-    if "timestep" in scope and any(map(_TIME_NAME.match, names)):
+    scaled = map(last_name, steps_to(def_use, node, SAME_VALUES | {"mul"})) if _EMBEDS_TIME.search(scope) else ()
+    if any(map(_TIME_NAME.match, scaled)):
         return "timesteps"
     return "positions" if _ROTARY.search(scope) and any(map(_POSITION_NAME.match, names)) else None
 

@@ -28,7 +28,7 @@ _RATE = re.compile(r"(?i)decay|momentum|ema|tau|beta|rate|polyak|smooth|^(?:m|mm
 class Update(NamedTuple):
     node: ast.expr | ast.stmt
     average: ast.expr  # what has the dtype in which the new average is held
-    weight: ast.expr | None  # of the new value, or of the old average: the two add up to 1. None for a library's
+    weight: ast.expr | None  # of the new value, or of the old average: the two add up to 1. None if out of view
 
 
 def updates(def_use: DefUse) -> Iterator[Update]:
@@ -110,6 +110,8 @@ def _in_place(def_use: DefUse, change: Operation, node: ast.expr | ast.stmt) -> 
         yield from (Update(node, target, weight) for weight in filter(None, [change.argument(2, "weight")]))
     elif step := _step_towards(def_use, given, target, change.argument(None, "alpha")):
         yield Update(node, target, step)
+    elif (mean := def_use.operation(given)) and mean.name == "div":  # `(new - old) / count`
+        yield from [Update(node, target, None)] if _step_towards(def_use, mean.args[0], target, given) else ()
     elif isinstance(given, ast.Name) and (rate := _decay_before(def_use, given, node)):  # the gap, scaled in place
         gaps = (gap for gap in def_use.sources(given, {"mul"}) if gap.name == "sub")
         if any(_is_same(def_use, side, target) for gap in gaps for side in gap.args):

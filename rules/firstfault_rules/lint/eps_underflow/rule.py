@@ -54,7 +54,9 @@ def check(context: Context) -> None:
 def _check_floor(context: Context, floor: Floor) -> None:
     if _is_in_hand_written_norm(floor):
         return
-    harmed = [each for each in reliances(floor) if not each.operand.learned and _is_zero_likely(floor, each)]
+    is_scale = any(maker.name in ("amax", "max") for maker in floor.step.before(floor.tensor))  # of a quantised row
+    relied = (each for each in reliances(floor) if is_scale or not each.operand.learned)
+    harmed = [each for each in relied if _is_zero_likely(floor, each)]
     if reliance := max(harmed, key=lambda each: each.guard.dtype == "fp16", default=None):
         message = f"{floor.number:g} rounds to 0 in fp16, so it guards nothing: {_OUTCOMES[reliance.harm]}."
         own = floor.step.precision
@@ -193,7 +195,8 @@ difference or a ReLU can make the vector zero. CUDA's autocast runs both in fp32
 Also flags a margin beside 1, as in `clamp(max=1 - eps)`, `1 + eps - p` and `logit(p, eps)`, before something that is \
 singular at 1. It is lost up to 2e-3 in bf16, 2.4e-4 in fp16, and 3e-8 even in fp32.
 
-Not flagged: sums of softmax or routing weights, and weights. The eps of a hand-written norm is \
+Not flagged: sums of softmax or routing weights; weights, but for the peak that scales a quantised row. \
+The eps of a hand-written norm is \
 `variance-overflow`'s to fix.
 
 The fix is `max(eps, torch.finfo(x.dtype).tiny)`: the same eps in fp32 and bf16, and 6e-5 in fp16. A clamp is moved to \

@@ -2,12 +2,17 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
+from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.module import Module, argument, last_name
 from firstfault_engine.analysis.precision import LayerUse
 from firstfault_engine.analysis.rule import Context
 from firstfault_rules.lint._casts.families import SDXL, Family, checkpoints_of, family_of
 
+_SDXL_PIPELINE = re.compile(r"(?:StableDiffusion|SD)XL\w*Pipeline")
+_UPCASTS = re.compile(r"upcast|float32|\.float\(\)|bfloat16")
 _CASTS = ("to", "float", "bfloat16", "type")
 
 
@@ -35,10 +40,22 @@ def failing_part(context: Context, use: LayerUse, call: ast.Call) -> Family | No
     return family if is_part else None
 
 
+def bare_vae_calls(module: Module) -> Iterator[ast.Call]:
+    """Yields the calls of the VAE in the project's own SDXL pipeline, where neither the method nor a caller upcasts."""
+    for call in module.calls("encode", "decode") if "XL" in module.text else ():
+        owner, method = module.class_of(call), module.function_of(call)
+        if owner is None or method is None or not call.args or not module.source(call).startswith("self.vae."):
+            continue
+        is_sdxl = any(_SDXL_PIPELINE.search(name) for name in (owner.name, *map(last_name, owner.bases)))
+        if is_sdxl and not any(_UPCASTS.search(module.source(each)) for each in (method, *callers_of(module, method))):
+            yield call
+
+
 def _is_beside_sdxl(context: Context, call: ast.Call) -> bool:
     """Whether a VAE's path is unknown, and the other parts that are loaded from it show it to be SDXL."""
     path = argument(call, 0, "pretrained_model_name_or_path")
-    if path is None or argument(call, None, "subfolder") is None or any(checkpoints_of(context, call)):
+    is_whole = "StableDiffusionXL" in context.module.source(call.func)
+    if path is None or not (is_whole or argument(call, None, "subfolder")) or any(checkpoints_of(context, call)):
         return False
     others = [each for each in context.module.calls("from_pretrained") if each.args]
     loaded = " ".join(ast.unparse(each) for each in others if ast.dump(each.args[0]) == ast.dump(path))
@@ -49,7 +66,9 @@ def _is_changed(module: Module, part: str, is_autocast: bool) -> bool:
     """Whether the file replaces a pipeline's part, or gives it a dtype of its own where that counts."""
     for node in module.nodes(ast.Attribute):
         is_cast = node.attr in _CASTS and last_name(node.value) == part and not is_autocast
-        if is_cast or (node.attr == part and isinstance(node.ctx, ast.Store)):
+        is_stored = node.attr == part and isinstance(node.ctx, ast.Store)
+        given = getattr(module.statement_of(node), "value", None) if is_stored else None
+        if is_cast or (is_stored and not (isinstance(given, ast.Attribute) and given.attr == part)):
             return True
     return False
 
@@ -65,9 +84,10 @@ def _upcasts_by_hand(module: Module) -> bool:
 
 
 def _calls_its_vae(context: Context, use: LayerUse) -> bool:
-    for call in context.module.calls("encode", "decode"):
-        vae = getattr(call.func, "value", None)
-        if isinstance(vae, ast.Attribute) and vae.attr == "vae" and not _upcasts_by_hand(context.module):
+    calls = () if _upcasts_by_hand(context.module) else context.module.calls("encode", "decode")
+    owners = [call.func.value for call in calls if isinstance(call.func, ast.Attribute)]
+    for vae in (origin for owner in owners for origin in DefUse(context).origins(owner)):
+        if isinstance(vae, ast.Attribute) and vae.attr == "vae":
             origin = context.precision(vae.value).origin
             if origin and use.weights.origin and origin.place == use.weights.origin.place:
                 return True

@@ -15,13 +15,18 @@ from firstfault_rules.lint._casts.bf16 import bf16_fix
 from firstfault_rules.lint._casts.changes import Changes
 from firstfault_rules.lint._casts.families import SDXL, Family, checkpoints_of, family_of
 from firstfault_rules.lint._casts.removal import dtype_argument, remove_casts
-from firstfault_rules.lint.pretrained_half.diffusion import failing_part
+from firstfault_rules.lint.pretrained_half.diffusion import bare_vae_calls, failing_part
 from firstfault_rules.lint.pretrained_half.sdpa_models import has_sdpa
 
 _EAGER = "Eager attention computes its scores in fp16, where they overflow past 65,504 and become NaN in the softmax."
 
 
 def check(context: Context) -> None:
+    for own in bare_vae_calls(context.module):
+        message = (
+            "The activations of SDXL's VAE can outgrow fp16, which gives NaN. Upcast it, as diffusers' pipelines do."
+        )
+        context.report(own, message, context.precision(own.args[0]))
     for use in context.uses([]):
         if not use.name.startswith(("transformers.", "diffusers.")) or use.made_at.path != context.module.path:
             continue
@@ -114,8 +119,9 @@ LongT5, UL2), a Gemma 2 or 3, a GLM-4-0414 or a PLaMo 2. These were trained in b
 65,504. For any other model of transformers it flags `attn_implementation="eager"`, whose scores are computed in fp16.
 
 Of diffusers it flags Stable Cascade's prior, Sana's text encoder, Z-Image's transformer, and SDXL's VAE. The SDXL \
-pipelines upcast their VAE, so it is flagged only where your code calls it, or under autocast, which undoes the \
-upcast. A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from \
+pipelines upcast their VAE, so it is flagged only where your code or your own pipeline calls it, or under autocast, \
+which undoes the upcast. \
+ A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from \
 that path.
 
 The hazard is in an installed package, so every fix is on the caller's side: bf16; SDPA attention; or, for T5, \
@@ -140,5 +146,5 @@ result = model(torch.tensor([[1, 2, 3]])).last_hidden_state
 """,
     check=check,
     flags_set_up=True,
-    needles=("from_pretrained", "pipeline"),
+    needles=("from_pretrained", "pipeline", "self.vae."),
 )

@@ -8,13 +8,18 @@ from firstfault_engine.analysis.flow.core.values import NONE, Const, DType, Inst
 from firstfault_engine.analysis.flow.stubs import unseen
 from firstfault_engine.analysis.flow.stubs.casts import cast_module
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
-from firstfault_engine.analysis.precision import DTypeName, Origin
+from firstfault_engine.analysis.precision import DTypeName, Origin, either_origin
 
 
 def switched_on(state: State, value: Value, node: ast.expr | None, dtype: DTypeName = "fp16") -> DType | None:
     """Returns the dtype, if a switch for it can be on."""
     on = [option for option in options(value) if truth_of(state, option).truth is not False]
     return chosen(state, on[0], node, dtype) if on else None
+
+
+def either_half(fp16: DType | None, bf16: DType | None) -> DType | None:
+    """Returns the dtype where each of two switches may be on."""
+    return fp16._replace(origin=either_origin("fp16", fp16.origin, bf16 and bf16.origin)) if fp16 else bf16
 
 
 def chosen(state: State, choice: Value, node: ast.expr | None, dtype: DTypeName = "fp16") -> DType:

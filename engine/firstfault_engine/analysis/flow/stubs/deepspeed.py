@@ -20,10 +20,11 @@ from firstfault_engine.analysis.flow.core.values import (
     elements,
     options,
 )
-from firstfault_engine.analysis.flow.stubs.choices import cast_to, chosen, halve, switched_on
+from firstfault_engine.analysis.flow.stubs.choices import cast_to, chosen, either_half, halve, switched_on
 from firstfault_engine.analysis.flow.stubs.configuration import as_constant, project_configuration, set_by_project
 from firstfault_engine.analysis.flow.stubs.operators import subscript
 from firstfault_engine.analysis.flow.stubs.optimizers import hand_over
+from firstfault_engine.analysis.precision import NARROW, DTypeName
 
 
 def dtype_of(state: State, config: Value, node: ast.expr | None) -> DType | None:
@@ -33,14 +34,18 @@ def dtype_of(state: State, config: Value, node: ast.expr | None) -> DType | None
             file = project_configuration(state).file_named(option.value, state.entry_path)
             option = Section(file, ()) if file else option
         if isinstance(option, Section | DictValue):
-            for name in ("fp16", "bf16"):
-                if dtype := switched_on(state, _enabled(state, option, name), node, name):
-                    return dtype
-        elif setting := project_configuration(state).deepspeed_fp16(state.entry_path):
-            return chosen(state, as_constant(setting), node)
+            if dtype := either_half(
+                *(switched_on(state, _enabled(state, option, name), node, name) for name in NARROW)
+            ):
+                return dtype
         else:
-            return ANY_DTYPE
+            return either_half(*(_enabled_by_project(state, name, node) for name in NARROW)) or ANY_DTYPE
     return None
+
+
+def _enabled_by_project(state: State, name: DTypeName, node: ast.expr | None) -> DType | None:
+    setting = project_configuration(state).deepspeed_switch(state.entry_path, name)
+    return chosen(state, as_constant(setting), node, name) if setting else None
 
 
 def is_named_by(value: Value) -> bool:

@@ -57,7 +57,7 @@ from firstfault_engine.analysis.flow.stubs.demands import (
 from firstfault_engine.analysis.flow.stubs.dtypes import DTYPES, as_dtype
 from firstfault_engine.analysis.flow.stubs.functions import FUNCTIONS, trace
 from firstfault_engine.analysis.flow.stubs.layers import set_up_layer
-from firstfault_engine.analysis.flow.stubs.module_methods import HALVES_ITSELF, call_module_method
+from firstfault_engine.analysis.flow.stubs.module_methods import HALVES_ITSELF, call_module_method, run_processors
 from firstfault_engine.analysis.flow.stubs.modules import mark_saved
 from firstfault_engine.analysis.flow.stubs.tensors import OPERATIONS, note_work, operate, unknown_result
 from firstfault_engine.analysis.operator_table import SAVERS
@@ -124,7 +124,8 @@ def call_function(state: State, name: str, call: Call) -> Value:
         return _built_by_name(state, maker, call)
     if _MODEL_MAKER.search(name) and not _NOT_A_MODEL.search(name):
         model = state.new_instance(call.node, name, True)
-        if may_be_own and not all(type(option) is Const for option in options(call.get(0, "model_name") or NONE)):
+        is_named = all(type(option) is Const for option in options(call.get(0, "model_name") or NONE))
+        if may_be_own and (package == "transformers" or not is_named):  # a checkpoint's name says nothing of its class
             model.attributes[unseen.OUT_OF_VIEW] = Const(True)
         return _loaded(state, model, call)
     if package in ("transformers", "diffusers") and re.search(r"Model$|For[A-Z]", last) and "Collator" not in last:
@@ -217,6 +218,8 @@ def call_unknown(state: State, callee: Value, call: Call, library: str = "") -> 
     made = unseen.note_call(state, callee, call, unknown_result(state, call, name))
     if type(made) is Unknown and type(callee) is Unknown:
         made.is_installed = callee.is_installed
+        if not callee.is_installed:
+            unseen.note_building(state, call.node)
     if state.audit and library and type(made) is Unknown:
         state.audit.makers[made] = library
     return made
@@ -267,6 +270,8 @@ def _call_on_instance(state: State, instance: Instance, name: str, call: Call) -
         elif call.args:
             instance.attributes.setdefault("config", call.args[0])
         return NONE
+    if part := unseen.part_of(state, instance, name):
+        return call_unknown(state, part, call)
     if instance.is_module:
         runners.note_runner(state, name, call)
         return call_module_method(state, instance, name, call)
@@ -321,6 +326,8 @@ def _call_on_unknown(state: State, receiver: Value, name: str, call: Call) -> Va
             return call_module_method(state, owner, name, call)
     if name == "autocast" and re.search("accelerator|fabric", receiver.name):
         return hugging_face.offered_autocast(state, call)
+    if name == "set_attn_processor":
+        run_processors(state, receiver.attributes.get(WEIGHTS), call)
     if receiver.is_installed:
         runners.note_runner(state, name, call)
     name = "half" if name == HALVES_ITSELF else name

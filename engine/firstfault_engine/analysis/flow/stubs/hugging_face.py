@@ -19,14 +19,14 @@ from firstfault_engine.analysis.flow.core.values import (
 )
 from firstfault_engine.analysis.flow.stubs import deepspeed
 from firstfault_engine.analysis.flow.stubs.autocast import switch_on
-from firstfault_engine.analysis.flow.stubs.choices import chosen, switched_on
+from firstfault_engine.analysis.flow.stubs.choices import chosen, either_half, switched_on
 from firstfault_engine.analysis.flow.stubs.configuration import (
     set_by_project,
     set_in_environment,
 )
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
 from firstfault_engine.analysis.flow.stubs.trainers import MODEL, TRUE_PRECISION, is_left_to_the_user, keep_riskiest
-from firstfault_engine.analysis.precision import NARROW, either_origin
+from firstfault_engine.analysis.precision import NARROW
 
 LEFT_TO_LAUNCH = "<nothing in the project sets the precision>"
 
@@ -77,8 +77,7 @@ def set_trainer_precision(state: State, trainer: Instance, call: Call) -> None:
         is_halved = any(constants(setting("deepspeed"))) or any(
             isinstance(option, DictValue | Section) for option in options(setting("deepspeed"))
         )
-        fp16, bf16 = (switched_on(state, setting(name), call.node, name) for name in NARROW)
-        mixed = fp16._replace(origin=either_origin("fp16", fp16.origin, bf16 and bf16.origin)) if fp16 else bf16
+        mixed = either_half(*(switched_on(state, setting(name), call.node, name) for name in NARROW))
         if mixed and (is_halved or deepspeed.is_launched(state)):
             trainer.attributes[TRUE_PRECISION] = mixed
             continue

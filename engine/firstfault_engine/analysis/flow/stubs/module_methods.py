@@ -13,18 +13,21 @@ from firstfault_engine.analysis.flow.core.values import (
     NONE,
     NUMBER,
     UNKNOWN_TENSOR,
+    WEIGHTS,
     Const,
     DictValue,
     DType,
     Function,
     Instance,
     ListValue,
+    Tensor,
     Unknown,
     Value,
     as_tensor,
     constants,
     join_all,
     options,
+    weights_of,
 )
 from firstfault_engine.analysis.flow.stubs.casts import (
     CAST_METHODS,
@@ -74,9 +77,13 @@ def call_module_method(state: State, module: Instance, name: str, call: Call) ->
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
         _register(state, module, name, call)
     elif name in ("parameters", "modules", "children", "named_parameters", "named_modules", "named_children"):
+        if name.endswith("modules"):
+            _suppose_layer(state, module, call)
         found = _parts(module, name.removeprefix("named_"))
         listed = [ListValue([path, part]) if name.startswith("named_") else part for path, part in found]
         return ListValue(listed, exact=not name.endswith("parameters"))
+    elif name == "set_attn_processor":
+        run_processors(state, weights_of(module), call)
     elif name == "get_submodule":
         return join_all(part for path, part in _parts(module, "modules") if path == call.get(0, "target"))
     elif name == "_apply":
@@ -116,6 +123,24 @@ def call_module_method(state: State, module: Instance, name: str, call: Call) ->
     else:
         note_unknown(state, name, call)
     return unknown_result(state, call, name)
+
+
+def run_processors(state: State, weights: Value | None, call: Call) -> None:
+    """Runs the attention processors that a diffusers model in 16 bits is given."""
+    if type(weights) is not DType or not weights.origin or state.audit:
+        return
+    given, hidden = call.get(0, "processor") or NONE, Tensor(weights.dtype, weights.origin)
+    for processor in options(join_all(given.entries.values()) if type(given) is DictValue else given):
+        if type(processor) is Instance and processor.kind:
+            state.call(processor, Call(None, [Unknown("attn", is_installed=True), hidden], is_open=True))
+
+
+def _suppose_layer(state: State, model: Instance, call: Call) -> None:
+    """Gives a library's model in 16 bits one linear layer, for code that goes through its modules to find."""
+    is_closed = model.kind is None and not model.library.startswith("torch.nn.")
+    if is_closed and weights_of(model).origin and not state.audit and COMPUTED not in model.attributes:
+        layer = model.attributes[COMPUTED] = state.new_instance(call.node, "torch.nn.Linear", True)
+        layer.attributes[WEIGHTS] = weights_of(model)
 
 
 def _state_of(state: State, module: Instance, call: Call) -> DictValue:

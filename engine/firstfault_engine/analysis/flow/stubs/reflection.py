@@ -22,6 +22,7 @@ from firstfault_engine.analysis.flow.core.values import (
     join_all,
     options,
 )
+from firstfault_engine.analysis.flow.stubs import unseen
 from firstfault_engine.analysis.flow.stubs.configuration import project_configuration, section_item
 
 MAX_TARGETS = 3  # followed of the files that may fill one part of a hydra configuration
@@ -100,6 +101,8 @@ def _instantiate(state: State, call: Call) -> Value:
             found += [Unknown()] if len(parts) > MAX_TARGETS or not parts else []
         else:
             found.append(_built(state, config, call))
+    if any(map(unseen.is_unseen, found)):
+        unseen.note_building(state, call.node)
     return join_all(found)
 
 

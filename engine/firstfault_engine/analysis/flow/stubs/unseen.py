@@ -26,6 +26,7 @@ _MODEL = re.compile(
     r"|student|teacher|policy|actor|critic|detector|classifier|predictor|diffusion|denoiser|vae|dit|l?lm|block"
     r"|attention|criterion)s?(?:_?\d|_ema|_[a-z]|_without_ddp)?$|(?-i:^(?:net)?[GD](?:_\w+)?$)"
 )
+_PARTS = re.compile(r"unet|transformer|controlnet|text_encoder(?:_\d)?|encoder|decoder|model|lm_head")
 _RUNS = re.compile(r"^_?(?:forward|generate|predict|infer|encode|decode|sample|extract|detect|__call__)|_step$|loss")
 _COMPUTES = re.compile(r"backward\(|no_grad|inference_mode|set_grad_enabled")
 _SAVES = re.compile(r"save|export|dump")
@@ -38,6 +39,8 @@ def may_build_own_class(state: State, function: str) -> bool:
     package = function.partition(".")[0]
     if _FINDS_ANY_CLASS.search(function):
         return True
+    if function.startswith("transformers.Auto") and not state.is_local:
+        return bool(state.workspace.mentions.files_with(f"{function.split('.')[1]}.register("))
     if state.is_local or package == "torch" or not _BUILDS.search(function.rpartition(".")[2]):
         return False
     mentions = state.workspace.mentions
@@ -107,6 +110,25 @@ def note_cast(state: State, receiver: Unknown, weights: DType, node: ast.expr | 
     is_used = function is None or function.owner or (state.frame.caller and state.frame.caller.function)
     if _COMPUTES.search(source) or (is_used and not _SAVES.search(source)):
         note(state, weights, node)
+
+
+def note_building(state: State, node: ast.expr | None) -> None:
+    """Notes a model that code out of view builds while 16 bits are the default dtype."""
+    default = state.process[WEIGHTS]
+    statement = state.frame.scope.module.parent(node) if node and narrow_dtype(default) else None
+    if isinstance(statement, ast.Assign) and any(map(_is_model, statement.targets)) and not state.running:
+        note(state, default, node)
+
+
+def part_of(state: State, whole: Instance, name: str) -> Unknown | None:
+    """Returns a part, such as `unet`, of a library's model or pipeline in 16 bits, which has its dtype."""
+    weights = whole.attributes.get(WEIGHTS)
+    if not weights or not whole.library.startswith(("diffusers.", "transformers.")) or not narrow_dtype(weights):
+        return None
+    if state.audit or name in whole.attributes or not _PARTS.fullmatch(name):
+        return None
+    part = whole.attributes[name] = Unknown(name, {WEIGHTS: weights}, is_installed=whole.kind is None)
+    return part
 
 
 def is_unseen(value: Value | None) -> bool:
