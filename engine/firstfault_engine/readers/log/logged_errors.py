@@ -35,7 +35,7 @@ _AT_WORK = lazy_pattern(
     r"\w{2,20}(?:ing|ed)|use|found|start|load|save|done|built|wrote|set|will|success\w*|all|total|number|model|best)\b"
     r"|.*(?:\b(?:success\w*|done|complete[d.!]|finished|saved|loaded|ready|enabled|passed)\b|\.\.\.$|…$)"
 )
-_NOT_ENGLISH = lazy_pattern(r"[^\W\x00-\x7f]|\ufffd")  # whose words for work are not known
+_ENGLISH = lazy_pattern(r"(?i)\b(?:the|to|of|is|are|was|be|has|have|got|not|for|with|and|but|this|unknown)\b")
 _NEGATION = lazy_pattern(r"(?i)\b(?:not|non-?existent|never|only|but|must|should|too \w+)\b|n't\b")
 _DENIAL = lazy_pattern(
     r"(?i)\b(?:no|0|zero|without|not) (?:\w+ )?(?:error|exception|fail|overflow|invalid|corrupt|mismatch|missing)"
@@ -74,4 +74,6 @@ def _pasted_sentence(line: Line, run: Run) -> re.Match[str] | None:
     if len(run.inputs.sources) > 1 or lines[-1].number > MAX_PASTED_LINES or any(each.time for each in lines):
         return None
     is_at_work = _AT_WORK.match(text) and not _NEGATION.search(text)
-    return None if is_at_work or _NOT_ENGLISH.search(text) or says_handled(text) else _SENTENCE.match(text)
+    # Below other output, a sentence in another language may tell of work in words that are not known here.
+    is_foreign = line is not lines[0] and not _ENGLISH.search(text)
+    return None if is_at_work or is_foreign or says_handled(text) else _SENTENCE.match(text)
