@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from firstfault_engine.diagnosis.metrics.summary import judge_metrics
 from firstfault_engine.errors import InputError
 from firstfault_engine.readers.files.reading import read_stream
+from firstfault_engine.readers.text.block import Block
 from firstfault_engine.readers.text.job import JobReader
 from firstfault_engine.readers.text.metric_scan import SPIKE_FACTOR, find_anomalies
 from reading.helpers import FAILED_RUN, lines_of, metrics_of, steps
@@ -71,9 +72,9 @@ def test_only_a_bad_loss_that_lasts_or_is_frequent_is_a_fault(values):
 @quick
 @given(st.floats(1e-4, 1e5), st.floats(SPIKE_FACTOR * 1.01, 1e4), st.sampled_from([".8f", ".6E", "18.8f"]))
 def test_no_spike_is_passed_over(usual, factor, form):
-    lines = [f"loss {usual * scale:{form}}\n".encode() for scale in (1, 0.5, factor, 1)]
-    ((offset, _),) = find_anomalies(b"".join(lines), b"loss ", usual)
-    assert b"".join(lines).count(b"\n", 0, offset) == 2
+    text = b"".join(f"loss {usual * scale:{form}}\n".encode() for scale in (1, 0.5, factor, 1))
+    ((offset, _),) = find_anomalies(Block(text, len(text), 1), b"loss ", usual)
+    assert text.count(b"\n", 0, offset) == 2
 
 
 @pytest.mark.parametrize(
