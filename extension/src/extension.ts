@@ -11,7 +11,7 @@ import type { Notifications } from "./protocol";
 import { Server } from "./server";
 import { registerSidebar } from "./sidebar";
 import { registerStatus } from "./status";
-import { registerTerminals } from "./terminals";
+import { registerTerminals, terminalInUse } from "./terminals";
 import { registerWarnings } from "./warnings";
 
 const WALKTHROUGH_LOAD_MS = 1_000;
@@ -61,6 +61,9 @@ async function openWalkthrough(id: string): Promise<void> {
 
 async function announce(pages: Pages, { id, level, message }: Notifications["noticed"]): Promise<void> {
   if ((await showMessage(level, message, ...(id ? ["Show Report"] : []))) && id) {
-    await showingErrors(() => pages.showWithCode({ kind: "report", id }));
+    // VS Code has moved the focus to the editor, where the next keys would change the code.
+    const terminal = terminalInUse();
+    await showingErrors(() => pages.show({ kind: "report", id }, "with code", Boolean(terminal)));
+    terminal?.show();
   }
 }

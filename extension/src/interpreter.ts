@@ -26,7 +26,7 @@ interface PythonExtension {
   };
 }
 
-export interface Lookup {
+interface Lookup {
   python?: string;
   /** Why the interpreter that the setting names was passed over. */
   settingProblem?: string;

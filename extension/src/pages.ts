@@ -27,7 +27,7 @@ export class Pages {
     private readonly effects: Effects,
   ) {
     this.listeners = vscode.Disposable.from(
-      registerCommand("showPage", (address: PageAddress) => this.showWithCode(address)),
+      registerCommand("showPage", (address: PageAddress) => this.show(address, "with code", true)),
       registerCommand("copyReport", (item?: Item) => this.actOnReport("copy", item)),
       registerCommand("askAssistant", (item?: Item) => this.actOnReport("ask", item)),
       registerCommand("rerun", (item?: Item) => this.actOnReport("rerun", item)),
@@ -50,15 +50,11 @@ export class Pages {
     }
   }
 
-  async show(address: PageAddress, how: "alone" | "with code" = "alone"): Promise<void> {
+  /** "with code" also brings a report's line into view. That file is never given the focus. */
+  async show(address: PageAddress, how: "alone" | "with code" = "alone", preserveFocus = false): Promise<void> {
     await this.inTurn(() => this.load(address, how));
-    this.panel?.reveal(undefined, how === "with code");
+    this.panel?.reveal(undefined, preserveFocus);
     this.showed.fire(address);
-  }
-
-  /** Also brings a report's line into view. The focus stays where it is, so that no key lands in that file. */
-  showWithCode(address: PageAddress): Promise<void> {
-    return this.show(address, "with code");
   }
 
   /** The column for code: any but the one that the report is in. */

@@ -26,6 +26,7 @@ export function registerTerminals(server: Server, pages: Pages): vscode.Disposab
 
   return vscode.Disposable.from(
     vscode.window.onDidStartTerminalShellExecution(({ terminal, execution }) => {
+      inUse = terminal;
       if (isWatching()) {
         relays.set(execution, new Relay(server, terminal, execution, endings.get(terminal)));
       }
@@ -33,6 +34,10 @@ export function registerTerminals(server: Server, pages: Pages): vscode.Disposab
     vscode.window.onDidEndTerminalShellExecution(({ terminal, execution, exitCode }) =>
       endings.set(terminal, relays.get(execution)?.end(exitCode)),
     ),
+    vscode.window.onDidChangeTextEditorSelection(({ kind }) => {
+      const { Keyboard, Mouse } = vscode.TextEditorSelectionChangeKind;
+      inUse = kind === Keyboard || kind === Mouse ? undefined : inUse;
+    }),
     vscode.window.onDidCloseTerminal(async (terminal) => {
       await endings.get(terminal);
       await server.request("terminalClosed", { terminal: idOf(terminal) }).catch(() => undefined);
@@ -128,6 +133,12 @@ class Relay {
 const seenCommandsIn = new WeakSet<vscode.Terminal>();
 const ids = new WeakMap<object, number>();
 let lastId = 0;
+let inUse: vscode.Terminal | undefined;
+
+/** The terminal that started the last command, unless the user has since turned to a file or another terminal. */
+export function terminalInUse(): vscode.Terminal | undefined {
+  return inUse === vscode.window.activeTerminal ? inUse : undefined;
+}
 
 function idOf(thing: vscode.Terminal | vscode.TerminalShellExecution): number {
   const id = ids.get(thing) ?? ++lastId;

@@ -98,7 +98,7 @@ def test_a_report_from_the_notification_or_the_sidebar_shows_its_line_and_takes_
     expect(window.report.locator("h1")).to_contain_text(SHAPE_ERROR)
     expect(window.code.locator("[class*=TextEditorDecorationType]").first).to_be_attached()
     assert window.code.bounding_box()["x"] < window.report.locator("h1").bounding_box()["x"]
-    expect(window.page.locator(".editor-instance .monaco-editor:focus-within")).to_have_count(0)
+    expect(window.page.locator(".terminal-wrapper:focus-within")).to_have_count(1)
 
     window.run("View: Close All Editors")
     window.run("firstfault: Focus on Diagnoses View")

@@ -58,9 +58,8 @@ class Session:
     def setup(self, place: Path | None = None) -> Setup:
         """Returns what a diagnosis may know of a job that ran or logged there. It only reads, so it needs no trust."""
         source = (place and self._folder_around(place)) or (self.folders[0] if len(self.folders) == 1 else None)
-        return Setup(
-            source=source, selected_python=(self.settings_for(place) if place else self._settings[None]).python
-        )
+        settings = self.settings_for(place) if place else self._settings[None]
+        return Setup(source=source, selected_python=settings.python)
 
     def settings_for(self, path: Path) -> EditorSettings:
         """Returns the editor's settings for a file or folder."""
