@@ -12,7 +12,7 @@ _OTHER_FILE = lazy_pattern(r"[^/\\]+\.(?!pt|ckpt|bin|safetensors|tar|tmp)[a-z]{2
 _EPOCH = lazy_pattern(r"(?i)(?:epoch|(?<![a-z])ep)[-_=]?(\d{1,9})(?!\d)")
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)
 def parts_of(path: str) -> tuple[str, ...]:
     """Splits at both kinds of slash, since the log may be of another system."""
     return PureWindowsPath(path).parts or (path,)

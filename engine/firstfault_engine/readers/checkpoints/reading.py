@@ -81,7 +81,7 @@ def _place_on_disk(save: Save, folders: list[Path], run: Run) -> Path | None:
     if name.isalpha() and save.step is not None:  # the folder of them all
         return None
     alike = [folder for folder in folders if parents and folder.name == parents[-1]]
-    beside = Path(save.line.source).parent / save.path if save.line.source in run.inputs.modified else None
+    beside = Path(os.path.dirname(save.line.source), save.path) if save.line.source in run.inputs.modified else None
     if beside and os.path.isdir(beside.parent) and (beside.parent in alike or len(alike) != 1):
         return next(filter(os.path.exists, (Path(f"{beside}{suffix}") for suffix in _UNSAID_SUFFIXES)), beside)
     return alike[0] / name if len(alike) == 1 else None

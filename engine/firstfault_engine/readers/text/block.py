@@ -7,6 +7,7 @@ ends at a carriage return, and then shares its number with the next.
 from bisect import bisect_right
 from collections.abc import Iterator, Set
 from functools import cached_property
+from io import BytesIO
 from itertools import compress, count, groupby
 from operator import attrgetter
 
@@ -15,6 +16,7 @@ MAX_LINE_BYTES = 128 * 1024  # a longer line is read in pieces
 _SEGMENT_BYTES = 16 * 1024  # asking for one line costs the splitting of this much
 _BAR_BYTES = 4096  # without a line feed
 _VARYING = b"0123456789abcdef -+#" + bytes(range(128, 256))
+_NEWLINE, _RETURN = b"\n\r"  # as numbers, which are found fastest
 _NO_LINE_END = bytes(range(256)).translate(None, b"\r\n")
 
 
@@ -33,43 +35,41 @@ class _Segment:
     def __init__(self, block: bytes, offset: int, end: int, index: int, number: int) -> None:
         self._block, self.offset, self.end, self.index, self._number = block, offset, end, index, number
         stripped = block[offset:end].translate(None, _VARYING)
-        has_newlines = b"\n" in stripped
-        if has_newlines and b"\r" in stripped and b"\r\n" in stripped:
+        has_newlines = _NEWLINE in stripped
+        self._is_mixed = has_newlines and _RETURN in stripped
+        if self._is_mixed and b"\r\n" in stripped:
             # Only the text itself tells a CRLF from the two ends of a line that has nothing left.
             stripped = block[offset:end].replace(b"\r\n", b"\n").translate(None, _VARYING)
+            self._is_mixed = _RETURN in stripped
         self._stripped = stripped
-        self._is_mixed = has_newlines and b"\r" in stripped
         # A piece of a long line has no end.
-        first = stripped[: stripped.find(b"\n" if has_newlines else b"\r") + 1] or stripped + b"\r"
+        first = stripped[: stripped.find(_NEWLINE if has_newlines else _RETURN) + 1] or stripped + b"\r"
         self.size = len(stripped) // len(first) or 1
+        self.width = 0  # of each line, if they repeat one template and seem equally long
         if not self._is_mixed and (first * self.size).startswith(stripped):
             self.distinct = {first[:-1]}
+            width, rest = divmod(end - offset, self.size)
+            if not rest and block[offset + width - 1] in b"\r\n":
+                self.width = width
         else:
-            templates = self._split()
-            self.distinct, self.size = set(templates), len(templates)
-        self._newlines = stripped.count(b"\n") if self._is_mixed else self.size * has_newlines
+            self._templates = stripped.replace(b"\r", b"\n").splitlines()
+            self.distinct, self.size = set(self._templates), len(self._templates)
+        self._newlines = stripped.count(_NEWLINE) if self._is_mixed else self.size * has_newlines
         self.next_number = number + self._newlines
-        width, rest = divmod(end - offset, self.size)
-        is_even = not rest and len(self.distinct) == 1 and block[offset + width - 1] in b"\r\n"
-        self.width = width if is_even else 0  # of each line, if they repeat one template and seem equally long
-
-    @property
-    def lines(self) -> list[bytes]:
-        self._lines = self._lines or self._block[self.offset : self.end].splitlines()
-        return self._lines
 
     @property
     def templates(self) -> list[bytes]:
-        self._templates = self._templates or (self._split() if len(self.distinct) > 1 else [*self.distinct] * self.size)
+        self._templates = self._templates or [*self.distinct] * self.size
         return self._templates
 
     def line(self, before: int) -> bytes:
-        """Returns the line that has so many before it. Equally long lines need no splitting for that."""
-        width = self.width
-        if width and self._block[self.offset + width - 1 : self.end : width] == b"\n" * self.size:
-            start = self.offset + before * width
-            return self._block[start : start + width].rstrip(b"\r\n")
-        return self.lines[before]
+        """Returns the line that has so many before it."""
+        if self._lines is None:
+            text = self._block[self.offset : self.end]
+            if _RETURN in text:
+                text = (text.replace(b"\r\n", b"\n") if self._newlines else text).replace(b"\r", b"\n")
+            self._lines = BytesIO(text).readlines()  # several times as fast as `splitlines`
+        return self._lines[before].rstrip(b"\n")
 
     def number(self, before: int) -> int:
         """Returns the number of the line that has so many before it."""
@@ -77,9 +77,6 @@ class _Segment:
             return self._number + min(before, self._newlines)
         self._line_ends = self._line_ends or self._stripped.translate(None, _NO_LINE_END)
         return self._number + self._line_ends.count(b"\n", 0, before)
-
-    def _split(self) -> list[bytes]:
-        return self._stripped.replace(b"\r", b"\n").splitlines()
 
 
 class Block:
@@ -128,16 +125,18 @@ class Block:
         """Yields the index, template and text of lines with these templates. The caller may drop some meanwhile."""
         for segment in self._segments:
             if not segment.distinct.isdisjoint(wanted):
-                first, templates, lines = segment.index, segment.templates, segment.lines
+                first, templates = segment.index, segment.templates
                 for index in compress(count(), map(wanted.__contains__, templates)):
-                    yield first + index, templates[index], lines[index]
+                    yield first + index, templates[index], segment.line(index)
 
     def find_backwards(self, wanted: Set[bytes]) -> Iterator[tuple[int, bytes]]:
         """Yields the index and text of lines with these templates, the last one first."""
         for segment in reversed(self._segments):
             if not segment.distinct.isdisjoint(wanted):
-                lines = zip(count(segment.index + segment.size - 1, -1), reversed(segment.lines))
-                yield from compress(lines, map(wanted.__contains__, reversed(segment.templates)))
+                for index in compress(
+                    count(segment.size - 1, -1), map(wanted.__contains__, reversed(segment.templates))
+                ):
+                    yield segment.index + index, segment.line(index)
 
     def indices(self, wanted: Set[bytes], start: int, end: int) -> Iterator[int]:
         """Yields the indices from `start` to before `end` of lines with these templates."""

@@ -34,7 +34,7 @@ def find_anomalies(block: Block, label: bytes, usual: float | None) -> list[tupl
     if first and usual and 1e-9 < usual < 1e9:
         unless = b"".join(rb"(?!%b%b)" % (first[1], form) for form in _ordinary(usual, bool(first[2])))
         spans = list(spans_to_search(block, label, usual * SPIKE_FACTOR))
-    unusual = _pattern(name + unless + whole_name + rb"(%b)" % _NUMBER)
+    unusual = _pattern(_rare_ending(label, text) + unless + rb"(?<=%b)%b(%b)" % (name, whole_name, _NUMBER))
     odd = {found[1]: found.end() for span in spans for found in unusual.finditer(text, *span)}
     values = {end: float(number) for number, end in odd.items() if not number.endswith(b"null")}
     sound = {end: value for end, value in values.items() if value and math.isfinite(value)}
@@ -51,6 +51,14 @@ def find_anomalies(block: Block, label: bytes, usual: float | None) -> list[tupl
         if last_sound and (turn := bad.search(text, last_sound.end())):
             anomalies += [(last_sound.end(), False), (turn.start(), True)]
     return anomalies
+
+
+def _rare_ending(label: bytes, text: memoryview) -> bytes:
+    """Returns a pattern for the label from its rarest character on, since a search stops at each first character."""
+    sample = bytes(text[:1000])
+    return re.escape(
+        min((label[start:] for start in range(len(label))), key=lambda end: sample.count(end[0]), default=b"")
+    )
 
 
 def _ordinary(usual: float, has_exponent: bool) -> list[bytes]:

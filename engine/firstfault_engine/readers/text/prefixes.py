@@ -39,6 +39,7 @@ _TIME = lazy_pattern(
     r"(?:(?:20\d\d[-/])?(?P<month>[01]\d)[-/](?P<day>[0-3]\d)(?:/20\d\d)?[ T_]|(?<![\w])[EWIF](?P<date>\d{3,4}) )"
     r"(?P<clock>(?P<hour>[0-2]\d):(?P<minute>[0-5]\d):(?P<second>[0-6]\d))(?:[.,](?P<fraction>\d{1,9}))?"
 )
+_CLOCK_END = lazy_pattern(r":\d\d:\d\d")  # found many times as fast, by its first character
 _NCCL = lazy_pattern(r"(?:^|\] )([\w.-]{1,64}):(\d{1,9}):\d+ \[\d+\] ")
 _OWN_RANK = lazy_pattern(
     r"(?:^|[\]\d|:-] ?|(?:INFO|WARNING|ERROR|DEBUG) +)"
@@ -129,7 +130,7 @@ def read_header(line: Line) -> None:
 
 def read_time(line: Line, text: str) -> None:
     """Fills in the line's time from the first timestamp in `text`."""
-    found = _TIME.search(text)
+    found = _CLOCK_END.search(text) and _TIME.search(text)
     if not found:
         return
     month, day, date, _, hour, minute, second, fraction = found.groups()
