@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
@@ -17,26 +16,26 @@ _IDENTITY = lazy_pattern(r"(?i)(?:rank|pid|process|worker|device|gpu|seed|port|t
 NodeKey = tuple[str, int | None, str | None]
 
 
-@dataclass(slots=True)
 class RankMap:
     """All ranks are global ones. None in a table means that the log ties that key to several values."""
 
-    world_size: int = 0
-    is_size_known: bool = False  # stated, and not just the highest rank seen
-    per_node: int = 0
-    may_span_nodes: bool = False
-    is_one_node: bool = False
-    tasks_are_ranks: bool = True  # Slurm's tasks; otherwise each is a node
-    spawned: int = 0  # workers that a parent process is seen to have had
-    filed: set[int] = field(default_factory=set)  # ranks that a file is named after, an empty one too
-    offsets: dict[NodeKey, int | None] = field(default_factory=dict)  # each node's first rank
-    by_pid: dict[tuple[str | None, int], int | None] = field(default_factory=dict)  # by host and process id
-    by_bus: dict[int, int | None] = field(default_factory=dict)  # by its GPU's PCI address
-    by_source: dict[str, int] = field(default_factory=dict)
-    by_line: dict[Line, int] = field(default_factory=dict)  # where a line's own words give its writer
-    hosts: dict[int, str] = field(default_factory=dict)
-    spans: dict[str, range] = field(default_factory=dict)  # from the lowest rank in each file to the highest
-    launcher_lines: set[Line] = field(default_factory=set)  # written by a launcher or scheduler, and by no rank
+    def __init__(self) -> None:
+        self.world_size = 0
+        self.is_size_known = False  # stated, and not just the highest rank seen
+        self.per_node = 0
+        self.may_span_nodes = False
+        self.is_one_node = False
+        self.tasks_are_ranks = True  # Slurm's tasks; otherwise each is a node
+        self.spawned = 0  # workers that a parent process is seen to have had
+        self.filed: set[int] = set()  # ranks that a file is named after, an empty one too
+        self.offsets: dict[NodeKey, int | None] = {}  # each node's first rank
+        self.by_pid: dict[tuple[str | None, int], int | None] = {}  # by host and process id
+        self.by_bus: dict[int, int | None] = {}  # by its GPU's PCI address
+        self.by_source: dict[str, int] = {}
+        self.by_line: dict[Line, int] = {}  # where a line's own words give its writer
+        self.hosts: dict[int, str] = {}
+        self.spans: dict[str, range] = {}  # from the lowest rank in each file to the highest
+        self.launcher_lines: set[Line] = set()  # written by a launcher or scheduler, and by no rank
 
     def rank_of(self, line: Line) -> int | None:
         """The rank that wrote `line`, if the log allows it to be known."""

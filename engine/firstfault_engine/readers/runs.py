@@ -9,6 +9,7 @@ from firstfault_engine.model.framework import Frameworks
 from firstfault_engine.model.indexed_log import IndexedLog
 from firstfault_engine.model.job_log import JobLog
 from firstfault_engine.model.lines import Line
+from firstfault_engine.model.markers import MARK
 from firstfault_engine.model.run import Run, Setup
 from firstfault_engine.model.timeline import Timelines
 from firstfault_engine.model.traceback import LOOKUP_ERRORS
@@ -24,7 +25,6 @@ from firstfault_engine.readers.log.rank_map import read_ranks
 from firstfault_engine.readers.log.rank_states import read_rank_states
 from firstfault_engine.readers.log.reruns import find_starts
 from firstfault_engine.readers.log.watchdog import read_watchdogs
-from firstfault_engine.readers.probe.events import read_probe_records
 from firstfault_engine.readers.profile.facts import job_facts
 from firstfault_engine.readers.profile.owners import read_application
 from firstfault_engine.readers.slurm.accounting import read_job_record
@@ -35,6 +35,13 @@ from firstfault_engine.readers.tracebacks.parser import find_tracebacks
 from firstfault_engine.readers.tracebacks.surroundings import read_surroundings
 
 MAX_EARLIER_RUNS = 20  # the newest are read
+
+
+def _read_probe_records(run: Run) -> None:
+    if run.inputs.records or run.log.containing(MARK):
+        from firstfault_engine.readers.probe.events import read_probe_records
+
+        read_probe_records(run)
 
 
 def _read_sent_records(run: Run) -> None:
@@ -102,7 +109,7 @@ READERS: tuple[Callable[[Run], None], ...] = (
     read_dumps,
     read_stack_dumps,
     read_watchdogs,
-    read_probe_records,
+    _read_probe_records,
     read_exits,
     read_nan_prints,
     read_exceptions,

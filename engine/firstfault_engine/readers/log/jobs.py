@@ -1,7 +1,5 @@
 """Tells the files of different jobs apart: by a scheduler's job numbers, or by a launcher's or tracker's folders."""
 
-from dataclasses import dataclass, field
-
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.job_log import JobLog
 from firstfault_engine.model.lines import Line, file_name
@@ -19,16 +17,16 @@ _JOB_NUMBER = lazy_pattern(
 _NUMBERED_PROCESS = lazy_pattern(r"(?i)worker|rank|pid|node|nccl")
 
 
-@dataclass(slots=True)
 class _Launch:
     """One node's launcher, or all those of one job."""
 
-    folder: str
-    sources: list[str] = field(default_factory=list)
-    lines: list[Line] = field(default_factory=list)
-    ranks: set[int] = field(default_factory=set)
-    modified: list[float] = field(default_factory=list)  # when each file last changed
-    started: float | None = None  # when a file that stayed empty was made
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.sources: list[str] = []
+        self.lines: list[Line] = []
+        self.ranks: set[int] = set()
+        self.modified: list[float] = []  # when each file last changed
+        self.started: float | None = None  # when a file that stayed empty was made
 
     @property
     def run_id(self) -> str:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.event import Event, Severity
+from firstfault_engine.model.markers import MARK
 from firstfault_engine.model.report import Location
 from firstfault_engine.model.run import Run
 from firstfault_engine.readers.probe.findings import add_findings
-from firstfault_engine.readers.probe.records import MARK, VERSION, Record, location_of, read_records, sent_records
+from firstfault_engine.readers.probe.records import VERSION, Record, location_of, read_records, sent_records
 from firstfault_engine.readers.profile.job_command import job_command
 
 CUT_SHORT = " [cut]"

@@ -14,10 +14,10 @@ from pydantic_core import from_json
 
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.lines import Line
+from firstfault_engine.model.markers import MARK
 from firstfault_engine.model.report import Location
 from firstfault_engine.readers.text.cleaning import tidy
 
-MARK = "firstfault-probe"
 VERSION = 1
 
 _DATA = lazy_pattern(r'\{"' + MARK + '": ?\\d')

@@ -11,9 +11,10 @@ from firstfault_engine.model.base import Model
 from firstfault_engine.model.crash import CrashState, Place
 from firstfault_engine.model.event import Event, Severity
 from firstfault_engine.model.lines import file_name
+from firstfault_engine.model.markers import MARK
 from firstfault_engine.model.run import Run
 from firstfault_engine.model.traceback import Frame, Raised, Traceback
-from firstfault_engine.readers.probe.records import MARK, VERSION
+from firstfault_engine.readers.probe.records import VERSION
 from firstfault_engine.readers.text.cleaning import tidy
 
 FRAMES_COMPARED = 3  # the innermost that were printed
