@@ -33,6 +33,7 @@ from firstfault_engine.analysis.flow.core.values import (
 from firstfault_engine.analysis.flow.decorators import call_decorated, decorators
 from firstfault_engine.analysis.flow.glue import unless_glue
 from firstfault_engine.analysis.flow.parameters import bind, unknown_argument
+from firstfault_engine.analysis.flow.repeats import unless_repeated
 from firstfault_engine.analysis.flow.stubs import dispatch, unseen
 from firstfault_engine.analysis.flow.stubs.autocast import entered
 from firstfault_engine.analysis.flow.stubs.layers import call_layer
@@ -159,7 +160,8 @@ def _sets_up(function: Function) -> bool:
 def _enter(state: State, function: Function, arguments: Call) -> Value:
     if is_too_deep(state, function) or is_beside_the_point(state, function, arguments):
         return _left_out(state, function, arguments)
-    return unless_glue(state, function, arguments, partial(_run_body, state, function, arguments))
+    follow = partial(unless_glue, state, function, arguments, partial(_run_body, state, function, arguments))
+    return unless_repeated(state, function, arguments, follow)
 
 
 def _run_body(state: State, function: Function, arguments: Call) -> Value:

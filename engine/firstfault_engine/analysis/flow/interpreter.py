@@ -31,6 +31,7 @@ from firstfault_engine.analysis.flow.core.values import (
 from firstfault_engine.analysis.flow.names import global_value, set_up
 from firstfault_engine.analysis.flow.stubs import optimizers, unseen
 from firstfault_engine.analysis.flow.stubs.casts import descendants
+from firstfault_engine.analysis.flow.wrappers import wrappers_covered
 from firstfault_engine.analysis.module import FunctionNode, Module
 from firstfault_engine.analysis.precision import Origin, Place
 from firstfault_engine.analysis.workspace import Workspace
@@ -85,6 +86,8 @@ def follow(
         _run(state, definitions)
         if not (state.has_left_out_a_branch and recording.is_complete and (is_script or recording.sources)):
             break
+    if is_script:
+        recording.reached |= wrappers_covered(module, definitions[-1].lineno if definitions else 0, recording)
 
 
 def follow_for_audit(

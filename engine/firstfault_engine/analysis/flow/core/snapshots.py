@@ -56,7 +56,7 @@ def _copy(state: State) -> State:
     snapshot.recording = _NO_RECORDING  # its own holds the snapshot, which would make a cycle
     snapshot.frame = Frame(state.frame.scope, state.frame.call_context)
     snapshot.running, snapshot.flags = list(state.running), dict(state.flags)
-    snapshot.results_of_modules, snapshot.call_counts, snapshot.glue = {}, Counter(), {}
+    snapshot.results_of_modules, snapshot.call_counts, snapshot.glue, snapshot.repeats = {}, Counter(), {}, {}
     return snapshot
 
 

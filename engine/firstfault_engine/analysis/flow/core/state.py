@@ -92,6 +92,14 @@ class Modes(NamedTuple):
         )
 
 
+class Repeat(NamedTuple):
+    """A call whose result can stand for that of another with the same set-up."""
+
+    set_up: set[object]
+    mentions: int  # of 16 bits, by its end
+    result: Value
+
+
 @dataclass(slots=True)
 class Frame:
     scope: Scope
@@ -146,12 +154,13 @@ class State(ABC):
         self.effects = 0  # grows when a tensor or object is met, or more than a function's own variables is changed
         self.settings_version = 0  # grows when such a change is to a constant or dtype, or is undone
         self.glue: dict[object, tuple[int, int, Value]] = {}  # for calls without effects: times, steps and result
+        self.repeats: dict[object, Repeat] = {}  # the last costly call of each function
         self.cycles = Cycles([scope.names])
         self.steps = 0
         self._next_check = _STEPS_PER_CHECK
         self._deadline = time.thread_time() + MAX_SECONDS
         self.flags: Store = {}  # what the branches taken so far say of unknown conditions
-        self.fp16_mentions = 0
+        self.fp16_mentions = self.bf16_mentions = 0
         self.avoids_fp16_branches = False
         self.has_left_out_a_branch = False
         self._undo_log: list[tuple[Store, Any, Value | None]] | None = None
@@ -290,6 +299,7 @@ class State(ABC):
     ) -> Origin | None:
         """Returns a step by which bf16 arrives. An audit needs none."""
         calls = self.frame.call_context.calls
+        self.bf16_mentions += 1
         self.recording.has_bf16 |= kind not in ("dtype", "tensor")
         return None if self.audit else Origin(kind, self.place(node), message, chosen, calls, is_bf16=True)
 
