@@ -80,6 +80,16 @@ class Module:
         stores = (node for node in self.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store))
         return {node.attr for node in stores if (owner := self.function_of(node)) and "init" not in owner.name}
 
+    @cached_property
+    def assigned_attributes(self) -> set[str]:
+        return {node.attr for node in self.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)}
+
+    def is_global(self, node: ast.expr) -> bool:
+        """Whether it is a name, or a dotted one, that no variable or inner definition in the file hides."""
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        return isinstance(node, ast.Name) and node.id not in self._variables
+
     def nodes(self, kind: type[NodeT]) -> list[NodeT]:
         """Returns every node of exactly this type, outer ones first."""
         return self._index.by_type.get(kind, [])  # type: ignore[return-value]
@@ -99,7 +109,11 @@ class Module:
             yield node
 
     def function_of(self, node: ast.AST) -> FunctionNode | None:
-        return next((outer for outer in self.ancestors(node) if isinstance(outer, FunctionNode)), None)
+        parents = self._index.parents
+        outer = parents.get(node)
+        while outer is not None and type(outer) is not ast.FunctionDef and type(outer) is not ast.AsyncFunctionDef:
+            outer = parents.get(outer)
+        return outer
 
     def class_of(self, node: ast.AST) -> ast.ClassDef | None:
         return next((outer for outer in self.ancestors(node) if isinstance(outer, ast.ClassDef)), None)
@@ -189,6 +203,13 @@ class Module:
             if scope := next((s for s in self.ancestors(node) if isinstance(s, FunctionNode | ast.Lambda)), None):
                 scopes[name].add(scope)
         return dict(scopes)
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        names = {name.id for name in self.nodes(ast.Name) if type(name.ctx) is ast.Store}
+        definitions: list[ast.FunctionDef | ast.ClassDef] = [*self.nodes(ast.FunctionDef), *self.nodes(ast.ClassDef)]
+        names |= {node.name for node in definitions if not isinstance(self.parent(node), ast.Module | ast.ClassDef)}
+        return names | {arg.arg for arg in self.nodes(ast.arg)}
 
     @cached_property
     def _calls_by_name(self) -> dict[str, list[ast.Call]]:

@@ -106,12 +106,21 @@ def _long_counts(def_use: DefUse) -> Iterator[tuple[ast.expr, Precision]]:
 
 def _may_count(def_use: DefUse, node: ast.expr) -> bool:
     """Whether it may round a count, going by the spelling alone: following the code is the costly part."""
-    if last_name(node) in ("float", "double"):
+    if last_name(node) in ("float", "double") or not (def_use.context.meets_16_bits or _takes_dtype(def_use, node)):
         return False
     return any(
         source.name in _COUNTS if (source := def_use.operation(step)) else meaning_of(last_name(step)) == "positions"
         for step in steps_to(def_use, node, _KEEPS_COUNTING)
     )
+
+
+def _takes_dtype(def_use: DefUse, node: ast.expr) -> bool:
+    """Whether a call is given a dtype or tensor that the source leaves open."""
+    if not isinstance(node, ast.Call):
+        return False
+    given = [keyword.value for keyword in node.keywords if keyword.arg in ("dtype", None)]
+    given += [] if last_name(node) in _COUNTS else node.args
+    return any("device" not in last_name(each) and not def_use.module.qualified(each) for each in given)
 
 
 def _is_flagged_elsewhere(context: Context, place: Place | None) -> bool:

@@ -116,6 +116,13 @@ def run_setter(state: State, instance: Instance, name: str, value: Value) -> Non
             state.call(Function(member, kind.scope, kind, instance), Call(None, [value]))
 
 
+def plain_method(state: State, kind: Class, name: str) -> Function | None:
+    """Returns a class's own or inherited method, unless it is a property, whose result is what gets called."""
+    member = _inherited(state, lineage(state, kind), name, kind)
+    decorators = getattr(member.node, "decorator_list", ()) if type(member) is Function else ()
+    return member if type(member) is Function and not any("property" in last_name(d) for d in decorators) else None
+
+
 def lineage(state: State, kind: Class) -> list[Class | Library]:
     """Returns a class and its bases, each shared base after all that derive from it."""
     if kind.lineage is None:

@@ -51,7 +51,7 @@ _MIXINS = ("abc.", "typing.", "builtins.", "huggingface_hub.")
 
 def call(state: State, callee: Value, arguments: Call) -> Value:
     state.spend()
-    _note_callee(state, callee, arguments.node)
+    note_callee(state, callee, arguments.node)
     if type(callee) is Method:
         return dispatch.call_method(state, callee.receiver, callee.name, arguments)
     if type(callee) is Library:
@@ -140,7 +140,7 @@ def _call_instance(state: State, instance: Instance, arguments: Call) -> Value:
         own = method(state, instance, "forward", None)
     if type(own) is Method:
         if instance.library:
-            _note_callee(state, Library(instance.library), arguments.node)
+            note_callee(state, Library(instance.library), arguments.node)
         return call_layer(state, instance, arguments)
     return call(state, own, arguments)
 
@@ -227,7 +227,7 @@ def _left_out(state: State, function: Function, arguments: Call) -> Value:
     return unknown_result(state, arguments)
 
 
-def _note_callee(state: State, callee: Value, node: ast.expr | None) -> None:
+def note_callee(state: State, callee: Value, node: ast.expr | None) -> None:
     name: str | EntryPoint
     if type(callee) is Function:
         name = EntryPoint(callee.scope.module.path, callee.node.lineno)

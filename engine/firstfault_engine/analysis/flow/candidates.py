@@ -47,6 +47,11 @@ class Candidates:
         self._plans: dict[FunctionNode, list[tuple[UnseenModel, list[list[Start]]]]] = {}
         self._users: dict[tuple[Path, str], list[Mention]] = {}
 
+    @property
+    def are_possible(self) -> bool:
+        """Whether this file may belong to a model out of view at all."""
+        return any(self._is_in_reach(entry, recording) for entry, recording in self._runs.items())
+
     def plans(self, function: FunctionNode) -> list[tuple[UnseenModel, list[list[Start]]]]:
         """Returns each model out of view that may run a function, with the groups of starts to try in turn."""
         if function not in self._plans:

@@ -36,6 +36,10 @@ def may_bring_fp16(text: str) -> bool:
     return next(_marks(text), None) is not None
 
 
+def names_16_bits(text: str) -> bool:
+    return next(_marks(text, ("float16", ".half")), None) is not None
+
+
 def entry_points(module: Module, is_script: bool) -> list[Definitions]:
     """Returns the file's entry points in the order to follow them: callers before what they may call."""
     is_hot = partial(_holds_any, _hot_lines(module))
@@ -108,8 +112,8 @@ def definitions_at(module: Module, line: int) -> Definitions | None:
     return None
 
 
-def _marks(text: str) -> Iterator[int]:
-    for mark in _MARKS:
+def _marks(text: str, marks: Sequence[str] = _MARKS) -> Iterator[int]:
+    for mark in marks:
         position = text.find(mark)
         while position >= 0:
             start = max(text.rfind("\n", max(0, position - 200), position) + 1, position - 200)

@@ -20,6 +20,7 @@ from firstfault_engine.analysis.flow.core.values import (
     DictValue,
     DType,
     Function,
+    Import,
     Instance,
     Library,
     ListValue,
@@ -43,11 +44,11 @@ from firstfault_engine.analysis.flow.stubs.dtypes import HALF_WORDS, names_preci
 from firstfault_engine.analysis.flow.stubs.managers import Block
 from firstfault_engine.analysis.flow.stubs.modules import parameter_of
 from firstfault_engine.analysis.flow.stubs.operators import binary, subscript, unary
-from firstfault_engine.analysis.module import span_of
 from firstfault_engine.analysis.precision import join_facts
 
 _MAX_OBSERVATIONS = 16  # of one expression; beyond them, only another dtype is news
 _NEVER_RECORDED = frozenset({Library, Method, Function})
+_MAY_BE_OF_TORCH = frozenset({Tensor, Instance, DType, Class, OneOf, ListValue})
 _new = tuple.__new__  # these are the hottest functions: a named tuple's own constructor would take much of their time
 _PRECISION_KEYWORDS = ("fp16", "fp16_full_eval", "precision")
 
@@ -56,9 +57,12 @@ def evaluate(state: State, node: ast.expr) -> Value:
     if type(node) is ast.Constant:
         names_fp16 = type(node.value) is str and node.value in HALF_WORDS
         return _new(Const, (node.value, state.place(node) if names_fp16 else None))
-    state.spend()
+    state.steps += 1  # the next call or assignment checks the budget
     if type(node) is ast.Name:
-        value = look_up(state, state.frame.scope, node.id)
+        scope = state.frame.scope
+        value = scope.names.get(node.id)
+        if value is None or type(value) is Import or type(value) is OneOf:
+            value = look_up(state, scope, node.id)
     elif type(node) is ast.Attribute:
         value = state.attribute(evaluate(state, node.value), node.attr, node)
     else:
@@ -74,6 +78,12 @@ def record(state: State, node: ast.expr, value: Value) -> None:
         return
     frame = state.frame
     kind = type(value)
+    if frame.observations is None:
+        path = frame.scope.module.path
+        frame.observations, frame.is_recorded = state.recording.observations[path], state.asked_file in (None, path)
+    if not frame.is_recorded:
+        state.effects += kind in _MAY_BE_OF_TORCH
+        return
     if kind is Tensor:
         state.effects += 1
         fields: tuple[object, ...] = (value, (), frame.call_context, False)
@@ -91,9 +101,7 @@ def record(state: State, node: ast.expr, value: Value) -> None:
         state.effects += kind is DType or kind is Class or (kind is ListValue and _is_global(state, node))
         fields = (seen_as_tensor(value), (), frame.call_context, value is RANK)
     observation = _new(Observation, fields)
-    if frame.observations is None:
-        frame.observations = state.recording.observations[frame.scope.module.path]
-    span = span_of(node)
+    span: Any = node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
     if (earlier := frame.observations.get(span)) is None:
         frame.observations[span] = [observation]
     elif len(earlier) >= _MAX_OBSERVATIONS:

@@ -2,6 +2,8 @@
 
 import ast
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from firstfault_engine.analysis.call_stack import with_room_to_recurse
@@ -22,6 +24,7 @@ from firstfault_engine.analysis.flow.core.values import (
     DType,
     Function,
     Instance,
+    Library,
     Scope,
     Unknown,
     constants,
@@ -110,10 +113,8 @@ def follow_locally(
     workspace: Workspace, module: Module, definitions: Definitions, assume_fp16: bool, pause: Pause, is_draft: bool
 ) -> Recording:
     """Follows code that no entry point of the project reaches, only as far as is needed to judge that code."""
-    state = Interpreter(workspace, Scope(module), Recording(read={module.path}))
-    state.is_local = state.is_library = True
+    state = _local_state(workspace, module, module.path, pause)
     state.is_draft = is_draft
-    state.step_budget, state.pause = _STEP_BUDGET_OF_LIBRARIES, pause
     state.supposed_weights = ANY_DTYPE
     if assume_fp16:
         line = definitions[0].lineno if definitions else 1
@@ -123,11 +124,9 @@ def follow_locally(
     return state.recording
 
 
-def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, pause: Pause) -> Recording:
+def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, asked: Path, pause: Pause) -> Recording:
     """Follows a function as if it were a part of a model that runs out of view, under the same autocast or cast."""
-    state = Interpreter(workspace, Scope(start.module), Recording(read={start.module.path}))
-    state.is_local = state.is_library = True
-    state.step_budget, state.pause = _STEP_BUDGET_OF_LIBRARIES, pause
+    state = _local_state(workspace, start.module, asked, pause)
     message = f"supposed: the model that runs in {model.dtype} here is out of view, and {start.name} may be part of it"
     narrow = DType(model.dtype, Origin("assumed", model.place, message, model.origin, is_bf16=model.dtype == "bf16"))
     state.supposed_model, state.supposed_weights = narrow, FP32 if model.is_autocast else narrow
@@ -136,6 +135,32 @@ def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, paus
         state.supposed_inputs = narrow if start.takes_activations else FP32
     _run(state, start.definitions, Autocast(narrow.dtype, narrow.origin) if model.is_autocast else None)
     return state.recording
+
+
+def look_up_callee(workspace: Workspace, module: Module, call: ast.Call, pause: Pause) -> tuple[Recording, bool]:
+    """Returns a recording of a call's callee, and whether its name alone has settled that. No function is followed.
+
+    The name must start with a global, or be that of a method of the class around it.
+    """
+    state = _local_state(workspace, module, module.path, pause)
+    scope, owner, callee = state.frame.scope, module.class_of(call), None
+    with suppress(OutOfSteps, RecursionError):
+        match call.func:
+            case ast.Attribute(value=ast.Name(id="self"), attr=name) if owner and module.parent(owner) is module.tree:
+                if name not in module.assigned_attributes:
+                    callee = attributes.plain_method(state, Class(owner, scope), name)
+            case ast.Name() | ast.Attribute() if module.is_global(call.func):
+                callee = state.evaluate(call.func)
+    if callee is not None:
+        calls.note_callee(state, callee, call)
+    return state.recording, type(callee) in (Function, Class, Library)
+
+
+def _local_state(workspace: Workspace, module: Module, asked: Path, pause: Pause) -> Interpreter:
+    state = Interpreter(workspace, Scope(module), Recording(read={module.path}))
+    state.is_local = state.is_library = True
+    state.step_budget, state.pause, state.asked_file = _STEP_BUDGET_OF_LIBRARIES, pause, asked
+    return state
 
 
 @with_room_to_recurse

@@ -46,6 +46,8 @@ def global_value(state: State, scope: Scope, name: str) -> Value | None:
         for statement in makers(scope.module).get(name, ()):
             if statement not in state.executed:
                 _execute_at_top(state, scope, statement)
+            if isinstance(statement, ast.ClassDef) and state.is_infrastructure(scope.module):
+                break  # what patches it afterwards is of no more interest than its methods
     return scope.names.get(name) or _from_star_imports(state, scope, name)
 
 
@@ -160,11 +162,21 @@ def makers(module: Module) -> dict[str, list[ast.stmt]]:
     """Returns, for each global name, the top-level statements that bind or change it."""
     if module not in _makers:
         found: defaultdict[str, list[ast.stmt]] = defaultdict(list)
-        for top in module.tree.body:
+        for top in _top_level(module):
             for name in {name for inner in statements([top], into_definitions=False) for name in _made_by(inner)}:
                 found[name].append(top)
         _makers[module] = dict(found)
     return _makers[module]
+
+
+def _top_level(module: Module) -> Iterator[ast.stmt]:
+    """Yields a file's statements. Those under `if TYPE_CHECKING` come one by one, and last: they show what a name is.
+
+    A large library lists all that it exports there, and its other branch builds a lazy module.
+    """
+    for top in module.tree.body:
+        is_for_types = isinstance(top, ast.If) and last_name(top.test) == "TYPE_CHECKING"
+        yield from (*top.orelse, *top.body) if isinstance(top, ast.If) and is_for_types else [top]
 
 
 def _made_by(statement: ast.AST) -> Iterator[str]:

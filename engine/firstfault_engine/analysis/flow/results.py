@@ -1,7 +1,6 @@
 """Answers questions about one file from the recordings that pass through it, and follows the rest on demand."""
 
 import ast
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, reduce
 from pathlib import Path
@@ -10,9 +9,9 @@ from firstfault_engine.analysis.flow.auditing import Auditor
 from firstfault_engine.analysis.flow.candidates import Candidates
 from firstfault_engine.analysis.flow.core.cooperative import Pause
 from firstfault_engine.analysis.flow.core.recording import EntryPoint, Evaluated, Observation, Recording, precision_of
-from firstfault_engine.analysis.flow.entry_points import callers_of, definitions_at, only_demonstrates
+from firstfault_engine.analysis.flow.entry_points import callers_of, definitions_at, names_16_bits, only_demonstrates
 from firstfault_engine.analysis.flow.index import Index
-from firstfault_engine.analysis.flow.interpreter import follow_locally, follow_supposed
+from firstfault_engine.analysis.flow.interpreter import follow_locally, follow_supposed, look_up_callee
 from firstfault_engine.analysis.flow.operations import written_as
 from firstfault_engine.analysis.module import FunctionNode, Module, Span, span_of
 from firstfault_engine.analysis.precision import (
@@ -29,8 +28,6 @@ from firstfault_engine.analysis.precision import (
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.model.findings import TextEdit
 
-_NAMES_16_BITS = re.compile(r"float16|\.half\b")  # a cast of a tensor may leave no other trace in a run
-
 
 class FlowResults:
     _is_draft = False
@@ -43,6 +40,7 @@ class FlowResults:
         self._module = module
         self._assume_fp16 = assume_fp16
         self._local: dict[object, Recording] = {}
+        self._looked_up: dict[ast.Call, tuple[Recording, bool]] = {}
         runs = {} if assume_fp16 or self._is_draft else index.runs_with_unseen_models()
         self.basis = [*self.recordings, *runs.values()]  # all that the answers rest on
         self._candidates = Candidates(workspace, runs, module)
@@ -64,13 +62,16 @@ class FlowResults:
 
     @property
     def files_read(self) -> set[Path]:
-        read = {path for recording in (*self.recordings, *self.local_recordings) for path in recording.read}
+        looked_up = (recording for recording, _ in self._looked_up.values())
+        read = {path for each in (*self.recordings, *self.local_recordings, *looked_up) for path in each.read}
         return read | self._candidates.files_read
 
     @cached_property
     def meets_16_bits(self) -> bool:
-        is_open = self._assume_fp16 or self._is_draft or _NAMES_16_BITS.search(self._module.text) is not None
-        return is_open or any(each.sources or each.has_bf16 or each.unseen_models for each in self.basis)
+        if self._assume_fp16 or self._is_draft or names_16_bits(self._module.text):  # a cast may leave no trace
+            return True
+        is_on_a_run = any(each.sources or each.has_bf16 or each.unseen_models for each in self.recordings)
+        return is_on_a_run or self._candidates.are_possible
 
     def precision(self, node: ast.expr) -> Precision:
         seen = self._observations(node)
@@ -138,9 +139,7 @@ class FlowResults:
 
     def callee(self, call: ast.Call) -> str | EntryPoint | None:
         place = Place(self._module.path, span_of(call))
-        return next(
-            (recording.callees[place] for recording in self._recordings_at(call) if place in recording.callees), None
-        )
+        return next((each.callees[place] for each in self._recordings_of_callee(call) if place in each.callees), None)
 
     def callers(self, function: FunctionNode) -> list[Place]:
         entry = EntryPoint(self._module.path, function.lineno)
@@ -192,6 +191,17 @@ class FlowResults:
     def _seen_by(self, recording: Recording, node: ast.expr) -> list[Observation]:
         return recording.observations.get(self._module.path, {}).get(span_of(node), [])
 
+    def _recordings_of_callee(self, call: ast.Call) -> Iterator[Recording]:
+        yield from self.recordings
+        if not self._is_draft:
+            if call not in self._looked_up:
+                self._looked_up[call] = look_up_callee(self._workspace, self._module, call, self._pause)
+            recording, is_settled = self._looked_up[call]
+            if is_settled:
+                yield recording
+                return
+        yield from self._recordings_at(call)
+
     def _recordings_at(self, node: ast.expr) -> Iterator[Recording]:
         def have_seen(recordings: list[Recording]) -> bool:
             return any(self._seen_by(recording, node) for recording in recordings)
@@ -221,7 +231,9 @@ class FlowResults:
             for starts in groups:
                 for start in starts:
                     if (model, start) not in self._local:
-                        self._local[model, start] = follow_supposed(self._workspace, start, model, self._pause)
+                        self._local[model, start] = follow_supposed(
+                            self._workspace, start, model, self._module.path, self._pause
+                        )
                 recordings = [self._local[model, start] for start in starts]
                 dtypes = {seen.tensor.dtype for each in recordings for seen in self._seen_by(each, node)}
                 if dtypes - {"unknown"}:

@@ -16,7 +16,9 @@ def wrappers_covered(module: Module, start: int, recording: Recording) -> set[En
     A text that a wrapper passes may choose a model, which matters only if the run has met 16 bits.
     """
     functions = {node.name: node for node in module.tree.body if isinstance(node, FunctionNode)}
-    followed = {name: node for name, node in functions.items() if EntryPoint(module.path, node.lineno) in recording.reached}
+    followed = {
+        name: node for name, node in functions.items() if EntryPoint(module.path, node.lineno) in recording.reached
+    }
     has_16_bits = bool(recording.sources or recording.has_bf16)
     covered = {
         EntryPoint(module.path, node.lineno)
@@ -26,7 +28,9 @@ def wrappers_covered(module: Module, start: int, recording: Recording) -> set[En
     return covered if recording.is_complete and (start == 0 or EntryPoint(module.path, start) in covered) else set()
 
 
-def _only_calls(module: Module, function: FunctionNode, followed: dict[str, FunctionNode], may_pass_texts: bool) -> bool:
+def _only_calls(
+    module: Module, function: FunctionNode, followed: dict[str, FunctionNode], may_pass_texts: bool
+) -> bool:
     """Whether it uses nothing but its own variables, built-ins and those functions, and cannot choose a precision."""
     body = function.body[ast.get_docstring(function, clean=False) is not None :]
     if not body or function.decorator_list or (function.end_lineno or 0) - body[0].lineno >= _MAX_LINES:

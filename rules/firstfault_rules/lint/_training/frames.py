@@ -75,6 +75,8 @@ class Frame:
         _, meant = self.meaning(node)
         if meant is not node and isinstance(meant, ast.List | ast.Dict | ast.Set | ast.Call):
             return None
+        if isinstance(meant, ast.Name | ast.Attribute | ast.Compare | ast.Subscript):
+            return None  # most are, and a failing `literal_eval` is slow
         try:
             return (ast.literal_eval(meant),)
         except (ValueError, TypeError):
@@ -89,7 +91,7 @@ class Frame:
     def spelling(self, node: ast.expr) -> Flag:
         """Returns an expression in the outermost caller's names, which is equal for equal values."""
         owners: set[ScopeNode] = set()
-        return Flag(ast.unparse(self._respelled(_copied(node), owners)), frozenset(owners))
+        return Flag(ast.unparse(self._respelled(node, owners)), frozenset(owners))
 
     def _condition(self, test: ast.expr, depth: int) -> Formula:
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
@@ -142,20 +144,18 @@ class Frame:
             return (2,)
         return (0,) if SUGGESTS_RANK.search(last_name(node)) and is_rank(self.context, node, True) else None
 
-    def _respelled(self, node: ast.expr, owners: set[ScopeNode]) -> ast.expr:
-        frame = self
-
-        class Names(ast.NodeTransformer):
-            def visit_Name(self, name: ast.Name) -> ast.expr:
-                found = frame._given(name.id) if name.id not in frame._stores else None
-                if found and found[0] is frame.caller:
-                    return found[0]._respelled(_copied(found[1]), owners)
-                if name.id in frame._stores or name.id in frame._parameters:
-                    owners.add(frame.scope)
-                return name
-
-        respelled: ast.expr = Names().visit(node)
-        return respelled
+    def _respelled(self, node: Any, owners: set[ScopeNode]) -> Any:
+        """Returns a copy of a tree in which each parameter is what the caller passed."""
+        if isinstance(node, ast.Name):
+            found = self._given(node.id) if node.id not in self._stores else None
+            if found and found[0] is self.caller:
+                return found[0]._respelled(found[1], owners)
+            if node.id in self._stores or node.id in self._parameters:
+                owners.add(self.scope)
+            return node
+        if isinstance(node, ast.AST):
+            return type(node)(*(self._respelled(getattr(node, name, None), owners) for name in node._fields))
+        return [self._respelled(each, owners) for each in node] if isinstance(node, list) else node
 
     def _given(self, name: str) -> "tuple[Frame, ast.expr] | None":
         stores = self._stores.get(name, [])
@@ -223,13 +223,6 @@ def _stores_in(scope: ScopeNode) -> dict[str, list[ast.Name]]:
                 pending += ast.iter_child_nodes(node)
         _stores[scope] = dict(stores)
     return _stores[scope]
-
-
-def _copied(node: Any) -> Any:
-    """Returns a copy of a tree without its positions, which `deepcopy` is slow to make."""
-    if isinstance(node, ast.AST):
-        return type(node)(*(_copied(getattr(node, name, None)) for name in node._fields))
-    return list(map(_copied, node)) if isinstance(node, list) else node
 
 
 def _are_comparable(kind: type, left: object, right: object) -> bool:

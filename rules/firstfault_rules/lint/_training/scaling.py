@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from firstfault_engine.analysis.module import FunctionNode, Module, last_name
@@ -34,7 +35,7 @@ def loop_visits(context: Context, scope: ScopeNode) -> list[Visit]:
 
     def enters(frame: Frame, call: ast.Call, _: Way) -> bool:
         helper = frame.context.definition(call) or _method_with_scaler(frame, call)
-        return helper is not None and _TOUCHES_GRADIENTS.search(helper[0].text) is not None
+        return helper is not None and _touches_gradients(helper[0].text)
 
     return visits(Frame(context, scope), enters, _method_with_scaler)
 
@@ -45,6 +46,11 @@ def _method_with_scaler(frame: Frame, call: ast.Call) -> tuple[Module, FunctionN
         return None
     methods = frame.context.methods_named(call.func.attr)
     return next(((module, method) for module, method in methods if "scaler." in module.source(method)), None)
+
+
+@lru_cache(maxsize=32)
+def _touches_gradients(text: str) -> bool:
+    return _TOUCHES_GRADIENTS.search(text) is not None
 
 
 def receiver(call: ast.Call) -> str:

@@ -112,6 +112,7 @@ class Frame:
     early_exits: list[tuple[Exit, Changes]] = field(default_factory=list)
     has_cast: bool = False
     observations: dict[Span, list[Observation]] | None = None  # the recording's, for this file
+    is_recorded: bool = True
 
 
 class State(ABC):
@@ -139,6 +140,7 @@ class State(ABC):
         self.supposed_model: DType | None = None  # the 16 bits of the model out of view that it may be a part of
         self.supposed_inputs: DType | None = None  # what the unseen caller of the entry point hands it
         self.is_local = False  # it looks at one definition alone, with no caller in view
+        self.asked_file: Path | None = None  # the only one whose values are recorded, if the run is for one
         self.is_draft = False  # it reads no new file, and if it is local it goes less deep
         self.audit: Audit | None = None  # set if it notes what each use demands of its dtypes
         self.supposes_training = False  # every module is in training mode
