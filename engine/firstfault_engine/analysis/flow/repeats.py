@@ -1,7 +1,7 @@
 """Spares a long run from following a costly call again with the same set-up, as in a search over learning rates.
 
 The set-up is what can change a precision or choose a model: autocast, and the arguments' constants, dtypes, ranges,
-modules, classes and functions. Of the settings that an argument holds, only texts and those with a precision's name count.
+modules, classes and functions. Of the settings in an argument, only texts and those with a precision's name count.
 """
 
 import re
