@@ -4,9 +4,6 @@ import gc
 import io
 import os
 import sys
-from contextlib import suppress
-from importlib import import_module
-from types import ModuleType
 
 UNUSABLE_INPUT = 2
 INTERRUPTED = 130
@@ -19,25 +16,13 @@ def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         if sys.argv[1:2] == ["diagnose"]:  # which starts none of the user's programs, to inherit this
-            _disable_pydantic_plugins()
+            os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # else it searches every installed package
         _prepare_streams()
         status = _run()
     except KeyboardInterrupt:
         status = INTERRUPTED
     gc.freeze()
     sys.exit(status)
-
-
-def _disable_pydantic_plugins() -> None:
-    """Keeps pydantic from searching every installed package for plugins, and from importing the means to do so."""
-    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"
-    import_module("pydantic.plugin")
-    unused = ModuleType("importlib.metadata")  # the real one brings `email`, `socket` and `zipfile`
-    vars(unused)["entry_points"] = None
-    if sys.modules.setdefault(unused.__name__, unused) is unused:
-        with suppress(ImportError):  # a pydantic that needs more imports its loader itself
-            import_module("pydantic.plugin._loader")
-        del sys.modules[unused.__name__]
 
 
 def _prepare_streams() -> None:

@@ -109,11 +109,12 @@ LONG_RUN = "from argparse import Namespace\nimport costly as c\nnet = Attention(
 
 @pytest.fixture
 def followed(monkeypatch):
-    """The names of the functions that are followed, on runs that count as long from their start."""
+    """The names of the functions that train.py leads to, on runs that count as long from their start."""
     names, run_body = [], calls._run_body
 
     def counting(state, function, arguments):
-        names.extend([] if state.audit or state.is_local else [function.node.name])
+        is_counted = state.entry_path.name == "train.py" and not (state.audit or state.is_local)
+        names.extend([function.node.name] if is_counted else [])
         return run_body(state, function, arguments)
 
     monkeypatch.setattr(calls, "_run_body", counting)

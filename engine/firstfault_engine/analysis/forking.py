@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_PROCESSES = 4  # each keeps trees of its own, and a login node is shared
-SECONDS_ALONE = 0.3  # of CPU time; work that takes less is not worth a fork
+SECONDS_ALONE = 0.15  # of CPU time; work that takes less is not worth a fork
 
 
 def usable_processes() -> int:
@@ -27,13 +27,15 @@ def usable_processes() -> int:
     return min(len(os.sched_getaffinity(0)), MAX_PROCESSES) if sys.platform == "linux" else 1
 
 
-def in_processes(work: Callable[[Item], Result], items: Iterable[Item], processes: int) -> Iterator[Result]:
+def in_processes(
+    work: Callable[[Item], Result], items: Iterable[Item], processes: int, start: float | None = None
+) -> Iterator[Result]:
     """Yields `work(item)` for each item, in order. An item is taken only when a process is free for it.
 
     Items and results are pickled, and whatever else `work` changes may be lost, except the record of its inputs.
-    What a process fails to do is done here.
+    What a process fails to do is done here. `start` is the CPU time at which the job began that this is a part of.
     """
-    waiting, start = iter(items), time.process_time()
+    waiting, start = iter(items), time.process_time() if start is None else start
     for item in waiting:
         if processes > 1 and time.process_time() - start >= SECONDS_ALONE:
             workers: dict[Connection, int] = {}

@@ -1,6 +1,7 @@
 """Runs rules over a project: once from the command line, or after every edit in an editor."""
 
 import os
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -83,6 +84,7 @@ class Linter:
 
         With more than one of `processes` a long run forks, which only a program of our own may allow.
         """
+        start = time.process_time()
         unreadable: dict[Path, str] = {}
         found = self._find(paths, unreadable)
         files = _to_lint(found)
@@ -95,7 +97,8 @@ class Linter:
         results = [LintResult(skipped=[Skipped(path=str(path), reason=reason) for path, reason in unreadable.items()])]
         if any(path.suffix not in SOURCE_SUFFIXES for path in files):
             processes = 1  # such a file is indexed only as it is checked, which bears on the files after it
-        for done, result in enumerate(in_processes(partial(self._lint_once, fixes=fixes), files, processes), 1):
+        checks = in_processes(partial(self._lint_once, fixes=fixes), files, processes if files[1:] else 1, start)
+        for done, result in enumerate(checks, 1):
             results.append(result)
             if progress:
                 progress(done, len(files))

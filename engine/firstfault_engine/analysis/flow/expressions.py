@@ -92,7 +92,8 @@ def record(state: State, node: ast.expr, value: Value) -> None:
     elif kind is Const:
         fields = (INTEGERS, (value,), frame.call_context, False)
     elif type(value) is OneOf:
-        tensor, known, is_rank = value.as_seen or _see_options(state, value)
+        tensor, known, is_rank, is_of_torch = value.as_seen or _see_options(value)
+        state.effects += is_of_torch
         fields = (tensor, known, frame.call_context, is_rank)
     elif type(value) is Instance:
         state.effects += 1
@@ -126,13 +127,12 @@ def _is_global(state: State, node: ast.expr) -> bool:
     return type(node) is ast.Attribute or (type(node) is ast.Name and node.id not in state.frame.scope.names)
 
 
-def _see_options(state: State, value: OneOf) -> tuple[Tensor, tuple[Const, ...], bool]:
+def _see_options(value: OneOf) -> tuple[Tensor, tuple[Const, ...], bool, bool]:
+    """Returns its tensor and constants, whether it can be the rank, and whether it can be anything of torch."""
     known = tuple(option for option in value.options if type(option) is Const)
-    seen = seen_as_tensor(value), known, RANK in value.options
     kinds = set(map(type, value.options))
-    if not kinds.isdisjoint((Tensor, Instance, DType, Class)):
-        state.effects += 1
-    elif ListValue not in kinds:
+    seen = seen_as_tensor(value), known, RANK in value.options, not kinds.isdisjoint((Tensor, Instance, DType, Class))
+    if ListValue not in kinds:
         value.as_seen = seen
     return seen
 

@@ -1,5 +1,6 @@
 """Keeps the recordings of all of a project's entry points up to date as its files change."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -151,12 +152,13 @@ class Index:
 
     def _steps_in_processes(self, processes: int) -> Iterator[None]:
         """Has entry points followed ahead of their turn, and then takes or drops each run as `steps` would."""
+        start = time.process_time()
         for path in list(self._unplanned):
             self._plan(path)
             yield
         files = [list(entries) for _, entries in groupby(self._pending, key=lambda entry: entry.path)]
         uncalled = ([entry for entry in entries if not self._callers[entry]] for entries in files)
-        for number, runs in enumerate(in_processes(self._follow_ahead, uncalled, processes)):
+        for number, runs in enumerate(in_processes(self._follow_ahead, uncalled, processes, start)):
             for entry in files[number]:
                 if entry in runs and not self._callers[entry]:
                     self._runs[entry] = _Run(runs[entry][0], iter(()), runs[entry][1])

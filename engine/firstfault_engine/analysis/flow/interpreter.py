@@ -27,6 +27,7 @@ from firstfault_engine.analysis.flow.core.values import (
     Library,
     Scope,
     Unknown,
+    Value,
     constants,
     options,
     weights_of,
@@ -143,7 +144,8 @@ def look_up_callee(workspace: Workspace, module: Module, call: ast.Call, pause: 
     The name must start with a global, or be that of a method of the class around it.
     """
     state = _local_state(workspace, module, module.path, pause)
-    scope, owner, callee = state.frame.scope, module.class_of(call), None
+    scope, owner = state.frame.scope, module.class_of(call)
+    callee: Value | None = None
     with suppress(OutOfSteps, RecursionError):
         match call.func:
             case ast.Attribute(value=ast.Name(id="self"), attr=name) if owner and module.parent(owner) is module.tree:

@@ -27,8 +27,11 @@ _ANY_TROUBLE = lazy_pattern(
     r"|denied|refused|timed out|must (?:be|have|match)|expected .{1,80} (?:got|found)|missing)"
     r"(?![\w/=-]|\.\w|\W{1,3}\d))\s*(.+)"
 )
-# A few lines with no logger's header are a paste. A sentence that ends it is a message, unless it tells of work.
-_SENTENCE = lazy_pattern(r"\W{0,3}(?=(?:.*?(?<!\S)[A-Za-z]{2,20}(?=[,.!?]?(?:\s|$))){3})(.+)")
+# A few lines with no logger's header are a paste. A sentence that ends it is a message, unless it tells of work
+# or only lists `name: value` pairs.
+_SENTENCE = lazy_pattern(
+    r"\W{0,3}(?!(?:[\w ]{1,30}: \S+(?:, |$))+$)(?=(?:.*?(?<!\S)[A-Za-z]{2,20}(?=[,.!?]?(?:\s|$))){3})(.+)"
+)
 _AT_WORK = lazy_pattern(
     r"(?i)\W{0,8}(?:\w{1,30}: )?"
     r"(?:(?!missing|nothing|trying|\w*(?:expect|fail|support|recogni[sz]|attempt|tri|exceed)ed)"

@@ -23,6 +23,7 @@ from firstfault_rules.lint._training.frames import Frame, ScopeNode
 
 MAX_HELPER_DEPTH = 3
 MAX_HELPERS = 200  # entered from one function
+_LEAVES = (ast.Name, ast.Constant, ast.Load)
 _PLAIN_PACKAGES = ("torch", "numpy", "math", "os", "time", "logging", "json", "tqdm")
 _PLAIN_METHODS = ("info", "debug", "warning", "error", "append", "item", "items", "format", "join", "mkdir")
 _FIRST_RANK_ONLY = re.compile(r"(?:rank_?(?:zero|0)|master|main(?:_process)?)_only|on_(?:local_)?main_process")
@@ -154,7 +155,9 @@ class _Walk:
                     self._call(frame, node, way)
                     continue
                 pending.append((node, way, True))
-            pending += [(part, inner, False) for part, inner in _parts(frame, node, way)][::-1]
+            pending += [(part, inner, False) for part, inner in _parts(frame, node, way) if type(part) not in _LEAVES][
+                ::-1
+            ]
 
     def _call(self, frame: Frame, call: ast.Call, way: Way) -> None:
         has_room = len(way.calls) < MAX_HELPER_DEPTH and self._entered < MAX_HELPERS

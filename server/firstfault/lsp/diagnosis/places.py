@@ -45,7 +45,7 @@ def first_place(session: Session, record: Record) -> Place | None:
     cause = leading_cause(record.report)
     findings = (suspect.finding for suspect in record.report.suspects)
     suspects = [Location(path=each.path, local_path=each.path, line=each.line, cell=each.cell) for each in findings]
-    for frame in filter(None, [cause and cause.origin, *suspects, cause and cause.location]):
+    for frame in filter(None, [cause.origin, *suspects, cause.location] if cause else suspects):
         with suppress(InputError):
             return code_now(session, record, frame)[0]
     return None

@@ -106,7 +106,7 @@ class Unknown:
 @dataclass(eq=False, slots=True)
 class OneOf:
     options: tuple["Value", ...]
-    as_seen: tuple[Tensor, tuple[Const, ...], bool] | None = None  # how a recording sees it, if all options are plain
+    as_seen: tuple[Tensor, tuple[Const, ...], bool, bool] | None = None  # by a recording, unless it can change
 
 
 @dataclass(eq=False, slots=True)
