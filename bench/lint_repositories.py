@@ -37,15 +37,15 @@ def main() -> int:
         metavar="DIR",
         help="holds git directories, as DIR/owner+name/repo; what is missing is fetched from GitHub",
     )
-    parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose name holds this")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose name or set holds this")
     arguments = parser.parse_args()
     manifest = json.loads(MANIFEST.read_text())
     bugs, popular = (
-        [row for row in manifest[part] if arguments.only in row["name"] and arguments.part in (None, part)]
+        [row for row in manifest[part] if is_chosen(row, arguments.only) and arguments.part in (None, part)]
         for part in ("bugs", "popular")
     )
     if not bugs and not popular:
-        parser.error(f"no name holds {arguments.only!r}")
+        parser.error(f"no name or set holds {arguments.only!r}")
     problems: list[str] = []
     if bugs:
         judge_bugs(bugs, arguments.repos, problems)
@@ -54,6 +54,10 @@ def main() -> int:
     for problem in problems:
         print(f"FAILED: {problem}")
     return 1 if problems else 0
+
+
+def is_chosen(row: Row, text: str) -> bool:
+    return text in row["name"] or text in row["set"]
 
 
 def judge_bugs(bugs: list[Row], repos: Path, problems: list[str]) -> None:
@@ -78,6 +82,7 @@ def judge_warnings(popular: list[Row], labels: list[Row], repos: Path, problems:
     """A warning with no label counts as false."""
     truths = {(label["repo"], label["path"], label["line"], label["rule"]): label["true"] for label in labels}
     tallies: dict[str, list[bool]] = defaultdict(list)
+    sets: dict[str, list[bool]] = defaultdict(list)
     unlabelled = 0
     for row in popular:
         findings = lint(row, repos, problems)
@@ -86,11 +91,13 @@ def judge_warnings(popular: list[Row], labels: list[Row], repos: Path, problems:
         for warning in warnings:
             is_true = truths.get((row["repo"], warning["path"], warning["line"], warning["rule"]))
             tallies[warning["rule"]].append(bool(is_true))
+            sets[row["set"]].append(bool(is_true))
             unlabelled += is_true is None
             if not is_true:
                 label = "no label" if is_true is None else "false"
                 print(f"  {label}: {warning['path']}:{warning['line']} {warning['rule']}", flush=True)
     print_tallies(tallies, "warnings true")
+    print_tallies(sets, "warnings true")
     judged = [is_true for tally in tallies.values() for is_true in tally]
     if judged:
         share = sum(judged) / len(judged)
