@@ -40,8 +40,10 @@ def _run() -> int:
     from firstfault.cli.app import app
     from firstfault_engine.errors import InputError
 
+    # On Windows click expands `*`, `~` and `$NAME`, as no shell there does. A job's command must stay as it is.
+    starts_job = sys.argv[1:2] in (["run"], ["probe"])
     try:
-        status = app(prog_name="firstfault", standalone_mode=False)
+        status = app(prog_name="firstfault", standalone_mode=False, windows_expand_args=not starts_job)
         sys.stdout.flush()
     except InputError as error:
         return _refuse(str(error))

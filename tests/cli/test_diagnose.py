@@ -140,15 +140,31 @@ def test_escape_codes_reach_no_output_even_in_an_ascii_locale(firstfault, tmp_pa
     assert not set(done.stdout) & set("\x1b\x07\x9b")
 
 
+@pytest.mark.parametrize("words", ["diagnose --sample nan-loss", "--help"])
 @pytest.mark.parametrize("unbuffered", ["", "1"])
-def test_a_closed_pipe_ends_quietly(unbuffered, monkeypatch):
+def test_a_closed_pipe_ends_quietly(words, unbuffered, monkeypatch):
     monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "firstfault", "diagnose", "--sample", "nan-loss"]
+    command = [sys.executable, "-m", "firstfault", *words.split()]
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
     assert (done.stderr, done.returncode) == (b"", 141)
+
+
+def test_on_windows_patterns_are_expanded_for_us_and_not_for_a_job(tmp_path):
+    (tmp_path / "job.log").write_text(ZERO_DIVISION)
+    as_on_windows = (
+        "import os, types, click.core, firstfault.__main__ as ours; "
+        "click.core.os = types.SimpleNamespace(**{**vars(os), 'name': 'nt'}); ours.main()"
+    )
+
+    def output(*words):
+        command = [sys.executable, "-c", as_on_windows, *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False).stdout
+
+    assert "division by zero" in output("diagnose", "*.log")
+    assert output("run", "--", sys.executable, "-c", "import sys; print(*sys.argv[1:])", "*.log", "~") == "*.log ~\n"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """The commands of `firstfault`. Each returns its exit status, or None for 0."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import click
 
 from firstfault import __version__
@@ -13,23 +16,32 @@ from firstfault.cli.run import diagnose_cell, run
 from firstfault.cli.verify import verify
 
 
+@contextmanager
+def _aborting() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, BrokenPipeError) as stop:
+        # click would answer the one with an empty line, and the other with status 1, which here means a fault.
+        raise click.Abort from stop
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         """Returns them in the order given, where click would sort them."""
         return list(self.commands)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _aborting():  # --help and --version print here
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> object:
-        try:
+        with _aborting():
             return super().invoke(ctx)
-        except (KeyboardInterrupt, BrokenPipeError) as stop:
-            # click would answer the one with an empty line, and the other with status 1, which here means a fault.
-            raise click.Abort from stop
 
 
+# Some clients always pass --stdio, which is the only transport.
 @click.command()
-@click.option(
-    "--stdio", is_flag=True, hidden=True, expose_value=False
-)  # the only transport; some clients always say so
+@click.option("--stdio", is_flag=True, hidden=True, expose_value=False)
 def server() -> None:
     """Run the language server on standard input and output."""
     from firstfault.lsp.server import serve
