@@ -61,6 +61,7 @@ ORDINARY = [
     "['password',\n 'username']",
     "wrong password\nreconnecting",
     "password: |\nnothing",
+    'Password:\n"C:' + "\\runs" * 60 + '" is missing',  # each backslash must be read in one way only
 ]
 PREFIXES = ["", "[rank3]: ", "[default0]:", "2026-01-01 10:00:07,123 INFO ", "0: "]
 

@@ -11,6 +11,7 @@ PREFIXES = {"kB": 1, "KB": 1, "MB": 2, "GB": 3}
 ROWS = [
     ["readers.text.block:MAX_LINE_BYTES"],
     ["readers.text.prefilter:MAX_REPEATS"],
+    ["privacy.wrapped_values:REACH"],
     ["model.traceback:CHAIN_ENDS"],
     ["diagnosis.quoting:MAX_TRACEBACK_LINES"],
     [

@@ -20,7 +20,7 @@ _NO_VALUE_YET = lazy_pattern(r"""['"]?\]? ?(?:(?P<block>: +[|>][-+\d]{0,2})|(?:[
 _VALUE_GOES_ON = lazy_pattern(r"""['"]?: (?:'[^']* '|"[^"]* "|'[^']*|"[^"]*|(?P<plain>[^\s'"#:]+(?: [^\s#:]+)+))""")
 _STATEMENT = lazy_pattern(r"(?:^|[\s>:])(?:if|elif|while|def|class|except|lambda|case|for \w+ in|with .* as) ")
 _FIELD = lazy_pattern(r"""['"]?value['"]?: ?""")  # as Kubernetes and W&B's config.yaml have it
-_STRING = lazy_pattern(r"""[bruf]?(['"])(?:\\.|(?!\1).)*\1[,)\]}]*""")
+_STRING = lazy_pattern(r"""[bruf]?(['"])(?:\\.|(?!\1)[^\\])*\1[,)\]}]*""")
 _WORD = lazy_pattern(r"""(?![\w.-]+=[^=])(?=\S*[^\W_])\S*[^\s:]""")
 _PHRASE = lazy_pattern(r"""[^\s:='"(]+(?: [^\s:='"(]+)*""")
 _MESSAGE = lazy_pattern(r"[A-Z][A-Za-z]*[.!…]*|\w+\.+|\^C.*")  # `Killed`, `EOFError`, `retrying...`
