@@ -295,3 +295,11 @@ def test_samples_do_not_change_how_often_the_loss_is_nan(every, signals):
     form = "".join(f"[rank{rank}]: step {{step}} loss {{value}} " + "pad " * 60 + "\n" for rank in range(8))
     values = ["nan" if step % every == 0 else value for step, value in enumerate(noisy(5050))]
     assert [fault.signal for fault in metrics_of("".join(styled(form, values))).faults] == signals
+
+
+@pytest.mark.parametrize(("form", "level"), [(".4g", 2), ("<10.4g", 2), (".3g", 30)])
+def test_a_spike_that_alone_has_an_exponent_is_kept(form, level):
+    values = noisy(MANY, form, level)
+    values[33_333] = format(1.21e6, form)
+    (series,) = judge_metrics(read_text(steps(values), "job.log", ())).series
+    assert (33_334, 1.21e6) in series.points

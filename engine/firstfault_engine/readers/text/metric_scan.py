@@ -30,12 +30,16 @@ def find_anomalies(block: Block, label: bytes, usual: float | None) -> list[tupl
         return []
     first = _pattern(name + rb"( *)\d[\d.]*([eE][-+]\d\d)?").search(text)
     # Converting every value would take longer than all the rest of reading: the pattern passes over the usual ones.
-    unless, spans = b"", [(0, len(text))]
+    unless, spans, odd = b"", [(0, len(text))], {}
     if first and usual and 1e-9 < usual < 1e9:
         unless = b"".join(rb"(?!%b%b)" % (first[1], form) for form in _ordinary(usual, bool(first[2])))
-        spans = list(spans_to_search(block, label, usual * SPIKE_FACTOR))
+        if not first[2]:
+            spans = list(spans_to_search(block, label, usual * SPIKE_FACTOR))
+            if b"+" in block.data:  # `%g` gives a large value an exponent, and so the first digits of a usual one
+                large = _pattern(name + whole_name + rb"(\d\.?\d*[eE]\+\d+)")
+                odd = {found[1]: found.end() for found in large.finditer(text)}
     unusual = _pattern(_rare_ending(label, text) + unless + rb"(?<=%b)%b(%b)" % (name, whole_name, _NUMBER))
-    odd = {found[1]: found.end() for span in spans for found in unusual.finditer(text, *span)}
+    odd |= {found[1]: found.end() for span in spans for found in unusual.finditer(text, *span)}
     values = {end: float(number) for number, end in odd.items() if not number.endswith(b"null")}
     sound = {end: value for end, value in values.items() if value and math.isfinite(value)}
     anomalies = []
