@@ -8,6 +8,8 @@ from firstfault_engine.readers.tracebacks.prose import prose_of
 SITE = "/opt/env/lib/python3.11/site-packages"
 RUNNER = (f"{SITE}/ignite/engine/engine.py", "run", "self._process(batch)")
 STACK = "RuntimeError: stack expects each tensor to be equal size, but got [4, 2] at entry 0 and [3, 2] at entry 1"
+REFUSES = "got an unexpected keyword argument"
+UNSUPPORTED = ") is not supported. Currently, only the following modules are supported: `torch.nn.Linear`."
 
 
 def traceback(error, *frames):
@@ -162,6 +164,14 @@ def test_advice_for_another_job_is_not_given(text, absent):
             "such type",
         ),
         ("RuntimeError: A worker died. Check the output above for the reason", "whole output"),
+        (
+            own("LoraConfig(lora_alfa=4)", f"TypeError: LoraConfig.__init__() {REFUSES} 'lora_alfa'"),
+            "`lora_alpha`",
+        ),
+        (
+            own("get_peft_model(m, c)", "ValueError: Target module Block(\n" + "  (fc): Linear()\n" * 90 + UNSUPPORTED),
+            "Linear layers inside",
+        ),
     ],
 )
 def test_the_evidence_in_the_log_chooses_the_advice(text, wanted):
@@ -198,3 +208,15 @@ def test_two_installed_packages_that_do_not_fit_are_both_named():
     text = advice(traceback("AttributeError: module 'meshlib' has no attribute '_open_fast'", asker))
     assert "Upgrade voxelkit" in text
     assert "install the meshlib version" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "verify"),
+    [
+        ("'torchrun' is not recognized as an internal or external command,", "where.exe torchrun"),
+        ("torchrun : The term 'torchrun' is not recognized as the name of a cmdlet, function,", "where.exe torchrun"),
+        ("job.sh: line 3: torchrun: command not found", "command -v torchrun"),
+    ],
+)
+def test_a_missing_program_is_looked_up_in_the_shell_that_missed_it(text, verify):
+    assert diagnose_text(f"{text}\n").cause.verify == verify

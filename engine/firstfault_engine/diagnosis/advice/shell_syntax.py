@@ -43,6 +43,8 @@ def command_for_shell(command: str, facts: Mapping[str, str]) -> str:
     """`NAME=value program` in the job's syntax."""
     set_up, shell = facts.get("command.set_up", ""), facts.get("shell", "")
     start = len(set_up) if command.startswith(set_up) else 0
+    if "windows" in facts and shell != "bash" and command.startswith("command -v "):
+        command = command.replace("command -v", "where.exe", 1)  # to PowerShell a bare `where` is a filter
     if shell not in _SYNTAX:
         return command
     command = _program_text(command)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from difflib import get_close_matches
 
 from firstfault_engine.catalogue.api_history.format import POSITIONS, REQUIRED
 from firstfault_engine.catalogue.api_history.history import History
@@ -34,6 +35,20 @@ def find_parameter(search: Search) -> Found | None:
     if found and found.change.kind == "removed":
         return replace(found, new_call=_settings_call(search, found.history))
     return found or _expected(search, name) or (None if given else _passed_on(search, name))
+
+
+def nearest_parameter(search: Search) -> str | None:
+    """The parameter of a library's function that a keyword unknown to every release may be a misspelling of."""
+    name, (cls, _, method) = search.misfit.name, search.misfit.owner.rpartition(".")
+    for table in search.tables_with(cls) if cls and search.misfit.kind == "keyword" else ():
+        if table.mentions(name) or not search.may_own(table.package, cls, False):
+            continue
+        owners = table.own_ancestors(cls) if method == "__init__" else [cls]
+        names = [each for owner in owners for each in table.block("def", f"{owner}.{method}").names]
+        for close in get_close_matches(name, list(filter(str.isidentifier, names)), cutoff=0.8):
+            if table.parameter(search.misfit.owner, close).has(search.job.get(f"version.{table.package}")):
+                return close
+    return None
 
 
 def _callees(search: Search, name: str) -> Iterator[tuple[Table, str]]:

@@ -9,7 +9,7 @@ from firstfault_engine.readers.environment.misfits import misfit_of
 from firstfault_engine.readers.environment.reading import alike_errors
 from firstfault_engine.readers.releases.attributes import find_attribute
 from firstfault_engine.readers.releases.names import find_model_type, find_name
-from firstfault_engine.readers.releases.parameters import find_parameter
+from firstfault_engine.readers.releases.parameters import find_parameter, nearest_parameter
 from firstfault_engine.readers.releases.search import Found, Search, is_distinctive
 
 _COMPILED = ("torch", "numpy")
@@ -41,7 +41,9 @@ def _facts_of(raised: Raised, tables: Mapping[str, Table], run: Run) -> dict[str
     search = Search(raised, misfit, tables, job, run.setup, known)
     found = _FINDERS[misfit.kind](search)
     if found is None:
-        return _owner(search)
+        is_named = "misfit.nearest" in raised.facts or "misfit.renamed" in raised.facts  # by the installed source
+        nearest = None if is_named else nearest_parameter(search)
+        return _owner(search) | ({"misfit.nearest": nearest} if nearest else {})
     return _facts(found, job, bool(misfit.module) or search.is_shown(found.history.package))
 
 
