@@ -184,6 +184,8 @@ class Objects(Machine):
         called = node.func if isinstance(node, ast.Call) else None
         name = getattr(callee.data.node, "name", "")
         is_direct = name in (getattr(called, "attr", None), getattr(called, "id", None), "__init__", "__call__")
+        if isinstance(node, ast.Call) and "keyword" in operands:  # a module's call only hands its keywords on
+            is_direct |= any(each.arg == operands["keyword"].data for each in node.keywords)
         names = [each.arg for each in callee.data.node.args.args]
         operands |= {"function": callee, "parameters": self.new(self.table(**dict.fromkeys(names, callee)))}
         lacks_self = bool(callee.data.bound) and names[:1] not in (["self"], ["cls"])
