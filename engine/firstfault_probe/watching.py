@@ -7,10 +7,14 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from firstfault_probe.channel import IGNORE_VARIABLE, Channel
 from firstfault_probe.crash.catching import Catcher
 from firstfault_probe.patching import Undo, when_imported
+
+if TYPE_CHECKING:
+    from firstfault_probe.training.loop import Loop
 
 Hook = Callable[[ModuleType], Undo]
 
@@ -18,7 +22,8 @@ Hook = Callable[[ModuleType], Undo]
 class Watch:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.catcher = Catcher(channel)
+        self.catcher = Catcher(channel, lambda: self._loop.passes + self._loop.steps if self._loop else None)
+        self._loop: Loop | None = None
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -55,7 +60,8 @@ class Watch:
         from firstfault_probe.training.findings import Findings
         from firstfault_probe.training.watching import watch_training
 
-        return watch_training(Findings(self.channel))
+        self._loop = watch_training(Findings(self.channel))
+        return self._loop.stop
 
 
 def watch_process(channel: Channel) -> None:

@@ -186,11 +186,14 @@ SWALLOWS = "import traceback\ntry:\n {}\nexcept KeyError: traceback.print_exc()\
         (f"{OPTIONAL}{STEPS}\nraise ValueError('its own')", "stderr", "ValueError: its own"),
         (OPTIONAL + "flash_attn_9.attend()", "stdout", "ModuleNotFoundError: No module named 'flash_attn_9'"),
         (SWALLOWS.format(STEPS + "; step < 19 or {}['label']"), "stdout", "KeyError: 'label'"),
+        (SWALLOWS.format(STEPS + "; step < 19 or {}['label']"), "stderr", "KeyError: 'label'"),
+        (SWALLOWS.format(STEPS + "\n {}['label']"), "stdout", "KeyError: 'label'"),
+        (SWALLOWS.format(STEPS + "\n {}['label']"), "stderr", "KeyError: 'label'"),
     ],
 )
 def test_the_order_in_which_two_pipes_are_read_does_not_choose_the_cause(tmp_path, code, first, error):
     channel = write(tmp_path, "", "records")
-    environment = {**probe_environment(), CHANNEL_VARIABLE: str(channel)}
+    environment = {**probe_environment(), CHANNEL_VARIABLE: str(channel), "PYTHONUNBUFFERED": ""}
     done = subprocess.run([sys.executable, write(tmp_path, code)], env=environment, capture_output=True, check=False)
     logged, header, last = done.stderr.rpartition(b"Traceback") if done.returncode else (done.stderr, b"", b"")
     output = done.stdout + done.stderr if first == "stdout" else logged + done.stdout + header + last
@@ -199,9 +202,36 @@ def test_the_order_in_which_two_pipes_are_read_does_not_choose_the_cause(tmp_pat
     assert (report.verdict, report.cause and report.cause.error) == ("failure" if error else "no-failure", error)
 
 
-def test_an_error_that_is_logged_before_a_silent_training_is_no_cause(tmp_path):
-    write(tmp_path, f"import torch\n{OPTIONAL}torch.nn.Linear(2, 1)(torch.ones(2)).backward()")
+def test_steps_after_an_error_clear_it_where_no_buffer_can_have_held_them(tmp_path):
+    write(tmp_path, SWALLOWS.format("for name in ['extra']: {}[name]") + f"\n{STEPS}")
+    streams = {"capture_output": False, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    assert run(tmp_path, sys.executable, "-u", "train.py", **streams)[1]["verdict"] == "no-failure"
+
+
+BUFFERED = {**os.environ, "PYTHONUNBUFFERED": ""}
+TRAINS = """\
+import torch, traceback
+model = torch.nn.Linear(2, 1)
+def train(error=None):
+    for step in range(9):
+        model(torch.ones(2)).backward()
+        say(f"step {step} loss {2 / (step + 1):.3f}")
+    if error:
+        raise error("no label")
+"""
+
+
+def test_errors_that_are_logged_before_more_of_a_silent_training_are_no_cause(tmp_path):
+    retries = "try: train(KeyError)\nexcept KeyError: traceback.print_exc()\ntrain()"
+    write(tmp_path, f"say = len\n{TRAINS}{OPTIONAL}{retries}")
     assert run(tmp_path, sys.executable, "train.py")[1]["verdict"] == "no-failure"
+
+
+def test_an_error_that_ends_every_attempt_is_a_cause_though_buffered_steps_and_an_evaluation_follow(tmp_path):
+    attempts = "for attempt in range(2):\n try: train(KeyError)\n except KeyError: traceback.print_exc()\n"
+    write(tmp_path, f"say = print\n{TRAINS}{attempts}model(torch.ones(2))")
+    done, report = run(tmp_path, sys.executable, "train.py", env=BUFFERED)
+    assert (done.returncode, report["cause"] and report["cause"]["error"]) == (0, "KeyError: 'no label'")
 
 
 def test_standard_error_is_asked_for_only_where_it_was_not_read(tmp_path):
@@ -215,7 +245,7 @@ def test_a_crash_that_the_script_swallows_is_a_cause(tmp_path):
     """Its steps were buffered, and so come after the traceback."""
     main = f"import traceback\ndef main():\n {STEPS}\n {{}}['label']\n"
     write(tmp_path, main + "if __name__ == '__main__':\n try: main()\n except Exception: traceback.print_exc()")
-    done, report = run(tmp_path, sys.executable, "train.py")
+    done, report = run(tmp_path, sys.executable, "train.py", env=BUFFERED)
     assert (done.returncode, report["cause"]["error"]) == (0, "KeyError: 'label'")
 
 

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 
 class Catcher:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, count_passes: Callable[[], int | None]) -> None:
+        self._channel, self._count_passes = channel, count_passes
         self._recorder: Recorder | None = None
         self._has_seen_end = False
 
@@ -34,7 +35,7 @@ class Catcher:
             if isinstance(error, Exception):  # and so no interrupt or exit
                 from firstfault_probe.crash.recorder import Recorder
 
-                self._recorder = self._recorder or Recorder(self._channel)
+                self._recorder = self._recorder or Recorder(self._channel, self._count_passes)
                 return self._recorder.record(error, is_uncaught)
         return []
 

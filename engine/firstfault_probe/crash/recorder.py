@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from types import FrameType
 
 from firstfault_probe.channel import Channel
 from firstfault_probe.crash.frames import Data, Entry, calls_of, chain_of, place
 from firstfault_probe.crash.observations import observations
 from firstfault_probe.crash.state import crash_state, has_device_failed, message_of
-from firstfault_probe.crash.statements import is_in_loop, is_scripts_end
+from firstfault_probe.crash.statements import has_reached_loop, is_scripts_end
 from firstfault_probe.files import is_users
 
 MAX_REPEATS = 3  # different messages of a caught error that are recorded from one place
@@ -23,9 +25,11 @@ MAX_TRACEBACK_CHARACTERS = 50_000
 
 
 class Recorder:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, count_passes: Callable[[], int | None]) -> None:
         self._channel = channel
-        self._messages: dict[int, set[str]] = {}  # by a hash of the error's type and lines
+        self._count_passes = count_passes
+        self._messages: dict[int, set[str]] = {}  # by the error's key
+        self._last_shown: dict[int, int] = {}  # likewise, the count of training at that time
         self._busy = threading.local()
 
     def record(self, error: BaseException, is_uncaught: bool) -> list[Data]:
@@ -35,6 +39,7 @@ class Recorder:
         self._busy.is_set = True
         try:
             chain = list(chain_of(error))
+            self._last_shown[_key(*chain[0])] = self._count_training()
             due = [
                 (each, entries) for each, entries in chain if entries and (is_uncaught or self._is_new(each, entries))
             ]
@@ -50,18 +55,27 @@ class Recorder:
         return records
 
     def note_end(self) -> None:
-        """Say whether the process trained in the end, which its output need not show."""
-        if _has_trained() and self._channel.is_open:
-            self._channel.send("state", "trained", pid=os.getpid())
+        """Say after which errors the process trained on. Buffered steps seem to come after them all."""
+        keys = [key for key, count in list(self._last_shown.items()) if count < self._count_training()]
+        if keys and self._channel.is_open:
+            self._channel.send("state", "trained", pid=os.getpid(), after=keys)
+
+    def _count_training(self) -> int:
+        """Without the loop's count, an evaluation that lacks `no_grad` passes for training."""
+        return _count_nodes() if (passes := self._count_passes()) is None else passes
 
     def _is_new(self, error: BaseException, entries: list[Entry]) -> bool:
         """A job may log the same error at every step, for days."""
-        key = hash((type(error).__name__, *((frame.f_code.co_filename, line) for frame, line in entries)))
-        messages, message = self._messages.setdefault(key, set()), _headline(error)
+        messages, message = self._messages.setdefault(_key(error, entries), set()), _headline(error)
         if message in messages or len(messages) >= MAX_REPEATS:
             return False
         messages.add(message)
         return True
+
+
+def _key(error: BaseException, entries: list[Entry]) -> int:
+    """What the repeats of an error share."""
+    return hash((type(error).__name__, *((frame.f_code.co_filename, line) for frame, line in entries)))
 
 
 def _record(error: BaseException, entries: list[Entry], is_uncaught: bool, is_device_lost: bool) -> Data:
@@ -72,8 +86,10 @@ def _record(error: BaseException, entries: list[Entry], is_uncaught: bool, is_de
         "lines": [place(frame.f_code, line) for frame, line in entries],
         "is_uncaught": is_uncaught,
         "is_handled": is_handled,
-        "is_in_set_up": is_handled and not (_has_trained() or any(_has_ended_loop(*each) for each in entries)),
+        "is_in_set_up": is_handled and not (_count_nodes() or any(_has_looped(*each) for each in entries)),
+        "is_judged_by_order": not _count_nodes() and _is_unbuffered(sys.stdout),
         "pid": os.getpid(),
+        "key": _key(error, entries),
         "worker": _loader_worker(),
         "python": sys.executable,
         "state": crash_state(error, calls_of(entries), is_device_lost),
@@ -89,14 +105,18 @@ def _is_handled(catching: FrameType, line: int) -> bool:
     return is_users(code.co_filename) and code.co_name == "<module>" and not is_scripts_end(code.co_filename, line)
 
 
-def _has_ended_loop(frame: FrameType, line: int) -> bool:
-    return is_users(frame.f_code.co_filename) and is_in_loop(frame.f_code.co_filename, line)
+def _has_looped(frame: FrameType, line: int) -> bool:
+    return is_users(frame.f_code.co_filename) and has_reached_loop(frame.f_code, line)
 
 
-def _has_trained() -> bool:
-    """Whether autograd has recorded an operation in this thread."""
-    count_nodes = getattr(sys.modules.get("torch._C._autograd"), "_get_sequence_nr", None)
-    return bool(count_nodes and count_nodes())
+def _is_unbuffered(stream: object) -> bool:
+    return type(stream) is io.TextIOWrapper and (stream.line_buffering or stream.write_through)
+
+
+def _count_nodes() -> int:
+    """How many operations autograd has recorded in this thread."""
+    count = getattr(sys.modules.get("torch._C._autograd"), "_get_sequence_nr", None)
+    return int(count()) if count else 0
 
 
 def _has_plain_message(error: BaseException) -> bool:

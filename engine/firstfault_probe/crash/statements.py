@@ -7,7 +7,7 @@ import functools
 import linecache
 import warnings
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from firstfault_probe.crash.frames import Call
@@ -42,12 +42,12 @@ def is_scripts_end(path: str, line: int) -> bool:
     return not body or (body[-1].lineno <= line and not isinstance(body[-1], (ast.For, ast.While)))
 
 
-def is_in_loop(path: str, line: int) -> bool:
-    """Whether the line lies in a loop that no `try` within it keeps going."""
-    blocks = (each for each in ast.walk(_tree(path)) if isinstance(each, (ast.For, ast.While, ast.Try)))
-    around = [each for each in blocks if each.lineno <= line <= (each.end_lineno or 0)]
-    catching = [each for each in around if not isinstance(each, ast.Try) or each.handlers]
-    return bool(catching) and not isinstance(catching[-1], ast.Try)
+def has_reached_loop(code: CodeType, line: int) -> bool:
+    """Whether the line lies in or after a loop, within its function and the innermost `try` that catches."""
+    earlier = [each for each in ast.walk(_tree(code.co_filename)) if getattr(each, "lineno", line + 1) <= line]
+    tries = (each for each in earlier if isinstance(each, ast.Try) and each.handlers)
+    start = max([code.co_firstlineno, *(each.lineno for each in tries if line <= (each.end_lineno or 0))])
+    return any(isinstance(each, (ast.For, ast.While)) and each.lineno >= start for each in earlier)
 
 
 def _bound_within(nodes: list[ast.AST]) -> Iterator[str]:

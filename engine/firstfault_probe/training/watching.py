@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from firstfault_probe.patching import Undo
 from firstfault_probe.training import taps
 from firstfault_probe.training.checks import watch_loop
 from firstfault_probe.training.findings import Findings
@@ -10,9 +9,9 @@ from firstfault_probe.training.inputs.watching import watch_inputs
 from firstfault_probe.training.loop import Loop
 
 
-def watch_training(findings: Findings) -> Undo:
+def watch_training(findings: Findings) -> Loop:
     loop = Loop(findings)
     for watch in (watch_loop, watch_inputs):
         taps.safely(watch, loop)  # A torch that one group does not know must not cost the others.
     taps.safely(loop.start)
-    return loop.stop
+    return loop

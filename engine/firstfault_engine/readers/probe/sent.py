@@ -32,8 +32,10 @@ class _Exception(Model):
     lines: list[Place]  # of every frame
     is_uncaught: bool = False
     is_handled: bool = False  # by the script's top level, which had more to do
-    is_in_set_up: bool = False  # it was handled before any training, and ended no loop
+    is_in_set_up: bool = False  # it was handled before any training, and before any loop within the `try`
+    is_judged_by_order: bool = False  # nothing had been trained, and no output waited in a buffer
     pid: int | None = None
+    key: int | None = None  # which its repeats in that process share
     worker: int | None = None  # of a DataLoader
     state: CrashState
     observations: list[str] = []
@@ -65,8 +67,11 @@ def _severity_of_handled(record: _Exception, event: Event, run: Run) -> Severity
     may_be_later = run.inputs.streams == "apart" and any(
         not each.line.may_be_bar for each in run.timelines.all("progress")
     )
-    has_gone_on = run.timelines.next(event.last_line, "progress") or (
-        record.is_in_set_up and (may_be_later or any(each.get("kind") == "trained" for each in own))
+    # Past the set-up, the steps that follow may be earlier ones that waited in a buffer.
+    has_gone_on = (
+        any(each.get("kind") == "trained" and record.key in each.get("after", ()) for each in own)
+        or (record.is_in_set_up and may_be_later)
+        or ((record.is_in_set_up or record.is_judged_by_order) and run.timelines.next(event.last_line, "progress"))
     )
     if any(each.get("is_uncaught") for each in own):
         return Severity.WARNING if has_gone_on else Severity.ERROR
