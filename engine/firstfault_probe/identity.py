@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -102,6 +103,15 @@ def _swap(original: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor) ->
     finally:
         for each in taken:
             _enter(*each)
+    with torch._C.DisableTorchFunction():
+        for tensor in (t1, t2):
+            # A swap disconnects a tensor's hooks, and all later ones. Ours must not cost the job those that it adds.
+            if (hooks := tensor._backward_hooks) is not None and all(map(_is_ours, hooks.values())):
+                tensor._backward_hooks = hooks
+
+
+def _is_ours(hook: object) -> bool:
+    return type(hook) is functools.partial and str(getattr(hook.func, "__module__", "")).startswith("firstfault_probe.")
 
 
 # Never undone, since notes may outlive the probe that made them. Torch 2.1 swaps nothing.

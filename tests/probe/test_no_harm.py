@@ -76,7 +76,10 @@ def swapped_weights():
     train(model, 2)
     for weight in model.parameters():
         torch.utils.swap_tensors(weight, nn.Parameter(weight.detach() * 2))
-    return weight
+    weight = next(model.parameters())
+    weight.register_hook(torch.zeros_like)
+    weight.sum().backward()
+    return weight.detach() + weight.grad
 
 
 def needs_torch(*version):
