@@ -154,7 +154,10 @@ class Loop:
         self.on_stop(functools.partial(atexit.unregister, self.end))
         self._hook(PASSES, CALLS)
         # TorchScript knows this function by its identity, and would try to compile our wrapper.
-        torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
+        builtins = torch.jit._builtins._get_builtin_table()  # type: ignore[no-untyped-call]
+        number = id(torch.autograd.backward)
+        builtins[number] = "aten::backward"
+        self.on_stop(lambda: builtins.pop(number, None))  # Another function may get its id.
 
     def stop(self) -> None:
         self._is_stopped = True
