@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from firstfault_probe.training.taps import tap
 ZERO = "learning-rate-always-zero"
 FEWEST_STEPS = 10
 MAX_WRAPPERS = 4
-LONGEST_EPOCH = 5000  # steps at 0 that are taken for the first epoch of a warm-up
+LONGEST_EPOCH = 5000  # steps at 0 that are taken for the first epoch of a warm-up, or a wait before it
 # A schedule has ended early once the rate has been below this share of its peak for this share of the run.
 # The last two are for one that counts epochs and is stepped after each batch.
 ENDINGS = ((1e-9, 1 / 4), (0.9e-4, 1 / 2), (0.9e-3, 3 / 4), (1.1e-3, 1 / 2), (1.1e-2, 7 / 8))
@@ -51,6 +52,7 @@ class _Course:
     kind: type | None = None
     stepped: list[Site] = field(default_factory=list)
     is_in_batch_loop: bool = False
+    stays_at_zero: bool = False  # as its scheduler says
     advances: int = 0
     steps: int = 0
     rate: float = 0.0
@@ -96,6 +98,7 @@ class Schedule(Observer):
             course.is_in_batch_loop = (
                 bool(sites) and "step" in source.text_at(sites[-1]) and source.loop_depth(sites) > 1
             )
+            course.stays_at_zero = not course.peak and _stays_at_zero(scheduler)
         is_cosine = type(scheduler) is lr_scheduler.CosineAnnealingLR
         if is_cosine and scheduler.last_epoch == COSINE_SPANS * scheduler.T_max and course.is_per_batch:
             summary = (
@@ -186,7 +189,20 @@ def _cause_of_zero(optimizer: Optimizer, course: _Course, made: Site | None) -> 
         return _Zero(made or source.running_line_with("learning_rate"))
     if not (course.advances or _is_stepped_somewhere()):
         return _Zero(course.made, reason=" The scheduler is never stepped, so its warm-up never starts.")
-    return _Zero(course.made, FEWEST_STEPS if course.advances > 1 else LONGEST_EPOCH)
+    return _Zero(course.made, FEWEST_STEPS if course.stays_at_zero else LONGEST_EPOCH)
+
+
+def _stays_at_zero(scheduler: Any) -> bool:
+    """Whether a schedule of transformers gives 0 from here on. Any other may keep state, and is not asked."""
+    if type(scheduler) is not lr_scheduler.LambdaLR:
+        return False
+    steps = range(scheduler.last_epoch, scheduler.last_epoch + LONGEST_EPOCH)
+    return all(
+        type(factor) is functools.partial
+        and factor.func.__module__ == "transformers.optimization"
+        and not any(map(factor, steps))
+        for factor in scheduler.lr_lambdas
+    )
 
 
 def _says_rate_is_set() -> bool:
