@@ -32,6 +32,7 @@ if dist.get_rank() == 0:
     dist.barrier()
 """
 WAITS, SLEEPS, COMPUTES = "import os; os.read(os.pipe()[0], 1)", "import time; time.sleep(600)", "while True: pass"
+SLEEPS_AS_IN_3_10 = "import select; select.select([], [], [], 600)"
 
 
 def steps(first, last):
@@ -110,7 +111,7 @@ async def test_the_processes_tell_a_hang_from_silent_work(tmp_path):
             assert editor.noticed == []
 
         # A sleep ends by itself, and a rank on another machine may be at work.
-        for programs, world in ((SLEEPS, WAITS), 2), ((WAITS, WAITS), 4):
+        for programs, world in ((SLEEPS, WAITS), 2), ((SLEEPS_AS_IN_3_10, WAITS), 2), ((WAITS, WAITS), 4):
             with shell_with(*programs, world=world) as shell:
                 await started(editor, steps(1, 200), shellPid=shell)
                 [notice] = await until(lambda: editor.noticed)

@@ -1,6 +1,7 @@
 """Tells what the ranks of a silent job are doing, from Linux's /proc. Elsewhere nothing is seen."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,8 @@ _PROC = Path("/proc")
 _BUSY_SECONDS = 0.05
 _BUSY_BYTES = 100_000
 _BUSY_FAULTS = 10
+# Where the kernel may hold a sleep: up to Python 3.10 that is a `select`. With "0" it does not tell.
+_SLEEPS = re.compile(r"nanosleep|select|poll_schedule_timeout|^0$")
 _GPU_FILES = ("/dev/nvidia", "/dev/kfd")
 
 
@@ -29,7 +32,7 @@ class _Process(NamedTuple):
     faults: int
     transferred: int  # bytes
     is_running: bool  # or waits for a core
-    will_wake: bool  # it sleeps for a set time, or waits for a disk
+    will_wake: bool  # it may sleep for a set time, or waits for a disk
     has_gpu: bool
 
 
@@ -90,7 +93,7 @@ def _read(folder: Path, status: list[bytes]) -> _Process:
         faults=sum(map(int, status[7:11])),
         transferred=int(counts["rchar"]) + int(counts["wchar"]),
         is_running=status[0] == b"R",
-        will_wake=status[0] == b"D" or "nanosleep" in (folder / "wchan").read_text(),
+        will_wake=status[0] == b"D" or bool(_SLEEPS.search((folder / "wchan").read_text())),
         has_gpu=any(target.startswith(_GPU_FILES) for target in _open_files(folder)),
     )
 
