@@ -83,6 +83,51 @@ def test_a_new_module_is_seen_by_code_that_no_entry_point_reaches(tmp_path):
         casts.unlink()
 
 
+ENGINE = """\
+class Amp:
+    def backward_loss(self, loss):
+        self.scaler.scale(loss).backward()
+    def optimizer_step(self, optimizer):
+        self.scaler.step(optimizer)
+"""
+LOOP = """\
+import torch
+def step(runner, model, optimizer):
+    runner.engine.backward_loss(runner.loss)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    runner.engine.optimizer_step(optimizer)
+"""
+AUTO_MODEL = """\
+import torch
+from transformers import AutoModel
+from model import Attention
+model = AutoModel.from_pretrained("mine", torch_dtype=torch.float16)
+model(torch.load("x"))
+"""
+MM_SCRIPT = "from mmdet.apis import train_detector\nfrom model import Attention\ntrain_detector(model, data, cfg)\n"
+
+
+@pytest.mark.parametrize(
+    ("shown", "script", "harmless", "harmful"),
+    [
+        ("train.py", LOOP, "", ENGINE),
+        ("train.py", LOOP, ENGINE.replace("scaler", "plain"), ENGINE),
+        ("model.py", AUTO_MODEL, "", "from transformers import AutoModel\nAutoModel.register(Config, Mine)\n"),
+        ("model.py", MM_SCRIPT, "fp16 = None\n", "fp16 = dict(loss_scale=512.0)\n"),
+    ],
+    ids=["new method", "changed method", "registration", "configuration in Python"],
+)
+def test_an_edit_counts_in_a_file_that_only_a_search_finds(tmp_path, shown, script, harmless, harmful):
+    files = {"model.py": MODEL, "train.py": script, "other.py": harmless}
+    linter = linter_of(tmp_path, files)
+    linter.set_text(tmp_path / shown, files[shown])
+    for text in (harmless, harmful, harmless):
+        linter.set_text(tmp_path / "other.py", text)
+        list(linter.index_steps())
+        findings = linter.lint_file(tmp_path / shown, with_fixes=False).findings
+        assert any(finding.severity == "warning" for finding in findings) == (text == harmful)
+
+
 def test_a_configuration_file_changes(editor, tmp_path):
     editor.set_text(
         tmp_path / "train.py", IMPORTS + "import accelerate\naccelerate.Accelerator().prepare(Attention())(x)"

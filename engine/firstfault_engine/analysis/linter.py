@@ -340,6 +340,9 @@ class Linter:
     def _changed(self, path: Path) -> None:
         self._changes += 1
         self._index.changed(path)
+        if self._workspace.mentions.alters_a_search(path):
+            self._index.drop_all()
+            self._saved, self._remembered = {}, {}
         self._saved = {file: kept for file, kept in self._saved.items() if path not in kept.files_read}
         if self._workspace.features.changed(path) | self._workspace.attribute_writes.changed(path):
             self._remembered = {file: kept for file, kept in self._remembered.items() if not kept.has_fixes}

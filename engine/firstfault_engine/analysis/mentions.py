@@ -38,6 +38,7 @@ class Mentions:
         self._outlines: dict[Path, _Outline] = {}
         self._holders: dict[str | re.Pattern[str], list[Path]] = {}
         self._found: dict[tuple[str, Path], list[Mention]] = {}
+        self._watched: dict[str, set[Path]] = {}
 
     def changed(self, path: Path) -> None:
         self._texts.pop(path, None)
@@ -61,6 +62,18 @@ class Mentions:
         if part not in self._holders:
             self._holders[part] = sorted(path for path in self._workspace.files if part in self.text(path))
         return self._holders[part]
+
+    def watched_files_with(self, part: str) -> list[Path]:
+        """Returns `files_with`, for a rare text whose coming or going `alters_a_search` is to report."""
+        self._watched[part] = set(found := self.files_with(part))
+        return found
+
+    def alters_a_search(self, path: Path) -> bool:
+        """Whether a changed file has gained or lost a watched text. It says so once."""
+        altered = [files for part, files in self._watched.items() if (part in self.text(path)) != (path in files)]
+        for files in altered:
+            files.symmetric_difference_update([path])
+        return bool(altered)
 
     def files_matching(self, pattern: re.Pattern[str], part: str) -> list[Path]:
         """Returns the files in which a pattern is found, of those that hold this text."""

@@ -125,7 +125,7 @@ class Context:
 
     def methods_named(self, name: str) -> Iterator[tuple[Module, FunctionNode]]:
         """Yields the project's methods of this name, for a call whose object is out of view. It reads every file."""
-        paths = (path for path in self._workspace.mentions.files_with(f"def {name}(") if path.suffix == ".py")
+        paths = (path for path in self._workspace.mentions.watched_files_with(f"def {name}(") if path.suffix == ".py")
         for module in filter(None, map(self.module_at, paths)):
             members = (member for owner in module.nodes(ast.ClassDef) for member in owner.body)
             yield from ((module, each) for each in members if isinstance(each, FunctionNode) and each.name == name)
@@ -168,16 +168,18 @@ class Context:
 
     def module_at(self, path: Path) -> Module | None:
         """Returns another file's module, as it is now. None if it does not parse."""
+        self._flow.files_consulted.add(path)
         return self.module if path == self.module.path else self._workspace.parsed(path).module
 
     def at(self, path: Path) -> "Context | None":
         """Returns the same rule's view of another file, for a fix that reaches it."""
         if path == self.module.path:
             return self
-        module = self.module_at(path)
-        return (
-            Context(self._rule, module, self._results_of(module), self._workspace, self._results_of) if module else None
-        )
+        if (module := self.module_at(path)) is None:
+            return None
+        flow = self._results_of(module)
+        flow.files_consulted = self._flow.files_consulted
+        return Context(self._rule, module, flow, self._workspace, self._results_of)
 
     def related(self, place: Place, message: str) -> Related:
         module = self._workspace.last_good_module(place.path) if place.path.suffix == ".ipynb" else None

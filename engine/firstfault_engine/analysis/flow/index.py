@@ -113,6 +113,10 @@ class Index:
         ):
             self._unplanned[path] = self._edited[path] = None
 
+    def drop_all(self) -> None:
+        """Has every entry point followed again."""
+        self._drop_if(lambda _: True)
+
     def steps_for(self, path: Path, are_short: bool) -> Iterator[None]:
         """Brings up to date what bears on one file: the entry points in it, in edited files, and that reached it."""
         self.include([path])

@@ -34,6 +34,7 @@ class FlowResults:
 
     def __init__(self, workspace: Workspace, index: Index, module: Module, assume_fp16: bool, pause: Pause) -> None:
         self.recordings = index.recordings_through(module.path)
+        self.files_consulted: set[Path] = set()  # whose code the rules have looked at themselves
         self._pause = pause
         self._workspace = workspace
         self._index = index
@@ -64,7 +65,7 @@ class FlowResults:
     def files_read(self) -> set[Path]:
         looked_up = (recording for recording, _ in self._looked_up.values())
         read = {path for each in (*self.recordings, *self.local_recordings, *looked_up) for path in each.read}
-        return read | self._candidates.files_read
+        return read | self._candidates.files_read | self.files_consulted
 
     @cached_property
     def meets_16_bits(self) -> bool:

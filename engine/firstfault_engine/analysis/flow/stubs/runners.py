@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.flow.core.state import Call, State
-from firstfault_engine.analysis.flow.core.values import Const, DType, ListValue, Unknown, Value, options
+from firstfault_engine.analysis.flow.core.values import Const, DictValue, DType, ListValue, Unknown, Value, options
 from firstfault_engine.analysis.flow.stubs import unseen
 from firstfault_engine.analysis.flow.stubs.autocast import switch_on
 from firstfault_engine.analysis.flow.stubs.choices import chosen, modules_in, switched_on
 from firstfault_engine.analysis.flow.stubs.configuration import as_constant, project_configuration
+from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
 from firstfault_engine.analysis.flow.stubs.wrappers import put_under_autocast
 from firstfault_engine.analysis.precision import Place
 
@@ -34,7 +35,7 @@ def note_runner(state: State, library: str, call: Call) -> None:
     elif library.startswith("mmengine.") and library.endswith(".Runner.from_cfg"):
         switch = _written(state, "AmpOptimWrapper", _AMP_WRAPPER)
     elif library.startswith("mm") and _MM_TRAINER.fullmatch(library):
-        switch = _written(state, "fp16", _FP16_SECTION)
+        switch = _written(state, "fp16 = dict(", _FP16_SECTION)
     elif library.startswith("mmcv.") and library.endswith("Fp16OptimizerHook"):
         switch = Const(True)
     if switch:
@@ -47,7 +48,14 @@ def _requested(state: State, call: Call) -> DType | None:
         if type(option) is Const and "16" in str(option.value):
             return chosen(state, option, call.node, "bf16" if "bf" in str(option.value) else "fp16")
     switch = call.get(None, *_SWITCHES)
-    return switched_on(state, switch, call.node) if switch else None
+    return switched_on(state, switch, call.node, "bf16" if _names_bf16(state, call) else "fp16") if switch else None
+
+
+def _names_bf16(state: State, call: Call) -> bool:
+    """Whether the switch has a dtype beside it that is bf16, as in `amp_dtype=` or `amp_kwargs={"dtype": ...}`."""
+    given = call.get(None, "amp_dtype", "autocast_dtype", "amp_kwargs", "autocast_kwargs")
+    dtype = as_dtype(state, given.entries.get("dtype") if type(given) is DictValue else given, call.node)
+    return dtype is not None and dtype.dtype == "bf16"
 
 
 def _handed(values: tuple[Value, ...], depth: int) -> Iterator[Value]:
@@ -61,7 +69,7 @@ def _handed(values: tuple[Value, ...], depth: int) -> Iterator[Value]:
 def _written(state: State, word: str, request: re.Pattern[str]) -> Const | None:
     """Returns where a script or a configuration in Python asks for mixed precision."""
     mentions = state.workspace.mentions
-    for path in mentions.files_with(word):
+    for path in mentions.watched_files_with(word):
         if found := request.search(text := mentions.text(path)):
             state.recording.read.add(path)
             line = text.count("\n", 0, found.end()) + 1

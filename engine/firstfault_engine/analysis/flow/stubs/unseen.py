@@ -40,7 +40,7 @@ def may_build_own_class(state: State, function: str) -> bool:
     if _FINDS_ANY_CLASS.search(function):
         return True
     if function.startswith("transformers.Auto") and not state.is_local:
-        return bool(state.workspace.mentions.files_with(f"{function.split('.')[1]}.register("))
+        return bool(state.workspace.mentions.watched_files_with(f"{function.split('.')[1]}.register("))
     if state.is_local or package == "torch" or not _BUILDS.search(function.rpartition(".")[2]):
         return False
     mentions = state.workspace.mentions
@@ -102,21 +102,27 @@ def note_abstract_call(state: State, method: FunctionNode, call: Call) -> None:
 
 
 def note_cast(state: State, receiver: Unknown, weights: DType, node: ast.expr | None) -> None:
-    """Notes the cast of a model out of view. It is taken to be run, unless it is saved or only handed back."""
+    """Notes the cast of a model out of view."""
     if receiver.is_installed or not isinstance(node, ast.Call) or not _is_model(getattr(node.func, "value", node)):
         return
+    if _is_there_to_run(state):
+        note(state, weights, node)
+
+
+def _is_there_to_run(state: State) -> bool:
+    """Whether the current function's model is taken to be run: it is neither saved nor only handed back."""
     module, function = state.frame.scope.module, state.frame.function
     source = module.source(function.node) if function else module.text
     is_used = function is None or function.owner or (state.frame.caller and state.frame.caller.function)
-    if _COMPUTES.search(source) or (is_used and not _SAVES.search(source)):
-        note(state, weights, node)
+    return bool(_COMPUTES.search(source) or (is_used and not _SAVES.search(source)))
 
 
 def note_building(state: State, node: ast.expr | None) -> None:
     """Notes a model that code out of view builds while 16 bits are the default dtype."""
     default = state.process[WEIGHTS]
     statement = state.frame.scope.module.parent(node) if node and narrow_dtype(default) else None
-    if isinstance(statement, ast.Assign) and any(map(_is_model, statement.targets)) and not state.running:
+    is_model = isinstance(statement, ast.Assign) and any(map(_is_model, statement.targets))
+    if is_model and not state.running and _is_there_to_run(state):
         note(state, default, node)
 
 
