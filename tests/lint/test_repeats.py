@@ -104,6 +104,20 @@ def run_then_halve(net):
     net(torch.ones(2, 4, 8))
     net.half()
 """
+HOLDERS = f"""
+class Outer(torch.nn.Module):
+    def __init__(self, inner=None):
+        self.inner = inner or torch.nn.Identity()
+    def forward(self, x):
+        return self.inner(x)
+
+def stepper(net):
+    def step(x):
+{PADDING.replace("    v", "        v")}
+        with torch.autocast("cuda"):
+            return net(x)
+    return step
+"""
 LONG_RUN = "from argparse import Namespace\nimport costly as c\nnet = Attention()\n"
 
 
@@ -195,3 +209,17 @@ def test_a_lazy_package_shows_its_names_to_type_checkers(tmp_path, followed):
     """
     assert verdict(tmp_path, "from zoo import Lazy\nLazy().half()(x)\n", {"zoo/__init__.py": package}) == "warning"
     assert "lazily" not in followed
+
+
+@pytest.mark.usefixtures("followed")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "outer = c.Outer()\nc.evaluate(outer, half=True)\nouter.inner = net\nc.evaluate(outer, half=True)",
+        "plain, attending = c.stepper(nn.Identity()), c.stepper(net)\nplain(x)\nattending(x)",
+        "c.evaluate(c.stepper(nn.Identity()), x, True)\nc.evaluate(c.stepper(net), x, True)",
+        "c.evaluate(c.Outer().forward, x, True)\nc.evaluate(c.Outer(net).forward, x, True)",
+    ],
+)
+def test_a_costly_call_is_followed_again_for_another_model_within_its_arguments(tmp_path, script):
+    assert verdict(tmp_path, f"{LONG_RUN}{script}\n", {"costly.py": COSTLY + HOLDERS}) == "warning"

@@ -26,6 +26,7 @@ _IN_HOOK = "A hook sees gradients before a GradScaler unscales them, so this lim
 _SCALED_HERE = "the loss is scaled here"
 _CLIPPERS = re.compile(r"(?:torch\.nn\.utils|timm)\..*clip_grad\w*")
 _CLIP_NAME = re.compile(r"clip_?grad|grad\w*_clip")
+_CHANGES_IN_PLACE = re.compile(r"(?:mul|div|clamp|clip|copy)\w*_\(|[*/]=|\.grad(?:\.data)? = ")
 _FRAMEWORKS = {"Accelerator": "mixed_precision", "Fabric": "precision"}
 _FP16 = ("fp16", "16-mixed", "16", 16)
 
@@ -66,11 +67,12 @@ def _is_own_clip(visit: Visit) -> bool:
         return False
     helper = visit.frame.context.definition(call)
     source = helper[0].source(helper[1]) if helper else ""
-    is_by_hand = ".grad" in source and not any(name in source.partition("\n")[2] for name in CLIPS)
-    is_given_parameters = "parameters" in module.source(call) and not _CLIPPERS.fullmatch(
-        module.qualified(call.func) or ""
-    )
-    return (is_by_hand if helper else is_given_parameters) and "scale" not in (source + module.source(call)).lower()
+    if "scale" in (source + module.source(call)).lower():
+        return False
+    if helper is None:
+        return "parameters" in module.source(call) and not _CLIPPERS.fullmatch(module.qualified(call.func) or "")
+    body = source.partition("\n")[2]
+    return ".grad" in source and bool(_CHANGES_IN_PLACE.search(source)) and not any(name in body for name in CLIPS)
 
 
 def _with(clip: Visit, others: list[Visit]) -> list[Visit]:

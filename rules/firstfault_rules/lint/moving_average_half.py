@@ -31,6 +31,7 @@ def check(context: Context) -> None:
         if is_library and precision.dtype == "unknown":
             continue
         is_local = isinstance(update.node, ast.Assign) and isinstance(update.node.targets[0], ast.Name)
+        is_local |= isinstance(context.module.parent(update.node), ast.Lambda)
         is_evident = rate and precision.dtype != "unknown" and not is_local
         if rate * _HARMFUL_GAP > _ROUNDING[name] or not (is_named or is_evident or is_library):
             continue

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
@@ -23,6 +24,7 @@ _COUNTS = ("arange", "linspace", "cumsum")
 _KEEPS_COUNTING = SAME_VALUES | {"add", "sub", "mul", "meshgrid", "stack"}
 _COUNTING = re.compile(r"arange|linspace|cumsum|pos|alibi|grid")
 _PLACE = re.compile(r"pos|location")
+_PITCH = re.compile(r"(?i)f0|freq|pitch|omega|sampl\w*_rate")
 _SEQUENCE = re.compile(r"(?i)seq|position|ctx|context|tokens|numel|^(?:max|[kq]|kv|key|query|src|tgt)_len|^block_size$")
 _IMAGE_SIDE = re.compile(r"(?i)^(?:[hw]|ht|wd|height|width)$")
 _SAMPLES_PIXELS = re.compile(r"(?i)warp|coords_grid")
@@ -71,6 +73,8 @@ def _check_indices(def_use: DefUse) -> None:
             narrow = coarsest(way.result)
             if narrow is None or narrow.dtype == "unknown" or not narrow.is_tensor or way.terms.length == "short":
                 continue
+            if way.result.range.is_within(LAST_EXACT[format_of(narrow)]):
+                continue
             # In fp16 a sequence is mostly short enough, and a longer count is sum-overflow's.
             if way.name == "mul" or (way.operands[0].facts.made_by == "mask" and narrow.dtype == "bf16"):
                 what, last = "indices" if way.name == "mul" else "counts", LAST_EXACT[format_of(narrow)]
@@ -79,12 +83,14 @@ def _check_indices(def_use: DefUse) -> None:
 
 def _check_phases(def_use: DefUse) -> None:
     """Reports a running sum whose small differences matter: an oscillator's phase, or the log-decay of a recurrence."""
+    module = def_use.module
 
     def purpose(node: ast.expr) -> str:
         later = [step for _, step in steps_after(def_use, node, SAME_VALUES | {"mul", "add"})]
-        if any(step.name in ("sin", "cos") for step in later):
-            return "phases"
-        gaps = (step.node for step in later if step.name == "sub")
+        if any(step.name in ("sin", "cos") for step in later):  # a heading or a joint's angle stays small
+            return "phases" if _PITCH.search(module.source(module.function_of(node) or node)) else ""
+        differences = Counter(step.node for step in later if step.name == "sub")
+        gaps = (gap for gap, sides in differences.items() if sides > 1)  # between two places of the sum
         uses = (use for gap in gaps for _, use in steps_after(def_use, gap, SAME_VALUES | {"masked_fill", "tril"}))
         return "log-decays" if any(use.name == "exp" for use in uses) else ""
 

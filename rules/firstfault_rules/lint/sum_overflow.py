@@ -24,7 +24,7 @@ _SUMS = ("sum", "nansum", "cumsum")
 _ELEMENTWISE = ADJUSTING | {"div", "pow", "square", "abs", "masked_fill", "exp", "log", "sqrt"}
 _RESHAPES = {"flatten", "view", "reshape"}
 _CLASS_LOSSES = ("cross_entropy", "nll_loss")
-_OF_WORDS = re.compile(r"vocab|token|pad(?:ding)?_(?:idx|id|index)")
+_OF_WORDS = re.compile(r"vocab|tokenizer|ntoken|pad(?:ding|_token)?_(?:idx|id|index)")
 _LOG_PROBABILITIES = ("log-probabilities", False)  # that no other tensor has scaled
 _LARGE_TERMS = ("mask", "pow", "square", "exp")
 _TOKEN_LOSS = 10  # the cross-entropy of a guess among 22,000 words
@@ -85,13 +85,20 @@ def _check_products(def_use: DefUse) -> None:
         summed = (total.args[0] for divisor in divisors for total in _sums_in(def_use, divisor))
         if names.isdisjoint(last_name(def_use.root(each, SAME)) for each in summed):
             continue
-        is_flat = any(def_use.name_of(part) in _RESHAPES for each in factors for part in parts_of(def_use, each, SAME))
+        is_flat = any(_flattens(def_use.operation(part)) for each in factors for part in parts_of(def_use, each, SAME))
         for way in context.operations(product.name, where={product.node}.__contains__):
             is_of_masks = any(each.facts.made_by in ("mask", "sigmoid") for each in way.operands)
             is_long = way.terms.over == "pixels" or (is_flat and is_of_masks and not way.terms.number)
             if way.result.dtype == "fp16" and is_long and way.result.range.size > FP16_MAX:
                 message = "In fp16 this product sums over all pixels, and can overflow: 65,520 of them make it Inf."
                 context.report(way.node, message, way.result, _product_fixes(def_use, way.result))
+
+
+def _flattens(step: Operation | None) -> bool:
+    """Whether it merges axes, where a reshape that names every length may only add one."""
+    if step is None or step.name not in _RESHAPES:
+        return False
+    return step.name == "flatten" or any(literal(size) == -1 or isinstance(size, ast.BinOp) for size in step.args[1:])
 
 
 def _product_fixes(def_use: DefUse, precision: Precision) -> Iterator[Offer]:

@@ -170,13 +170,16 @@ def makers(module: Module) -> dict[str, list[ast.stmt]]:
 
 
 def _top_level(module: Module) -> Iterator[ast.stmt]:
-    """Yields a file's statements. Those under `if TYPE_CHECKING` come one by one, and last: they show what a name is.
+    """Yields a file's statements. Of `if TYPE_CHECKING` those of both branches come one by one, and its imports last.
 
-    A large library lists all that it exports there, and its other branch builds a lazy module.
+    A large library imports all that it exports there, and its other branch builds a lazy module.
     """
     for top in module.tree.body:
-        is_for_types = isinstance(top, ast.If) and last_name(top.test) == "TYPE_CHECKING"
-        yield from (*top.orelse, *top.body) if isinstance(top, ast.If) and is_for_types else [top]
+        if isinstance(top, ast.If) and last_name(top.test) == "TYPE_CHECKING":
+            imports = [each for each in top.body if isinstance(each, ast.Import | ast.ImportFrom)]
+            yield from (*(each for each in top.body if each not in imports), *top.orelse, *imports)
+        else:
+            yield top
 
 
 def _made_by(statement: ast.AST) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """Spares a long run from following a costly call again with the same set-up, as in a search over learning rates.
 
 The set-up is what can change a precision or choose a model: autocast, and the arguments' constants, dtypes, ranges,
-modules, classes and functions. Of the settings in an argument, only texts and those with a precision's name count.
+classes, functions, and modules with their parts and switches. Of the settings in an argument, only texts and those with
+a precision's name count.
 """
 
 import re
@@ -37,7 +38,7 @@ def unless_repeated(state: State, function: Function, arguments: Call, follow: C
     """Returns `follow()`, or what it gave before."""
     if state.audit or state.is_local:
         return follow()
-    key = function.node, function.receiver if type(function.receiver) is Instance else None
+    key = function.node, function.scope, function.receiver if type(function.receiver) is Instance else None
     earlier = state.repeats.get(key) if state.steps > state.step_budget else None
     if earlier and earlier.mentions == _mentions(state) and earlier.set_up >= _set_up(state, function, arguments):
         return earlier.result
@@ -74,14 +75,22 @@ def _parts_of(state: State, named: Iterable[tuple[object, Value]], depth: int) -
                 facts = facts_of(option)
                 yield name, option.dtype, option.origin is None, facts.range, facts.meaning
             elif type(option) is Instance and option.is_module:
-                yield name, option, weights_of(option).dtype, option.attributes.get("training")
-            elif type(option) is Function or type(option) is Class:
+                yield name, option, weights_of(option).dtype
+                yield from ((name, *each) for each in option.attributes.items() if _is_part_or_switch(each[1]))
+            elif type(option) is Function:
+                yield name, option.node, option.scope
+                yield from _parts_of(state, [(name, option.receiver)] if option.receiver else (), depth)
+            elif type(option) is Class:
                 yield name, option.node
             elif type(option) is Library or type(option) is Section:
                 yield name, option
             elif depth:
                 yield name, getattr(option, "kind", None)
                 yield from _parts_of(state, _contents(option), depth - 1)
+
+
+def _is_part_or_switch(value: Value) -> bool:
+    return (type(value) is Instance and value.is_module) or (type(value) is Const and type(value.value) in (bool, str))
 
 
 def _contents(value: Value) -> Iterable[tuple[object, Value]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.repeats import NAMES_A_PRECISION
-from firstfault_engine.analysis.module import FunctionNode, Module
+from firstfault_engine.analysis.module import FunctionNode, Module, last_name
 
 _MAX_LINES = 12  # of code; a longer function does work of its own
 _TABLE_METHODS = ("items", "get", "update")
@@ -15,13 +15,16 @@ _TABLE_METHODS = ("items", "get", "update")
 def wrappers_covered(module: Module, start: int, recording: Recording) -> set[EntryPoint]:
     """Returns the wrappers that could show nothing beyond a run from the file's top level or from another wrapper.
 
-    Once 16 bits are met, another text or another pairing of functions may hand them another model.
+    Where the run meets 16 bits or its functions name a precision, a wrapper's own argument may choose another branch,
+    and another pairing of functions may hand them another model.
     """
     functions = {node.name: node for node in module.tree.body if isinstance(node, FunctionNode)}
     entries = {name: EntryPoint(module.path, node.lineno) for name, node in functions.items()}
     followed = {name: node for name, node in functions.items() if entries[name] in recording.reached}
     own = (node for node in module.tree.body if not isinstance(node, FunctionNode | ast.ClassDef))
     started = followed.keys() & _outside_names(_nodes_in(own))
+    is_at_stake = recording.sources or recording.has_bf16
+    is_at_stake = is_at_stake or any(NAMES_A_PRECISION.search(module.source(each)) for each in followed.values())
     covered = set()
     for name, function in functions.items():
         nodes = _nodes_of_wrapper(module, function)
@@ -30,10 +33,28 @@ def wrappers_covered(module: Module, start: int, recording: Recording) -> set[En
             continue
         if any(NAMES_A_PRECISION.search(ast.unparse(followed[callee].args)) for callee in used):
             continue
-        passes_text = any(isinstance(node, ast.Constant) and isinstance(node.value, str) for node in nodes)
-        if not (recording.sources or recording.has_bf16) or (used == started and not passes_text):
+        steered = {callee for callee in used if not _parses_options(module, followed[callee])}
+        if not is_at_stake or (used == started and not _passes_own_values(nodes, steered)):
             covered.add(entries[name])
     return covered if recording.is_complete and (start == 0 or EntryPoint(module.path, start) in covered) else set()
+
+
+def _passes_own_values(nodes: list[ast.AST], callees: set[str]) -> bool:
+    """Whether one of these functions is given anything but a call's result, or a text is written anywhere."""
+    results = {
+        ast.unparse(node.targets[0])
+        for node in nodes
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)
+    }
+    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node) in callees)
+    given = (each for call in calls for each in (*call.args, *(keyword.value for keyword in call.keywords)))
+    texts = (node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return any(texts) or any(not isinstance(each, ast.Call) and ast.unparse(each) not in results for each in given)
+
+
+def _parses_options(module: Module, function: FunctionNode) -> bool:
+    """Whether it returns the command line's options, where a flag only says how strictly they are read."""
+    return isinstance(last := function.body[-1], ast.Return) and ".parse_" in module.source(last)
 
 
 def _nodes_of_wrapper(module: Module, function: FunctionNode) -> list[ast.AST]:

@@ -22,6 +22,7 @@ _AVERAGERS = {
     "ExponentialMovingAverage": "torch_ema",
     **dict.fromkeys(("ModelEma", "ModelEmaV2", "ModelEmaV3"), "timm"),
 }
+_UPDATES = ("update", "update_parameters", "step")
 _RATE = re.compile(r"(?i)decay|momentum|ema|tau|beta|rate|polyak|smooth|^(?:m|mm|d|mu)$")
 
 
@@ -55,14 +56,20 @@ def updates(def_use: DefUse) -> Iterator[Update]:
 
 
 def library_averages(def_use: DefUse) -> Iterator[Update]:
-    """Yields the averages that a library keeps: in the dtype that the file first casts them to, or else the model's."""
+    """Yields the averages that a library keeps: in the dtype of a cast before their first update, or the model's."""
     module = def_use.module
     for call in module.calls(*_AVERAGERS):
         if not call.args or (module.qualified(call.func) or "").partition(".")[0] != _AVERAGERS[last_name(call)]:
             continue
         names = set(stored_as(def_use, call)) - {""}
         roots = {cast: def_use.root(cast, CASTS | {"cuda", "eval"}) for cast in module.calls(*CASTS)}
-        own = (cast for cast, root in roots.items() if root is call or last_name(root) in names)
+        steps = (each for each in module.calls(*_UPDATES) if last_name(getattr(each.func, "value", each)) in names)
+        until = min((module.start(each) for each in steps if each.lineno > call.lineno), default=len(module.text))
+        own = (
+            cast
+            for cast, root in roots.items()
+            if (root is call or last_name(root) in names) and module.end(call) <= module.end(cast) <= until
+        )
         casts = [cast for cast in own if sets_dtype(def_use, def_use.operation(cast))]
         first = min(casts, key=module.end, default=None)
         yield Update(first, first, None) if first else Update(call, call.args[0], None)

@@ -14,7 +14,7 @@ from firstfault_rules.lint._sizes.steps import SAME, steps_after
 from firstfault_rules.lint._sizes.upcast import upcast_fix
 
 _LARGE_OFFSET = 1024  # pixels
-_TO_PIXELS = re.compile(r"intrins|(?:cam|lidar|ego|world)2img")
+_TO_PIXELS = re.compile(r"intrins(?:ics?)?(?:\b|_(?:mat|inv))|(?:cam|lidar|ego|world)2img")
 
 
 def check_coordinates(def_use: DefUse) -> None:
@@ -29,7 +29,7 @@ def _check_projections(def_use: DefUse) -> None:
     for product in find_products(def_use) if _TO_PIXELS.search(context.module.text) else ():
         if any(_TO_PIXELS.search(name) for name in names_of(def_use, product.left)):
             precision = context.precision(product.node)
-            if precision.dtype in NARROW:
+            if precision.dtype in NARROW and not context.precision(product.right).learned:
                 harm = (
                     "1,100 pixels at a depth of 60 are Inf"
                     if precision.dtype == "fp16"

@@ -155,9 +155,8 @@ class _Walk:
                     self._call(frame, node, way)
                     continue
                 pending.append((node, way, True))
-            pending += [(part, inner, False) for part, inner in _parts(frame, node, way) if type(part) not in _LEAVES][
-                ::-1
-            ]
+            parts = [(part, inner, False) for part, inner in _parts(frame, node, way) if type(part) not in _LEAVES]
+            pending += reversed(parts)
 
     def _call(self, frame: Frame, call: ast.Call, way: Way) -> None:
         has_room = len(way.calls) < MAX_HELPER_DEPTH and self._entered < MAX_HELPERS

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.kinds import is_double
-from firstfault_engine.analysis.def_use.operations import spread_out
+from firstfault_engine.analysis.def_use.operations import literal, spread_out
 from firstfault_engine.analysis.module import argument, span_of
 from firstfault_engine.analysis.operator_table import JOINS
 from firstfault_engine.analysis.precision import Place
@@ -54,8 +54,9 @@ def check(context: Context) -> None:
 def _check_floor(context: Context, floor: Floor) -> None:
     if _is_in_hand_written_norm(floor):
         return
-    is_scale = any(maker.name in ("amax", "max") for maker in floor.step.before(floor.tensor))  # of a quantised row
-    relied = (each for each in reliances(floor) if is_scale or not each.operand.learned)
+    peaks = (maker.operation for maker in floor.step.before(floor.tensor) if maker.name in ("amax", "max"))
+    is_row_scale = any(peak.argument(1, "dim", "axis") for peak in peaks)  # a pruned row of weights is all zero
+    relied = (each for each in reliances(floor) if is_row_scale or not each.operand.learned)
     harmed = [each for each in relied if _is_zero_likely(floor, each)]
     if reliance := max(harmed, key=lambda each: each.guard.dtype == "fp16", default=None):
         message = f"{floor.number:g} rounds to 0 in fp16, so it guards nothing: {_OUTCOMES[reliance.harm]}."
@@ -131,20 +132,29 @@ def _check_normalisation(context: Context, step: Step) -> None:
         context.report(step.node, message, precision, _lazily(lambda: default_eps_fix(step, number)), severity=severity)
 
 
-def _can_be_all_zero(step: Step, vector: ast.expr) -> bool:
+def _can_be_all_zero(step: Step, vector: ast.expr, dim: object = None) -> bool:
     """Whether it is zero in places, and comes straight from something that makes whole rows so."""
     facts = step.def_use.context.precision(vector).facts
+    dim = _dim_of(step) if dim is None else dim
     makers = step._replace(looks_far=True).before(vector)
     if facts.range.zero != "exact":
         return bool(makers) and all(
-            maker.name in _SCATTERS and _can_be_all_zero(maker, maker.args[0]) for maker in makers
+            maker.name in _SCATTERS and _can_be_all_zero(maker, maker.args[0], dim) for maker in makers
         )
-    return facts.made_by in ("mask", "embedding") or (bool(makers) and all(map(_zeroes_rows, makers)))
+    return facts.made_by in ("mask", "embedding") or (bool(makers) and all(_zeroes_rows(each, dim) for each in makers))
 
 
-def _zeroes_rows(step: Step) -> bool:
-    if step.name in JOINS:
-        return any(_can_be_all_zero(step, part) for part in spread_out(step.args[:1]))
+def _dim_of(normalisation: Step) -> object:
+    """Returns the axis along which vectors are normalised, where it is written out. It is 1 by default."""
+    given = normalisation.operation.argument(2, "dim")
+    return literal(given) if given else 1
+
+
+def _zeroes_rows(step: Step, dim: object) -> bool:
+    if step.name in JOINS:  # along the vectors' own axis, each part is only a piece of them
+        joins_pieces = literal(step.operation.argument(1, "dim", "axis")) in (dim, -1)
+        parts = [_can_be_all_zero(step, part, dim) for part in spread_out(step.args[:1])]
+        return all(parts) if joins_pieces else any(parts)
     if step.name in ("sum", "mean"):  # of an empty mask; a pooled ReLU always has some live unit
         masks = (arg for inner in step.before() if inner.name == "mul" for arg in inner.args)
         return any(step.def_use.context.precision(mask).facts.made_by == "mask" for mask in masks)

@@ -13,6 +13,7 @@ from firstfault_rules.lint._casts.families import SDXL, Family, checkpoints_of, 
 
 _SDXL_PIPELINE = re.compile(r"(?:StableDiffusion|SD)XL\w*Pipeline")
 _UPCASTS = re.compile(r"upcast|float32|\.float\(\)|bfloat16")
+_SAFE_VAE = re.compile(r"fp16[-_]fix|AutoencoderTiny")
 _CASTS = ("to", "float", "bfloat16", "type")
 
 
@@ -40,14 +41,17 @@ def failing_part(context: Context, use: LayerUse, call: ast.Call) -> Family | No
     return family if is_part else None
 
 
-def bare_vae_calls(module: Module) -> Iterator[ast.Call]:
+def bare_vae_calls(context: Context) -> Iterator[ast.Call]:
     """Yields the calls of the VAE in the project's own SDXL pipeline, where neither the method nor a caller upcasts."""
+    module = context.module
     for call in module.calls("encode", "decode") if "XL" in module.text else ():
         owner, method = module.class_of(call), module.function_of(call)
         if owner is None or method is None or not call.args or not module.source(call).startswith("self.vae."):
             continue
         is_sdxl = any(_SDXL_PIPELINE.search(name) for name in (owner.name, *map(last_name, owner.bases)))
-        if is_sdxl and not any(_UPCASTS.search(module.source(each)) for each in (method, *callers_of(module, method))):
+        if not is_sdxl or any(_UPCASTS.search(module.source(each)) for each in (method, *callers_of(module, method))):
+            continue
+        if not any(_SAFE_VAE.search(each.text) for each in filter(None, map(context.module_at, context.files_on_runs))):
             yield call
 
 

@@ -22,7 +22,7 @@ _EAGER = "Eager attention computes its scores in fp16, where they overflow past 
 
 
 def check(context: Context) -> None:
-    for own in bare_vae_calls(context.module):
+    for own in bare_vae_calls(context):
         message = (
             "The activations of SDXL's VAE can outgrow fp16, which gives NaN. Upcast it, as diffusers' pipelines do."
         )
@@ -121,7 +121,7 @@ LongT5, UL2), a Gemma 2 or 3, a GLM-4-0414 or a PLaMo 2. These were trained in b
 Of diffusers it flags Stable Cascade's prior, Sana's text encoder, Z-Image's transformer, and SDXL's VAE. The SDXL \
 pipelines upcast their VAE, so it is flagged only where your code or your own pipeline calls it, or under autocast, \
 which undoes the upcast. \
- A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from \
+A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from \
 that path.
 
 The hazard is in an installed package, so every fix is on the caller's side: bf16; SDPA attention; or, for T5, \

@@ -120,6 +120,8 @@ def cast_module(
         if kind == "setting":
             state.write(part.attributes, MASTER_WEIGHTS, Const(True))
         for name, value in list(part.attributes.items()):
+            if type(value) is Unknown and WEIGHTS in value.attributes:  # a part whose class is out of view
+                state.write(value.attributes, WEIGHTS, weights)
             tensor = as_tensor(value) if type(value) is not ListValue or name == LAYERS else None
             if tensor and tensor.stored and tensor.dtype != "other":
                 converted = tensor._replace(dtype=weights.dtype, origin=weights.origin, varies=weights.varies)

@@ -24,7 +24,6 @@ _NAMES: dict[Meaning, re.Pattern[str]] = {
 }
 _MASK_NAME = re.compile(r"(?:^|_)masks?$")
 _SAME_UNIT = CLAMPS | JOINS | {"add", "sub", "neg", "abs", "where", "masked_fill", "amax", "amin", "relu", "round"}
-
 _CORNER_NAMES = re.compile(r"(\w*_|)([xy])_?(?:2 \1\2_?1|max \1\2_?min)")
 _CORNERS = {("2", "0"), ("3", "1"), ("2:", ":2"), ("2:4", ":2"), ("2:4", "0:2")}
 _SCALINGS = CONTRACTIONS | {"mul", "div", "outer"}
@@ -70,7 +69,8 @@ def is_side_of_box(node: ast.expr | None, corner: Facts) -> bool:
             last = (each.elts[-1] if isinstance(each, ast.Tuple) else each for each in (far.slice, near.slice))
             return tuple(map(ast.unparse, last)) in _CORNERS
         case ast.BinOp(left=ast.Name(id=far_name), right=ast.Name(id=near_name)) if corner.range.size > _NORMALISED:
-            return _CORNER_NAMES.fullmatch(f"{far_name} {near_name}") is not None
+            is_activation = "features" in corner.axes  # `x1` and `x2` are also two inputs of a network
+            return not is_activation and _CORNER_NAMES.fullmatch(f"{far_name} {near_name}") is not None
     return False
 
 
