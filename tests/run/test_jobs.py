@@ -234,6 +234,14 @@ def test_an_error_that_ends_every_attempt_is_a_cause_though_buffered_steps_and_a
     assert (done.returncode, report["cause"] and report["cause"]["error"]) == (0, "KeyError: 'no label'")
 
 
+@pytest.mark.parametrize(("afterwards", "error"), [("pass", "KeyError: 'no label'"), ("train()", None)])
+def test_a_crash_that_a_function_swallows_is_a_cause_unless_training_goes_on(tmp_path, afterwards, error):
+    main = f"def main():\n try: train(KeyError)\n except KeyError: traceback.print_exc()\n {afterwards}\nmain()"
+    write(tmp_path, f"say = print\n{TRAINS}{main}")
+    done, report = run(tmp_path, sys.executable, "train.py", env=BUFFERED)
+    assert (done.returncode, report["cause"] and report["cause"]["error"]) == (0, error)
+
+
 def test_standard_error_is_asked_for_only_where_it_was_not_read(tmp_path):
     [watched] = run(tmp_path, "sh", "-c", "exit 3")[1]["missing"]
     assert watched.startswith("Neither output stream")

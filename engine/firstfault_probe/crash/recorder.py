@@ -57,7 +57,7 @@ class Recorder:
     def note_end(self) -> None:
         """Say after which errors the process trained on. Buffered steps seem to come after them all."""
         keys = [key for key, count in list(self._last_shown.items()) if count < self._count_training()]
-        if keys and self._channel.is_open:
+        if self._count_training() and self._channel.is_open:
             self._channel.send("state", "trained", pid=os.getpid(), after=keys)
 
     def _count_training(self) -> int:
@@ -80,13 +80,16 @@ def _key(error: BaseException, entries: list[Entry]) -> int:
 
 def _record(error: BaseException, entries: list[Entry], is_uncaught: bool, is_device_lost: bool) -> Data:
     is_handled = not is_uncaught and _is_handled(*entries[0])
+    is_caught_by_user = not is_uncaught and is_users(entries[0][0].f_code.co_filename)
+    has_left_loop = is_caught_by_user and any(_has_looped(*each) for each in entries)
     record: Data = {
         "type": type(error).__name__,
         "message": _headline(error),
         "lines": [place(frame.f_code, line) for frame, line in entries],
         "is_uncaught": is_uncaught,
         "is_handled": is_handled,
-        "is_in_set_up": is_handled and not (_count_nodes() or any(_has_looped(*each) for each in entries)),
+        "is_in_set_up": is_handled and not (_count_nodes() or has_left_loop),
+        "has_left_loop": has_left_loop,
         "is_judged_by_order": not _count_nodes() and _is_unbuffered(sys.stdout),
         "pid": os.getpid(),
         "key": _key(error, entries),

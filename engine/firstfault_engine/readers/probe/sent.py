@@ -33,6 +33,7 @@ class _Exception(Model):
     is_uncaught: bool = False
     is_handled: bool = False  # by the script's top level, which had more to do
     is_in_set_up: bool = False  # it was handled before any training, and before any loop within the `try`
+    has_left_loop: bool = False  # the user's code caught it outside a loop that it came in or after
     is_judged_by_order: bool = False  # nothing had been trained, and no output waited in a buffer
     pid: int | None = None
     key: int | None = None  # which its repeats in that process share
@@ -58,6 +59,8 @@ def read_sent_records(run: Run) -> None:
                     if found.is_handled and raised is event.traceback.chain[-1]:
                         severity = _severity_of_handled(found, event, run)
                         run.events[at] = replace(event, severity=min(event.severity, severity))
+                    elif raised is event.traceback.chain[-1] and _has_ended_training(found, run):
+                        run.events[at] = replace(event, severity=Severity.FATAL)
 
 
 def _severity_of_handled(record: _Exception, event: Event, run: Run) -> Severity:
@@ -76,6 +79,13 @@ def _severity_of_handled(record: _Exception, event: Event, run: Run) -> Severity
     if any(each.get("is_uncaught") for each in own):
         return Severity.WARNING if has_gone_on else Severity.ERROR
     return Severity.ERROR if has_gone_on and run.exit_code == 0 else event.severity
+
+
+def _has_ended_training(record: _Exception, run: Run) -> bool:
+    """Whether a function swallowed an error that broke off a loop, and its process never trained again."""
+    ends = [each for each in run.inputs.records if each.get("kind") == "trained" and each.get("pid") == record.pid]
+    is_last = bool(ends) and all(record.key not in each.get("after", ()) for each in ends)
+    return record.has_left_loop and is_last and run.exit_code == 0
 
 
 def _record_for(raised: Raised, traceback: Traceback, rank: int | None, records: list[_Exception]) -> _Exception | None:
