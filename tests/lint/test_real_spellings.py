@@ -18,7 +18,7 @@ IMPORTS = "import math, torch\nimport torch.nn as nn\nimport torch.nn.functional
 
 def read_projects():
     projects = {}
-    for source in ("shared", "set_ups", "arithmetic", "look_alikes"):
+    for source in ("shared", "set_ups", "arithmetic", "look_alikes", "unreached"):
         text = (Path(__file__).parent / "spellings" / f"{source}.txt").read_text(encoding="utf-8")
         for project in re.split(r"(?m)^=== ", text)[1:]:
             head, *files = re.split(r"(?m)^--- ", project)

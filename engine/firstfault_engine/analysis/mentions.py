@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_right
+from keyword import iskeyword
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from firstfault_engine.errors import InputError
 
 _TOP_LEVEL = re.compile(r"\n(?:(class|def|async def) +(\w+)|[^\s#)\]}@])")
 _REGISTRATION = re.compile(r"\n@[\w.]*register")
+_DOCSTRING = re.compile(r'''(?s)(?:\A|\n)[ \t]*r?""".*?"""|(""".*?""")''')  # the group is any other long string
+_QUALIFIER = re.compile(r"(?<![\w.\"'])(\w+)(?:\.\w+)*\.$")
+_NEXT_WORD = re.compile(r" ([A-Za-z]+)")
 _IMPORT = re.compile(r"\s*(?:from|import) ")
 
 
@@ -27,6 +31,7 @@ class _Outline(NamedTuple):
     starts: list[int]
     names: list[str]  # that each defines, or ""
     defined: frozenset[str]
+    docstrings: list[int]  # the start and the end of each
 
 
 class Mentions:
@@ -91,7 +96,7 @@ class Mentions:
     def of(self, name: str, home: Path) -> list[Mention]:
         """Returns the mentions of what `home` defines under this name, those in `home` first.
 
-        A file that has a top-level definition of that name means its own.
+        A file that has a top-level definition of that name, or imports another file's, means that one.
         """
         if (name, home) not in self._found:
             self._found[name, home] = self._search(name, home)
@@ -102,15 +107,24 @@ class Mentions:
         found: list[Mention] = []
         for path in sorted(self.files_with(name), key=lambda path: path != home):
             text = self.text(path)
-            if path == home or name not in self._outline(path).defined:
-                found += filter(None, (self._mention(path, match.start()) for match in word.finditer(text)))
+            if path == home or not self._means_another(path, name, home):
+                matches = (match for match in word.finditer(text) if not _is_prose(path, text, match.end()))
+                found += filter(None, (self._mention(path, match.start()) for match in matches))
         return [each for each in dict.fromkeys(found) if (each.path, each.within) != (home, name)]
 
+    def _means_another(self, path: Path, name: str, home: Path) -> bool:
+        if name in self._outline(path).defined:
+            return True
+        sources = set(re.findall(rf"(?m)^from [\w.]*?(\w+) import .*\b{re.escape(name)}\b", self.text(path)))
+        if not sources or not sources.isdisjoint((home.stem, *home.parent.parts)):
+            return False
+        return any(other.stem in sources and name in self._outline(other).defined for other in self.files_with(name))
+
     def _mention(self, path: Path, position: int) -> Mention | None:
-        """Returns what a word at this position is a part of. None in a comment."""
+        """Returns what a word at this position is a part of. None in a comment or docstring, and for torch's."""
         text, outline = self.text(path), self._outline(path)
         line = text[text.rfind("\n", 0, position) + 1 : position]
-        if "#" in line:
+        if "#" in line or bisect_right(outline.docstrings, position) % 2 or _is_of_torch(text, line):
             return None
         top = bisect_right(outline.starts, position) - 1
         return Mention(path, outline.names[top], bool(_IMPORT.match(line) or _IMPORT.match(text, outline.starts[top])))
@@ -120,5 +134,18 @@ class Mentions:
             tops = list(_TOP_LEVEL.finditer("\n" + self.text(path)))
             defined = frozenset(top[2] for top in tops if top[1] in ("class", "def"))
             starts, names = [top.start() for top in tops], [top[2] or "" for top in tops]
-            self._outlines[path] = _Outline([0, *starts], ["", *names], defined)
+            docstrings = [end for found in _DOCSTRING.finditer(self.text(path)) if not found[1] for end in found.span()]
+            self._outlines[path] = _Outline([0, *starts], ["", *names], defined, docstrings)
         return self._outlines[path]
+
+
+def _is_prose(path: Path, text: str, end: int) -> bool:
+    """Whether a plain word follows this position, as it can only in a sentence or a shell command."""
+    found = _NEXT_WORD.match(text, end)
+    return found is not None and not iskeyword(found[1]) and path.suffix in (".py", ".json")
+
+
+def _is_of_torch(text: str, line_so_far: str) -> bool:
+    """Whether the word that comes next is taken from torch, as in `nn.LayerNorm`."""
+    found = _QUALIFIER.search(line_so_far[-80:])
+    return bool(found and re.search(rf"(?m)^(?=(?:from|import) torch\b).*[ ,]{found[1]} *(?:,|$)", text))

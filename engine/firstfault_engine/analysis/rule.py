@@ -212,6 +212,8 @@ class Context:
         start, end = module.position(module.start(node)), module.position(module.end(node))
         if any((found.line, found.column, found.cell) == start for found in self.findings):
             return
+        if precision and precision.origin and self._flow.is_dead_end(node, precision.origin):
+            severity = "hint"
         finding = Finding(
             rule=self._rule.name,
             severity=severity or ("hint" if precision and precision.dtype == "unknown" else "warning"),

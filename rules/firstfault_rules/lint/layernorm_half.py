@@ -1,6 +1,7 @@
 """layernorm-half: a value that was cast to fp16 reaches a LayerNorm."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
@@ -11,6 +12,9 @@ from firstfault_rules.lint._casts.autocast import autocast_fix
 from firstfault_rules.lint._casts.bf16 import bf16_fix
 
 _NORMS = ("torch.nn.LayerNorm", "torch.nn.functional.layer_norm")
+_SIGNALS = re.compile(r"(?i)(?<![a-z])(?:images?|imgs?|pixels?|patches|videos?|audio|wav|waveforms?|mels?)(?![a-z])")
+_LOADS = re.compile(r"load_state_dict\(|from_pretrained\(")
+_TRAINS = re.compile(r"\.backward\(|Trainer\(")
 _AFTER_CAST = "The cast to fp16 can overflow: a value beyond 65,504 becomes Inf, which this LayerNorm turns into NaN."
 _AFTER_LAYER = "In fp16 the layer before this LayerNorm can overflow past 65,504, and the norm turns an Inf into NaN."
 
@@ -22,7 +26,8 @@ def check(context: Context) -> None:
     for use in direct:
         if node := _node(context, use):
             precision = use.input._replace(dtype="fp16", origin=use.input.cast)
-            context.report(node, _AFTER_CAST, precision, _fixes(context, precision, autocast_cures=True))
+            fixes = _fixes(context, precision, autocast_cures=True)
+            context.report(node, _AFTER_CAST, precision, fixes, severity="hint" if _takes_a_signal(node) else None)
 
     warned = {_place(use) for use in direct}
     by_model: dict[Place, list[LayerUse]] = {}
@@ -41,6 +46,11 @@ def check(context: Context) -> None:
             context.report(node, message, first.input, fixes, severity=severity)
 
 
+def _takes_a_signal(norm: ast.expr) -> bool:
+    """Whether its input is named as pixels or sound, which come in small units."""
+    return isinstance(norm, ast.Call) and any(_SIGNALS.search(ast.unparse(arg)) for arg in norm.args[:1])
+
+
 def _runs_a_checkpoint(context: Context, precision: Precision) -> bool:
     """Whether the code that chooses fp16 loads trained weights and does not train. They decide the sizes."""
     texts = []
@@ -49,7 +59,7 @@ def _runs_a_checkpoint(context: Context, precision: Precision) -> bool:
         module = context.module_at(origin.place.path) if origin.place.path.suffix in SOURCE_SUFFIXES else None
         texts.append(module.text if module else "")
         origin = origin.chosen
-    return any("load_state_dict(" in text for text in texts) and not any(".backward(" in text for text in texts)
+    return any(map(_LOADS.search, texts)) and not any(map(_TRAINS.search, texts))
 
 
 def _has_cast_input(context: Context, precision: Precision) -> bool:
@@ -84,7 +94,8 @@ RULE = Rule(
     name="layernorm-half",
     summary="A value that was cast to fp16 reaches a LayerNorm.",
     explanation="""\
-Flags each LayerNorm that a value cast to fp16 reaches with no layer between. The other LayerNorms of a halved model \
+Flags each LayerNorm that a value cast to fp16 reaches with no layer between; pixels and sound, which are \
+small, get a hint. The other LayerNorms of a halved model \
 share one warning, at the first of them; that is a hint under `--assume-fp16`, and where a checkpoint is halved \
 only for inference, since its weights decide how large the values get.
 

@@ -7,7 +7,8 @@ one, with its parts, losses and helpers, unless it is dead code, lies beside the
 import ast
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 from firstfault_engine.analysis.discovery import holds_training_script
@@ -15,6 +16,7 @@ from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.flow.interpreter import Start
 from firstfault_engine.analysis.flow.parameters import is_foreign
+from firstfault_engine.analysis.flow.switches import fixed_position
 from firstfault_engine.analysis.layout import is_demonstration, is_test, side_folder
 from firstfault_engine.analysis.mentions import Mention
 from firstfault_engine.analysis.module import FunctionNode, Module, last_name
@@ -28,6 +30,7 @@ _RUN_BY_OTHERS = ("forward", "__call__", "training_step", "validation_step")
 _SETS_UP = re.compile(r"^_*(?:init|reset|load|save|build|from_|convert|fuse|configure|register)")
 _LOSS = re.compile(r"(?i)loss|criterion")
 _REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
+_CLASS = re.compile(r"(?m)^class (\w+)")
 _EVALUATES = re.compile(r"no_grad|inference_mode|set_grad_enabled|\.eval\(|\.train\([^)]")
 _MAIN = "if __name__ =="
 _IMPORTS_BY_NAME = ("import_module", "__import__", "spec_from_file_location")
@@ -60,6 +63,12 @@ class Candidates:
             self._plans[function] = [(model, groups) for model in models if groups]
         return self._plans[function]
 
+    def is_unused(self, owner: ast.ClassDef) -> bool:
+        """Whether nothing uses a class of this file, though the project takes others from it by name."""
+        path = self._module.path
+        self._workspace.mentions.watched_files_with(owner.name)
+        return not self._is_live(path, owner.name, set()) and self._serves_by_name(path)
+
     def _unseen_models(self, function: FunctionNode) -> list[UnseenModel]:
         """Returns one model for each dtype and each way of applying it, and of those one that is trained."""
         here = EntryPoint(self._module.path, function.lineno)
@@ -70,7 +79,8 @@ class Candidates:
             for model in recording.unseen_models.values()
         ]
         owner = self._module.class_of(function)
-        is_loss = _LOSS.search(f"{owner.name if owner else ''} {function.name}")
+        folders = self._module.path.relative_to(self._workspace.project).parts if found else ()
+        is_loss = any(map(_LOSS.search, (owner.name if owner else "", function.name, *folders)))
         chosen: dict[tuple[str, bool], UnseenModel] = {}
         for model in sorted(found, key=lambda model: not model.is_trained):
             if model.is_trained or not is_loss:
@@ -137,12 +147,28 @@ class Candidates:
         if not isinstance(top, Definition) or not self._is_live(module.path, top.name, set()):
             return []
         own = [caller for caller in callers_of(module, function) if self._is_run(module, caller)]
-        if not own:
+        if not own or self._is_switched_off(top.name):
             return []
         users = list(dict.fromkeys(self._models_using(module.path, top.name, _MAX_HELPER_DEPTH)))[:_MAX_USERS]
         is_inner = bool(users or _LOSS.search(top.name))
         by_itself = [_start(module, top, caller, is_inner) for caller in own] if _is_model(top) else []
         return [group for group in (users, by_itself) if group]
+
+    def _is_switched_off(self, name: str) -> bool:
+        """Whether a definition is used, and only under switches that the project never turns on."""
+        path = self._module.path
+        users = self._users_of(path, name)
+        is_registered = name in _registered_in(self._module.text)
+        return bool(users) and not is_registered and all(self._never_reaches(user, name) for user in users)
+
+    def _never_reaches(self, user: Mention, name: str) -> bool:
+        module = self._workspace.last_good_module(user.path) if user.within else None
+        top = _definition(module, user.within) if module else None
+        if module is None or top is None or "if " not in module.source(top):
+            return False
+        uses = [node for node in module.nodes(ast.Name) if node.id == name and top in module.ancestors(node)]
+        position = partial(fixed_position, self._workspace.mentions, files_read=self.files_read)
+        return bool(uses) and all(False in map(position, _switches_over(module, use)) for use in uses)
 
     def _is_run(self, module: Module, function: FunctionNode) -> bool:
         """Whether a model may call it while it computes."""
@@ -154,6 +180,9 @@ class Candidates:
         """Yields the methods of the nearest models that use a definition, through any helpers and factories."""
         count = 0
         for user in self._users_of(path, name):
+            if not user.within and user.path == self._module.path and depth > 1:
+                for alias in _aliases(self._module, name):
+                    yield from self._models_using(path, alias, depth - 1)
             if not user.within or is_test(user.path, self._workspace.project) or count >= _MAX_USERS:
                 continue
             module = self._workspace.last_good_module(user.path) if self._is_live(*user[:2], set()) else None
@@ -194,13 +223,23 @@ class Candidates:
         It is not if its file is never loaded, or serves the rest of the project with other classes by name.
         """
         mentions = self._workspace.mentions
-        others = re.findall(r"(?m)^class (\w+)", mentions.text(path))
-        is_class = name in others
-        if is_class and any(user.path != path for other in others for user in self._users_of(path, other)):
+        if name in _CLASS.findall(mentions.text(path)) and self._serves_by_name(path):
             return False
         stem = path.parent.name if path.stem == "__init__" else path.stem
         is_loaded = any(mention.path != path for mention in mentions.of(stem, path))
-        return is_loaded or any(map(mentions.files_with, _IMPORTS_BY_NAME))
+        importers = (importer for call in _IMPORTS_BY_NAME for importer in mentions.files_with(call))
+        return is_loaded or any(self._may_import(importer, path) for importer in importers)
+
+    def _serves_by_name(self, path: Path) -> bool:
+        classes = _CLASS.findall(self._workspace.mentions.text(path))
+        return any(user.path != path for name in classes for user in self._users_of(path, name))
+
+    def _may_import(self, importer: Path, path: Path) -> bool:
+        """Whether a file that imports by name lies above another, or names a folder on the way to it."""
+        self.files_read.add(importer)
+        text = self._workspace.mentions.text(importer)
+        folders = (folder.name for folder in path.parents if folder not in importer.parents)
+        return importer.parent in path.parents or any(folder in text for folder in folders)
 
     def _users_of(self, path: Path, name: str) -> list[Mention]:
         """Returns the mentions of a definition. An import counts only where a package exports it."""
@@ -238,6 +277,30 @@ def _shares_folder(workspace: Workspace, path: Path, entry: EntryPoint, recordin
 
 def _definition(module: Module, name: str) -> Definition | None:
     return next((node for node in module.tree.body if isinstance(node, Definition) and node.name == name), None)
+
+
+def _aliases(module: Module, name: str) -> Iterator[str]:
+    """Yields the globals that hold a wrapped definition, as in `fast = torch.jit.script(slow)`."""
+    for statement in module.tree.body:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=alias)], value=ast.Call(args=[ast.Name(id=wrapped), *_])):
+                if wrapped == name != alias:
+                    yield alias
+
+
+def _switches_over(module: Module, node: ast.AST) -> Iterator[str]:
+    """Yields the variables and attributes of `self` that must be true for a node to run."""
+    for inner, outer in pairwise((node, *module.ancestors(node))):
+        match outer:
+            case ast.If(test=test, body=body) if inner in body:
+                pass
+            case ast.IfExp(test=test, body=value) if inner is value:
+                pass
+            case _:
+                continue
+        match test:
+            case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="self"), attr=name):
+                yield name
 
 
 def _is_model(node: Definition) -> bool:

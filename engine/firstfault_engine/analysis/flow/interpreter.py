@@ -35,6 +35,7 @@ from firstfault_engine.analysis.flow.core.values import (
 from firstfault_engine.analysis.flow.names import global_value, set_up
 from firstfault_engine.analysis.flow.stubs import optimizers, unseen
 from firstfault_engine.analysis.flow.stubs.casts import descendants
+from firstfault_engine.analysis.flow.switches import fixed_position
 from firstfault_engine.analysis.flow.wrappers import wrappers_covered
 from firstfault_engine.analysis.module import FunctionNode, Module
 from firstfault_engine.analysis.precision import Origin, Place
@@ -203,7 +204,7 @@ def _call_definition(state: Interpreter, definitions: Definitions, autocast: Aut
     kind = next((kind for kind in known if type(kind) is Class and kind.node is outer[-1]), Class(outer[-1], scope))
     instance = state.suppose_instance(kind)
     if state.is_local:
-        _forget_switches(instance)
+        _forget_switches(state, instance)
     if function.name != "__init__":
         prepared = len(state.halved)
         state.set_autocast(autocast or state.autocast)
@@ -212,11 +213,17 @@ def _call_definition(state: Interpreter, definitions: Definitions, autocast: Aut
             del state.halved[prepared:]
 
 
-def _forget_switches(instance: Instance) -> None:
-    """Users set these after construction, as in `layer.gradient_checkpointing = True`."""
+def _forget_switches(state: Interpreter, instance: Instance) -> None:
+    """Users set these after construction, as in `layer.gradient_checkpointing = True`.
+
+    The user of a supposed model is the project, so what that never sets otherwise stays.
+    """
+    mentions, read = state.workspace.mentions, state.recording.read
     for name, value in instance.attributes.items():
         if type(value) is Const and (value.value is None or type(value.value) is bool) and name not in _MODES:
-            instance.attributes[name] = Unknown(name)
+            may_stay = state.supposed_model and value.value is not None
+            if not may_stay or fixed_position(mentions, name, read) is None:
+                instance.attributes[name] = Unknown(name)
 
 
 def _run_what_was_prepared(state: Interpreter) -> None:

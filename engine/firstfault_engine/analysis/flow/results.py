@@ -118,6 +118,14 @@ class FlowResults:
         relevant = [observation for observation in seen if observation.call_context.is_half] or seen
         return tuple(dict.fromkeys(constant.value for observation in relevant for constant in observation.constants))
 
+    def is_dead_end(self, node: ast.AST, origin: Origin) -> bool:
+        """Whether the 16 bits at a node come from its own class, which nothing uses."""
+        owner = self._module.class_of(node)
+        if owner is None or origin.place.path != self._module.path or self._assume_fp16 or self._is_draft:
+            return False
+        is_own = owner.lineno <= origin.place.span[0] <= (owner.end_lineno or 0)
+        return is_own and self._module.parent(owner) is self._module.tree and self._candidates.is_unused(owner)
+
     def is_rank(self, node: ast.expr) -> bool:
         return any(
             observation.is_rank for recording in self.recordings for observation in self._seen_by(recording, node)

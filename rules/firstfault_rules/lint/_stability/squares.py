@@ -1,6 +1,7 @@
 """Recognises sums of squares, and the differences of them that rounding takes below zero."""
 
 import ast
+import re
 
 from firstfault_engine.analysis.def_use.kinds import kind_of
 from firstfault_engine.analysis.def_use.operations import literal
@@ -10,6 +11,7 @@ from firstfault_rules.lint._stability.logits import is_cosine
 from firstfault_rules.lint._stability.steps import Step, addends, are_alike
 
 _SUMS = POOLS | {"sum", "mean", "nansum", "nanmean"}
+_SETTINGS = re.compile(r"(?i)(?:\b|_)(?:config|cfg|conf|args|opts?|options|hparams|hps|flags)\b")
 _SQUARES = ("square", "var", "mse_loss")
 
 
@@ -58,7 +60,7 @@ def _sums_squares(step: Step) -> bool:
     if name == "var" and len(args) == 1 and step.operation.argument(None, "dim", "axis") is None:
         return False  # a whole batch is not constant
     if name in _SQUARES:
-        return not (args and (kind_of(step.def_use, args[0]) or "eps" in last_name(args[0]).lower()))  # a guard
+        return not (args and _is_setting(step, args[0]))  # a guard
     if not args:
         return False
     if name == "add":
@@ -71,6 +73,12 @@ def _sums_squares(step: Step) -> bool:
     if name == "mul":
         return any(is_sum_of_squares(step, arg) for arg in args)
     return (name in _SUMS or name == "div") and is_sum_of_squares(step, args[0])
+
+
+def _is_setting(step: Step, operand: ast.expr) -> bool:
+    """Whether it is a number, an eps or a field of a configuration."""
+    is_field = isinstance(operand, ast.Attribute) and _SETTINGS.search(ast.unparse(operand.value)) is not None
+    return is_field or bool(kind_of(step.def_use, operand)) or "eps" in last_name(operand).lower()
 
 
 def _is_dot_with_itself(step: Step) -> bool:

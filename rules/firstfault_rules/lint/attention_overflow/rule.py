@@ -15,7 +15,7 @@ from firstfault_engine.fixes.rewriting.upcasting import is_wide_already
 from firstfault_engine.model.findings import Offer, Severity
 from firstfault_rules.lint._attention.sites import SAME_VALUES, AttentionSite, find_sites
 from firstfault_rules.lint._casts.bf16 import bf16_fix
-from firstfault_rules.lint._norms.calls import is_norm
+from firstfault_rules.lint._norms.calls import is_norm, is_normed
 from firstfault_rules.lint.attention_overflow.fp32 import fp32_fix
 from firstfault_rules.lint.attention_overflow.sdpa.fix import SDPA, sdpa_fix
 
@@ -86,10 +86,10 @@ def _severity(def_use: DefUse, site: AttentionSite) -> Severity | None:
     if site.helper:
         return None
     sides = (site.product.left, site.product.right)
-    is_normed = all(is_norm(def_use, origin) for side in sides for origin in def_use.origins(side, SAME_VALUES))
+    are_normed = all(is_normed(def_use, side, SAME_VALUES) for side in sides)
     may_be_upcast = all(any(is_upcast(def_use, found) for found in def_use.sources(side, VIEWS)) for side in sides)
-    is_normed = is_normed or _is_normed_by_callers(def_use, site.product.left)
-    return "hint" if is_normed or (may_be_upcast and site.precision.is_assumed) else None
+    are_normed = are_normed or _is_normed_by_callers(def_use, site.product.left)
+    return "hint" if are_normed or (may_be_upcast and site.precision.is_assumed) else None
 
 
 def _is_eager_choice(site: AttentionSite) -> bool:

@@ -36,6 +36,7 @@ from firstfault_engine.analysis.flow.stubs.demands import (
     note_run,
 )
 from firstfault_engine.analysis.flow.stubs.tensors import note_work, under_autocast, unknown_result
+from firstfault_engine.analysis.flow.stubs.unseen import is_installed_model
 from firstfault_engine.analysis.precision import NO_FACTS, WIDE
 
 MAX_LOCAL_MODULE_DEPTH = 2  # with no caller in view, deeper submodules are taken to keep their input's dtype
@@ -82,7 +83,7 @@ def module_attribute(instance: Instance, name: str) -> Value:
             return instance
     if name == "__class__" and instance.kind:
         return instance.kind
-    return instance.attributes.setdefault(name, Unknown(name))
+    return instance.attributes.setdefault(name, Unknown(name, is_installed=is_installed_model(instance)))
 
 
 def run_module(state: State, module: Instance, call: Call, code: object, body: Callable[[Call], Value]) -> Value:

@@ -192,7 +192,8 @@ def _setattr(state: State, call: Call) -> Value:
 def _hasattr(state: State, call: Call) -> Value:
     owner = call.get(0)
     # Code asks this of torch to learn whether it is new enough, and every supported release is.
-    is_torch = type(owner) is Library and owner.name.startswith("torch") and not state.is_local
+    is_torch = type(owner) is Library and owner.name.startswith("torch")
+    is_torch = is_torch and (not state.is_local or state.supposed_model is not None)
     return Const(True) if is_torch and constants(call.get(1)) == ["scaled_dot_product_attention"] else Unknown()
 
 

@@ -137,6 +137,12 @@ def part_of(state: State, whole: Instance, name: str) -> Unknown | None:
     return part
 
 
+def is_installed_model(instance: Instance) -> bool:
+    """Whether an installed package has made a model and its parts. torch's containers hold the project's."""
+    is_foreign = instance.is_module and instance.kind is None and OUT_OF_VIEW not in instance.attributes
+    return is_foreign and not instance.library.startswith("torch.")
+
+
 def is_unseen(value: Value | None) -> bool:
     """Whether what is known to be a model may be one of the project's, made out of view."""
     return value is not None and any(
