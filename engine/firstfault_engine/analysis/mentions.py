@@ -13,6 +13,8 @@ from firstfault_engine.errors import InputError
 
 _TOP_LEVEL = re.compile(r"\n(?:(class|def|async def) +(\w+)|[^\s#)\]}@])")
 _REGISTRATION = re.compile(r"\n@[\w.]*register")
+_REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
+_FROM_IMPORT = re.compile(r"\nfrom [\w.]*?(\w+) import (.*)")
 _DOCSTRING = re.compile(r'''(?s)(?:\A|\n)[ \t]*r?""".*?"""|(""".*?""")''')  # the group is any other long string
 _QUALIFIER = re.compile(r"(?<![\w.\"'])(\w+)(?:\.\w+)*\.$")
 _NEXT_WORD = re.compile(r" ([A-Za-z]+)")
@@ -32,6 +34,8 @@ class _Outline(NamedTuple):
     names: list[str]  # that each defines, or ""
     defined: frozenset[str]
     docstrings: list[int]  # the start and the end of each
+    registered: frozenset[str]  # by a decorator
+    imports: list[tuple[str, str]]  # each module's last name, with the rest of the line that imports from it
 
 
 class Mentions:
@@ -93,6 +97,9 @@ class Mentions:
             self._holders[_REGISTRATION.pattern] = found
         return self._holders[_REGISTRATION.pattern]
 
+    def registered_in(self, path: Path) -> frozenset[str]:
+        return self._outline(path).registered
+
     def of(self, name: str, home: Path) -> list[Mention]:
         """Returns the mentions of what `home` defines under this name, those in `home` first.
 
@@ -115,7 +122,8 @@ class Mentions:
     def _means_another(self, path: Path, name: str, home: Path) -> bool:
         if name in self._outline(path).defined:
             return True
-        sources = set(re.findall(rf"(?m)^from [\w.]*?(\w+) import .*\b{re.escape(name)}\b", self.text(path)))
+        imports = self._outline(path).imports
+        sources = {source for source, rest in imports if name in rest and name in re.findall(r"\w+", rest)}
         if not sources or not sources.isdisjoint((home.stem, *home.parent.parts)):
             return False
         return any(other.stem in sources and name in self._outline(other).defined for other in self.files_with(name))
@@ -131,11 +139,16 @@ class Mentions:
 
     def _outline(self, path: Path) -> _Outline:
         if path not in self._outlines:
-            tops = list(_TOP_LEVEL.finditer("\n" + self.text(path)))
-            defined = frozenset(top[2] for top in tops if top[1] in ("class", "def"))
-            starts, names = [top.start() for top in tops], [top[2] or "" for top in tops]
-            docstrings = [end for found in _DOCSTRING.finditer(self.text(path)) if not found[1] for end in found.span()]
-            self._outlines[path] = _Outline([0, *starts], ["", *names], defined, docstrings)
+            text = self.text(path)
+            tops = list(_TOP_LEVEL.finditer("\n" + text))
+            self._outlines[path] = _Outline(
+                starts=[0, *(top.start() for top in tops)],
+                names=["", *(top[2] or "" for top in tops)],
+                defined=frozenset(top[2] for top in tops if top[1] in ("class", "def")),
+                docstrings=[end for found in _DOCSTRING.finditer(text) if not found[1] for end in found.span()],
+                registered=frozenset(_REGISTERED.findall("\n" + text)),
+                imports=_FROM_IMPORT.findall("\n" + text),
+            )
         return self._outlines[path]
 
 

@@ -7,7 +7,7 @@ one, with its parts, losses and helpers, unless it is dead code, lies beside the
 import ast
 import re
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -29,7 +29,6 @@ _MAX_HELPER_DEPTH = 3
 _RUN_BY_OTHERS = ("forward", "__call__", "training_step", "validation_step")
 _SETS_UP = re.compile(r"^_*(?:init|reset|load|save|build|from_|convert|fuse|configure|register)")
 _LOSS = re.compile(r"(?i)loss|criterion")
-_REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
 _CLASS = re.compile(r"(?m)^class (\w+)")
 _EVALUATES = re.compile(r"no_grad|inference_mode|set_grad_enabled|\.eval\(|\.train\([^)]")
 _MAIN = "if __name__ =="
@@ -158,7 +157,7 @@ class Candidates:
         """Whether a definition is used, and only under switches that the project never turns on."""
         path = self._module.path
         users = self._users_of(path, name)
-        is_registered = name in _registered_in(self._module.text)
+        is_registered = name in self._workspace.mentions.registered_in(self._module.path)
         return bool(users) and not is_registered and all(self._never_reaches(user, name) for user in users)
 
     def _never_reaches(self, user: Mention, name: str) -> bool:
@@ -210,7 +209,7 @@ class Candidates:
         if (path, name) in tried:
             return False
         tried.add((path, name))
-        if name in _registered_in(self._workspace.mentions.text(path)):
+        if name in self._workspace.mentions.registered_in(path):
             return True
         users = self._users_of(path, name)
         if not users:
@@ -248,11 +247,6 @@ class Candidates:
             self.files_read.update(mention.path for mention in found)
             self._users[path, name] = [each for each in found if not each.is_import or each.path.stem == "__init__"]
         return self._users[path, name]
-
-
-@lru_cache(maxsize=64)
-def _registered_in(text: str) -> frozenset[str]:
-    return frozenset(_REGISTERED.findall("\n" + text))
 
 
 def _start(module: Module, top: Definition, function: FunctionNode, takes_activations: bool) -> Start:

@@ -46,8 +46,7 @@ def registered(state: State, name: Value | None) -> Value | None:
         for word in constants(name)
         if type(word) is str and word.isidentifier()
         for path in mentions.registering_files()
-        if any(f"\n{kind} {word}" in mentions.text(path) for kind in ("def", "class"))
-        if re.search(rf"(?m)^@[\w.]*register.*\n(?:@.*\n)*(?:def|class) {word}\b", mentions.text(path))
+        if word in mentions.registered_in(path)
     ]
     return join_all(found) if found else None
 
