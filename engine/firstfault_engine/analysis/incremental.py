@@ -6,7 +6,7 @@ the state in which the last full check entered it.
 
 import ast
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -99,10 +99,16 @@ class DraftResults(FlowResults):
         ]
 
     def covers(self, finding: Finding) -> bool:
-        return any(node.lineno <= finding.line <= (node.end_lineno or 0) for node in self.edited)
+        return self._is_edited(finding.line)
 
     def uses(self, made_by: list[ast.Call]) -> list[LayerUse]:
         return []  # rules judge these over a whole run
+
+    def _written_as(self, names: Collection[str]) -> Iterator[ast.expr]:
+        return (node for node in super()._written_as(names) if self._is_edited(node.lineno))
+
+    def _is_edited(self, line: int) -> bool:
+        return any(node.lineno <= line <= (node.end_lineno or 0) for node in self.edited)
 
     def _recordings_at(self, node: ast.expr) -> Iterator[Recording]:
         if self._pauses > _MAX_PAUSES or self._without_snapshot.isdisjoint(self._module.ancestors(node)):

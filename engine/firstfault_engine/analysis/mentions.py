@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from keyword import iskeyword
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from firstfault_engine.analysis.project_files import ProjectFiles
 from firstfault_engine.errors import InputError
 
 _TOP_LEVEL = re.compile(r"\n(?:(class|def|async def) +(\w+)|[^\s#)\]}@])")
+_MAX_KEPT_SEARCHES = 1000
+_FILES_BETWEEN_PAUSES = 20
 _REGISTRATION = re.compile(r"\n@[\w.]*register")
 _REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
 _FROM_IMPORT = re.compile(r"\nfrom [\w.]*?(\w+) import (.*)")
@@ -25,6 +28,11 @@ class Mention(NamedTuple):
     path: Path
     within: str  # the top-level class or function that it is in, or ""
     is_import: bool
+
+
+class _Search(NamedTuple):
+    found: list[Path]
+    changed: set[Path]  # since
 
 
 class _Outline(NamedTuple):
@@ -45,15 +53,26 @@ class Mentions:
         self._workspace = workspace
         self._texts: dict[Path, str] = {}
         self._outlines: dict[Path, _Outline] = {}
-        self._holders: dict[str | re.Pattern[str], list[Path]] = {}
+        self._searches: dict[str | re.Pattern[str], _Search] = {}
         self._found: dict[tuple[str, Path], list[Mention]] = {}
         self._watched: dict[str, set[Path]] = {}
 
     def changed(self, path: Path) -> None:
         self._texts.pop(path, None)
         self._outlines.pop(path, None)
-        self._holders.clear()
         self._found.clear()
+        if len(self._searches) > _MAX_KEPT_SEARCHES:
+            self._searches.clear()
+        for search in self._searches.values():
+            search.changed.add(path)
+
+    def read_ahead(self, pause: Callable[[], object]) -> None:
+        """Reads the files with pauses between them. The first search would read them all at once."""
+        if len(self._texts) < len(self._workspace.files) // 2:
+            for count, path in enumerate(list(self._workspace.files), 1):
+                self.text(path)
+                if count % _FILES_BETWEEN_PAUSES == 0:
+                    pause()
 
     def text(self, path: Path) -> str:
         if path not in self._texts:
@@ -68,9 +87,7 @@ class Mentions:
 
     def files_with(self, part: str) -> list[Path]:
         """Returns the source and configuration files that hold this text."""
-        if part not in self._holders:
-            self._holders[part] = sorted(path for path in self._workspace.files if part in self.text(path))
-        return self._holders[part]
+        return self._files_where(part, lambda text: part in text)
 
     def watched_files_with(self, part: str) -> list[Path]:
         """Returns `files_with`, for a rare text whose coming or going `alters_a_search` is to report."""
@@ -86,16 +103,11 @@ class Mentions:
 
     def files_matching(self, pattern: re.Pattern[str], part: str) -> list[Path]:
         """Returns the files in which a pattern is found, of those that hold this text."""
-        if pattern not in self._holders:
-            self._holders[pattern] = [path for path in self.files_with(part) if pattern.search(self.text(path))]
-        return self._holders[pattern]
+        return self._files_where(pattern, lambda text: part in text and pattern.search(text))
 
     def registering_files(self) -> list[Path]:
         """Returns the files in which a decorator registers a class or function."""
-        if _REGISTRATION.pattern not in self._holders:
-            found = [path for path in self.files_with("register") if _REGISTRATION.search(self.text(path))]
-            self._holders[_REGISTRATION.pattern] = found
-        return self._holders[_REGISTRATION.pattern]
+        return self.files_matching(_REGISTRATION, "register")
 
     def registered_in(self, path: Path) -> frozenset[str]:
         return self._outline(path).registered
@@ -108,6 +120,16 @@ class Mentions:
         if (name, home) not in self._found:
             self._found[name, home] = self._search(name, home)
         return self._found[name, home]
+
+    def _files_where(self, key: str | re.Pattern[str], holds: Callable[[str], object]) -> list[Path]:
+        """Returns the files whose text passes a test. Asked again, it tests only those that have changed."""
+        files = self._workspace.files
+        found, changed = self._searches.get(key) or _Search([], set(files))
+        if changed:
+            again = (path for path in changed if path in files and holds(self.text(path)))
+            found = sorted([*(path for path in found if path not in changed), *again])
+            self._searches[key] = _Search(found, set())
+        return found
 
     def _search(self, name: str, home: Path) -> list[Mention]:
         word = re.compile(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})")

@@ -26,7 +26,8 @@ _BY_GROUP = {
     **dict.fromkeys(["scatter", "scatter_add", "scatter_sum", "scatter_mean", "segment", "segment_csr"], "reduce"),
 }
 
-_bindings: WeakKeyDictionary[Module, dict[ast.AST, Bindings]] = WeakKeyDictionary()  # shared by all rules
+# Shared by all rules, and by a file's versions: an edit keeps the nodes of the definitions that it leaves alone.
+_bindings: WeakKeyDictionary[ast.AST, Bindings] = WeakKeyDictionary()
 
 
 class DefUse:
@@ -38,7 +39,6 @@ class DefUse:
         # Answers of `kind_of` and `rank_of`. Without them, `x = x + x` many times over would take exponential time.
         self.kinds: dict[Node, Literal["number", "uniform"] | None] = {}
         self.ndims: dict[Node, int | None] = {}
-        self._scopes = _bindings.setdefault(self.module, {})
         self._operations: dict[ast.AST, Operation | None] = {}
         self._attributes: dict[ast.ClassDef, dict[str, list[ast.expr | None]]] = {}
 
@@ -49,9 +49,9 @@ class DefUse:
     def scope(self, node: ast.AST) -> Bindings:
         """Returns the bindings of the function around this node."""
         scope = self.module.function_of(node) or self.module.tree
-        if scope not in self._scopes:
-            self._scopes[scope] = Bindings(scope)
-        return self._scopes[scope]
+        if (bindings := _bindings.get(scope)) is None:
+            bindings = _bindings[scope] = Bindings(scope)
+        return bindings
 
     def bindings(self, name: ast.Name) -> Reaching:
         return self.scope(name).reaching.get(name, frozenset())

@@ -43,6 +43,8 @@ class FlowResults:
         self._local: dict[object, Recording] = {}
         self._looked_up: dict[ast.Call, tuple[Recording, bool]] = {}
         runs = {} if assume_fp16 or self._is_draft else index.runs_with_unseen_models()
+        if runs:
+            workspace.mentions.read_ahead(pause)
         self.basis = [*self.recordings, *runs.values()]  # all that the answers rest on
         self._candidates = Candidates(workspace, runs, module)
         self._demonstrations = [
@@ -91,7 +93,7 @@ class FlowResults:
         )
 
     def operations(self, names: Collection[str], where: Callable[[ast.expr], object] | None) -> list[Evaluation]:
-        nodes = {span_of(node): node for node in written_as(self._module, names) if not where or where(node)}
+        nodes = {span_of(node): node for node in self._written_as(names) if not where or where(node)}
         found: dict[Span, dict[Evaluated, None]] = {}
         path = self._module.path
         for span, node in nodes.items():
@@ -191,6 +193,9 @@ class FlowResults:
 
     def auditor(self, edits: Sequence[TextEdit], torch_version: tuple[int, int] | None) -> Auditor:
         return Auditor(self._workspace, self._index, edits, torch_version, self._pause)
+
+    def _written_as(self, names: Collection[str]) -> Iterator[ast.expr]:
+        return written_as(self._module, names)
 
     def _observations(self, node: ast.expr) -> list[Observation]:
         return [

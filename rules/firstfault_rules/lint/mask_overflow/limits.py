@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.module import last_name
+from firstfault_engine.analysis.module import Module, last_name
 from firstfault_engine.analysis.operator_table import FILLS
 from firstfault_engine.analysis.precision import Limit, Precision
 from firstfault_engine.fixes.rewriting.rewrite import Rewrite
@@ -14,6 +14,7 @@ from firstfault_engine.fixes.rewriting.upcasting import split_off
 from firstfault_engine.model.findings import Fix, Offer
 from firstfault_rules.lint._stability.steps import operators, step_of
 
+_MASK_NAME = re.compile(r"(?i)mask|bias|causal|pad")
 _ENDS = ("min", "max")
 _MASK = re.compile(r"mask|bias")
 _CAUSAL = re.compile(r"triu|tril|causal|full\(")
@@ -53,7 +54,8 @@ def check_summed_limits(def_use: DefUse) -> None:
     context, module = def_use.context, def_use.module
     if "finfo" not in module.text and "mask" not in module.text:
         return
-    for step in filter(None, (step_of(def_use, node) for node in operators(def_use, ast.Add) if _adds_masks(node))):
+    sums = (node for node in operators(def_use, ast.Add) if _adds_masks(module, node))
+    for step in filter(None, (step_of(def_use, node) for node in sums)):
         for way in step.evaluations():
             limits = [_limit_of(operand) for operand in way.operands if operand.facts.made_by != "add"]
             if len(limits) == 2 and all(limits) and not _clamps_at_limit(def_use):
@@ -140,12 +142,9 @@ def _is_lowered_since(def_use: DefUse, tensor: ast.expr, value: ast.expr) -> boo
     return can_be_wide and precision(tensor).product and not precision(tensor).autocast
 
 
-def _adds_masks(node: ast.BinOp | ast.AugAssign) -> bool:
+def _adds_masks(module: Module, node: ast.BinOp | ast.AugAssign) -> bool:
     sides = (node.left, node.right) if isinstance(node, ast.BinOp) else (node.target, node.value)
-    names = [" ".join(map(last_name, ast.walk(side))).lower() for side in sides if not isinstance(side, ast.Constant)]
-    return len(names) == 2 and all(
-        "mask" in name or "bias" in name or "causal" in name or "pad" in name for name in names
-    )
+    return all(_MASK_NAME.search(module.source(side)) for side in sides)
 
 
 def _clamps_at_limit(def_use: DefUse) -> bool:

@@ -1,0 +1,37 @@
+"""The search of a project's texts, as its files change."""
+
+from firstfault_engine.analysis.workspace import Workspace
+from lint.project import write
+
+
+def workspace_of(folder, files):
+    write(folder, files)
+    workspace = Workspace(folder, [])
+    for name in files:
+        workspace.add(folder / name)
+    return workspace
+
+
+def test_a_search_follows_files_that_are_edited_added_and_removed(tmp_path):
+    workspace = workspace_of(tmp_path, {"a.py": "Net()", "b.py": "pass", "c.py": "Net()"})
+
+    def holders():
+        return [path.name for path in workspace.mentions.files_with("Net")]
+
+    assert holders() == ["a.py", "c.py"]
+    workspace.set_texts(tmp_path / "a.py", {None: "pass"})
+    workspace.set_texts(tmp_path / "b.py", {None: "Net()"})
+    assert holders() == ["b.py", "c.py"]
+    write(tmp_path, {"d.py": "Net()"})
+    workspace.add(tmp_path / "d.py")
+    workspace.remove(tmp_path / "c.py")
+    workspace.forget(tmp_path / "a.py")
+    assert holders() == ["a.py", "b.py", "d.py"]
+
+
+def test_many_files_are_read_with_pauses_and_only_once(tmp_path):
+    workspace = workspace_of(tmp_path, {f"m{number}.py": "pass" for number in range(60)})
+    pauses = []
+    for _ in range(2):
+        workspace.mentions.read_ahead(lambda: pauses.append(None))
+    assert len(pauses) == 3
