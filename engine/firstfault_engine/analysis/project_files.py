@@ -1,6 +1,6 @@
 """What a search of a whole project needs of the workspace that holds it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -12,7 +12,7 @@ class ProjectFiles(Protocol):
     project: Path
 
     @property
-    def files(self) -> Iterable[Path]: ...
+    def files(self) -> Collection[Path]: ...
 
     def texts(self, path: Path) -> Texts: ...
 
