@@ -62,6 +62,7 @@ def test_diagnose_selection_takes_the_one_with_the_focus_and_run_hands_its_repor
     window.toast("pick.py").get_by_role("button", name="Show Report").click()
     expect(window.report.locator("main")).to_contain_text("Observed")
 
+    window.open("notes.txt")  # the report has brought pick.py to the front
     window.page.locator(".editor-instance .view-line").first.click()
     window.page.keyboard.press("Control+a")
     row = window.terminal_row(re.compile(r"end\sof\sfirstfault"))

@@ -66,7 +66,7 @@ class Candidates:
         """Whether nothing uses a class of this file, though the project takes others from it by name."""
         path = self._module.path
         self._workspace.mentions.watched_files_with(owner.name)
-        return not self._is_live(path, owner.name, set()) and self._serves_by_name(path)
+        return not self._is_live(path, owner.name, set()) and self._serves_others(path, owner.name)
 
     def _unseen_models(self, function: FunctionNode) -> list[UnseenModel]:
         """Returns one model for each dtype and each way of applying it, and of those one that is trained."""
@@ -222,16 +222,17 @@ class Candidates:
         It is not if its file is never loaded, or serves the rest of the project with other classes by name.
         """
         mentions = self._workspace.mentions
-        if name in _CLASS.findall(mentions.text(path)) and self._serves_by_name(path):
+        if name in _CLASS.findall(mentions.text(path)) and self._serves_others(path, name):
             return False
         stem = path.parent.name if path.stem == "__init__" else path.stem
         is_loaded = any(mention.path != path for mention in mentions.of(stem, path))
         importers = (importer for call in _IMPORTS_BY_NAME for importer in mentions.files_with(call))
         return is_loaded or any(self._may_import(importer, path) for importer in importers)
 
-    def _serves_by_name(self, path: Path) -> bool:
-        classes = _CLASS.findall(self._workspace.mentions.text(path))
-        return any(user.path != path for name in classes for user in self._users_of(path, name))
+    def _serves_others(self, path: Path, name: str) -> bool:
+        """Whether other files use a class of this one, apart from the named one."""
+        others = (each for each in _CLASS.findall(self._workspace.mentions.text(path)) if each != name)
+        return any(user.path != path for other in others for user in self._users_of(path, other))
 
     def _may_import(self, importer: Path, path: Path) -> bool:
         """Whether a file that imports by name lies above another, or names a folder on the way to it."""

@@ -33,10 +33,10 @@ from firstfault_engine.analysis.flow.core.values import (
     weights_of,
 )
 from firstfault_engine.analysis.flow.names import global_value, set_up
+from firstfault_engine.analysis.flow.script_wrappers import wrappers_covered
 from firstfault_engine.analysis.flow.stubs import optimizers, unseen
 from firstfault_engine.analysis.flow.stubs.casts import descendants
 from firstfault_engine.analysis.flow.switches import fixed_position
-from firstfault_engine.analysis.flow.wrappers import wrappers_covered
 from firstfault_engine.analysis.module import FunctionNode, Module
 from firstfault_engine.analysis.precision import Origin, Place
 from firstfault_engine.analysis.workspace import Workspace

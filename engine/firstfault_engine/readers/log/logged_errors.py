@@ -41,7 +41,8 @@ _AT_WORK = lazy_pattern(
 _ENGLISH = lazy_pattern(r"(?i)\b(?:the|to|of|is|are|was|be|has|have|got|not|for|with|and|but|this|unknown)\b")
 _NEGATION = lazy_pattern(r"(?i)\b(?:not|non-?existent|never|only|but|must|should|too \w+)\b|n't\b")
 _DENIAL = lazy_pattern(
-    r"(?i)\b(?:no|0|zero|without|not) (?:\w+ )?(?:error|exception|fail|overflow|invalid|corrupt|mismatch|missing)"
+    r"(?i)\b(?:no|0|zero|without|not) (?:\w+ )?"
+    r"(?:error|exception|fail|overflow|invalid|corrupt|mismatch|missing|nans?\b|infs?\b|non-?finite)"
 )
 # A measure of a model's error, a table's heading or a setting is no message.
 _NO_MESSAGE = lazy_pattern(r"[-+\[(]?\.?\d[\d.,e%+-]*(?:[\s,;)\]]|$)|tensor\(|(?i:none|false|true|nan)\b")
