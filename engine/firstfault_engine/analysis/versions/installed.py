@@ -35,10 +35,11 @@ def active_environments() -> list[Path]:
 def environments_in(folder: Path) -> list[Path]:
     """Returns the virtual and conda environments that lie directly in a folder, under any name."""
     try:
-        inner = [Path(entry) for entry in os.scandir(folder) if entry.is_dir()]
+        inner = [entry.path for entry in os.scandir(folder) if entry.is_dir()]
     except OSError:
         return []
-    return [each for each in inner if os.path.exists(each / "pyvenv.cfg") or os.path.exists(each / "conda-meta")]
+    marks = ("pyvenv.cfg", "conda-meta")
+    return [Path(each) for each in inner if any(os.path.exists(os.path.join(each, mark)) for mark in marks)]
 
 
 def _prefix_of_folder(programs: Path) -> Path:

@@ -25,13 +25,19 @@ def oldest_torch(file: Path, python: Path | None) -> Release | None:
     """
     folders = _folders_around(file)
     pins = next(filter(None, map(pins_in, folders)), [])
-    own_environments: list[Path] = next(filter(None, map(environments_in, folders)), [])
+    # A subpackage holds no environment, and may have hundreds of folders.
+    tops = (folder for folder in folders if not _is_subpackage(folder))
+    own_environments: list[Path] = next(filter(None, map(environments_in, tops)), [])
     installed = (
         (installed_in([prefix_of(python)]) if python else None)
         or installed_in([*active_environments(), *own_environments])
         or installed_with_us()
     )
     return min(filter(None, [*pins, installed]), default=None)
+
+
+def _is_subpackage(folder: Path) -> bool:
+    return os.path.exists(folder / "__init__.py") and os.path.exists(folder.parent / "__init__.py")
 
 
 def _folders_around(file: Path) -> list[Path]:
