@@ -1,5 +1,6 @@
 """The search of a project's texts, as its files change."""
 
+from firstfault_engine.analysis.flow.core.cooperative import in_turns
 from firstfault_engine.analysis.workspace import Workspace
 from lint.project import write
 
@@ -29,9 +30,13 @@ def test_a_search_follows_files_that_are_edited_added_and_removed(tmp_path):
     assert holders() == ["a.py", "b.py", "d.py"]
 
 
-def test_many_files_are_read_with_pauses_and_only_once(tmp_path):
-    workspace = workspace_of(tmp_path, {f"m{number}.py": "pass" for number in range(60)})
-    pauses = []
-    for _ in range(2):
-        workspace.mentions.read_ahead(lambda: pauses.append(None))
-    assert len(pauses) == 3
+def test_a_long_search_pauses_and_sees_what_changes_meanwhile(tmp_path):
+    workspace = workspace_of(tmp_path, {f"m{number}.py": "Net()" for number in range(120)})
+    found = []
+    turns = in_turns(lambda _: found.extend(workspace.mentions.files_with("Net")))
+    next(turns)
+    for number in range(1, 120):
+        workspace.set_texts(tmp_path / f"m{number}.py", {None: "pass"})
+    assert list(turns)
+    assert found == [tmp_path / "m0.py"]
+    assert not list(in_turns(lambda _: workspace.mentions.files_with("Net")))

@@ -52,6 +52,12 @@ def last_check_of(module: Module, findings: list[Finding], flow: FlowResults, as
     return LastCheck(module.text, findings, snapshots, is_slow=True)
 
 
+def is_same_code(old: str, new: str) -> bool:
+    """Whether the texts differ only in blank lines and in spaces at the ends of lines."""
+    old_lines, new_lines = (list(filter(None, map(str.rstrip, text.splitlines()))) for text in (old, new))
+    return old_lines == new_lines
+
+
 def moved_findings(last_check: LastCheck, path: Path, text: str) -> list[Finding]:
     """Returns the findings whose own text is still there, at their new places."""
     head, tail = common_ends(last_check.text, text)

@@ -16,7 +16,7 @@ from firstfault_engine.analysis.flow.index import Index
 from firstfault_engine.analysis.flow.results import FlowResults
 from firstfault_engine.analysis.forking import in_processes
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new, collecting_rarely
-from firstfault_engine.analysis.incremental import DraftResults, LastCheck, last_check_of, moved_findings
+from firstfault_engine.analysis.incremental import DraftResults, LastCheck, is_same_code, last_check_of, moved_findings
 from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.module import Module
 from firstfault_engine.analysis.rule import ALL_FIXES, NO_FIXES, Context, Rule, WantedFixes
@@ -144,12 +144,15 @@ class Linter:
         text = self._workspace.texts(path).get(None) if last_check else None
         if last_check is None or text is None or text == last_check.text:
             return None
+        findings = moved_findings(last_check, path, text)
+        if last_check.is_slow and len(findings) == len(last_check.findings) and is_same_code(last_check.text, text):
+            self._last_checks[path] = last_check._replace(text=text, findings=findings)
+            return findings
         module = self._workspace.parsed(path).module
         if module is None:
-            return moved_findings(last_check, path, text)
+            return findings
         if not last_check.is_slow:
             return None
-        findings = moved_findings(last_check, path, text)
         flow = DraftResults(self._workspace, self._index, module, self._assume_fp16, last_check)
         if flow.edited:
             found, _ = self._run_rules(self._rules_for(module), module, flow, NO_FIXES, never_pause)
@@ -298,13 +301,11 @@ class Linter:
         def check(pause: Pause) -> None:
             if module := self._workspace.parsed(path).module:
                 flow = self._results_of(module, pause)
-                for rule in self._rules_for(module):
-                    pause()
-                    findings.extend(self._run_rules([rule], module, flow, NO_FIXES, pause)[0])
+                findings.extend(self._run_rules(self._rules_for(module), module, flow, NO_FIXES, pause)[0])
                 files_read.update(flow.files_read)
 
         yield from in_turns(check)
-        self._saved[path] = _Saved(sorted(findings, key=_order), basis, files_read)
+        self._saved[path] = _Saved(findings, basis, files_read)
         if not is_imported:
             self._workspace.drop_tree(path)
         if not self._index.has_paused:
@@ -317,6 +318,7 @@ class Linter:
         """The findings, and why a rule gave none."""
         findings, failures = [], []
         for rule in rules:
+            pause()
             context = Context(rule, module, flow, self._workspace, partial(self._results_of, pause=pause))
             context.wanted_fixes = fixes
             try:

@@ -3,18 +3,20 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from keyword import iskeyword
 from pathlib import Path
 from typing import NamedTuple
 
 from firstfault_engine.analysis.configuration import read_settings
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
+from firstfault_engine.analysis.pausing import pause_if_in_turns
 from firstfault_engine.analysis.project_files import ProjectFiles
 from firstfault_engine.errors import InputError
 
 _TOP_LEVEL = re.compile(r"\n(?:(class|def|async def) +(\w+)|[^\s#)\]}@])")
 _MAX_KEPT_SEARCHES = 1000
-_FILES_BETWEEN_PAUSES = 20
+_FILES_BETWEEN_PAUSES = 50
 _REGISTRATION = re.compile(r"\n@[\w.]*register")
 _REGISTERED = re.compile(r"\n@[\w.]*(?i:register).*\n(?:[@\s)].*\n)*?(?:class|def) (\w+)")
 _FROM_IMPORT = re.compile(r"\nfrom [\w.]*?(\w+) import (.*)")
@@ -30,9 +32,11 @@ class Mention(NamedTuple):
     is_import: bool
 
 
-class _Search(NamedTuple):
-    found: list[Path]
-    changed: set[Path]  # since
+@dataclass
+class _Search:
+    untested: set[Path]  # since they last changed
+    found: set[Path] = field(default_factory=set)
+    in_order: list[Path] | None = None
 
 
 class _Outline(NamedTuple):
@@ -64,15 +68,7 @@ class Mentions:
         if len(self._searches) > _MAX_KEPT_SEARCHES:
             self._searches.clear()
         for search in self._searches.values():
-            search.changed.add(path)
-
-    def read_ahead(self, pause: Callable[[], object]) -> None:
-        """Reads the files with pauses between them. The first search would read them all at once."""
-        if len(self._texts) < len(self._workspace.files) // 2:
-            for count, path in enumerate(list(self._workspace.files), 1):
-                self.text(path)
-                if count % _FILES_BETWEEN_PAUSES == 0:
-                    pause()
+            search.untested.add(path)
 
     def text(self, path: Path) -> str:
         if path not in self._texts:
@@ -124,12 +120,17 @@ class Mentions:
     def _files_where(self, key: str | re.Pattern[str], holds: Callable[[str], object]) -> list[Path]:
         """Returns the files whose text passes a test. Asked again, it tests only those that have changed."""
         files = self._workspace.files
-        found, changed = self._searches.get(key) or _Search([], set(files))
-        if changed:
-            again = (path for path in changed if path in files and holds(self.text(path)))
-            found = sorted([*(path for path in found if path not in changed), *again])
-            self._searches[key] = _Search(found, set())
-        return found
+        search = self._searches[key] = self._searches.get(key) or _Search(set(files))
+        while search.untested:
+            path = search.untested.pop()
+            if bool(path in files and holds(self.text(path))) != (path in search.found):
+                search.found ^= {path}
+                search.in_order = None
+            if len(search.untested) % _FILES_BETWEEN_PAUSES == _FILES_BETWEEN_PAUSES - 1:
+                pause_if_in_turns()
+        if search.in_order is None:
+            search.in_order = sorted(search.found)
+        return search.in_order
 
     def _search(self, name: str, home: Path) -> list[Mention]:
         word = re.compile(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})")

@@ -22,6 +22,7 @@ from firstfault_engine.errors import InputError, OnFailure
 from firstfault_engine.model.findings import Finding
 
 SOURCE = "firstfault"
+QUIET_SECONDS = 0.5  # since the last keystroke, before work on the rest of the project goes on
 _SETTLE_SECONDS = 0.005  # lets a burst of keystrokes arrive as one change
 _MAX_SETTLINGS = 20
 _SLICE_SECONDS = 0.005
@@ -51,6 +52,7 @@ class Checker:
         self.activity = Activity(client)
         self.on_change: Callable[[bool], None] = lambda on_disk: None  # the project's warnings set it
         self.publishing: asyncio.Task[None] | None = None
+        self._typed_at = 0.0
         self._client = client
         self._on_failure = on_failure
         self._notebooks: dict[Path, HalfTypedCells] = {}
@@ -62,6 +64,8 @@ class Checker:
         self._stamps: dict[Path, tuple[int, ...]] = {}  # of the closed files that fixes have reached
 
     def changed(self, file: OpenFile) -> None:
+        if file.path in self._published:  # not just opened
+            self._typed_at = time.monotonic()
         self._unsent.add(file.path)
         self._recheck(first=file.path)
         self.on_change(False)
@@ -104,6 +108,16 @@ class Checker:
             yield
         except Exception as error:
             self._on_failure(path, f"could not be checked: {error!r}", error)
+
+    def urgent(self) -> asyncio.Task[None] | None:
+        """Returns what goes before work on the project: the open files' check, and then a pause in the typing.
+
+        Not all of that work can be cut short. Parsing a large file takes as long as a keystroke may wait.
+        """
+        if self.publishing and not self.publishing.done():
+            return self.publishing
+        left = self._typed_at + QUIET_SECONDS - time.monotonic()
+        return asyncio.create_task(asyncio.sleep(left)) if left > 0 else None
 
     async def wait_until_published(self) -> None:
         while self.publishing and not self.publishing.done():
@@ -293,7 +307,7 @@ class Checker:
                 yield
 
         with self.activity.doing("indexing"), self.telling_of_failure(root):
-            await in_slices(steps(), after=lambda: self.publishing)  # what is being typed goes first
+            await in_slices(steps(), after=self.urgent)
         del self._indexing[root]
         if learned:
             self._recheck()

@@ -1,16 +1,13 @@
 """Keeps the warnings of the closed files current, in the time that the open ones leave."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from firstfault.api.session import Session
 from firstfault.lsp.activity import Task
-from firstfault.lsp.checking import Checker, in_slices
+from firstfault.lsp.checking import QUIET_SECONDS, Checker, in_slices
 from firstfault_engine.model.findings import Finding
-
-_QUIET_SECONDS = 0.5  # since the last keystroke, before the work goes on
 
 
 class ProjectWarnings:
@@ -21,8 +18,6 @@ class ProjectWarnings:
         self._task: asyncio.Task[None] | None = None
         self._files: list[Path] = []
         self._is_stale = self._needs_walk = False
-        self._typed_at = 0.0
-        self._quiet: asyncio.Task[None] | None = None
         checker.on_change = self.changed
 
     async def check(self) -> dict[str, int]:
@@ -42,8 +37,6 @@ class ProjectWarnings:
     def changed(self, on_disk: bool) -> None:
         self._is_stale = True
         self._needs_walk |= on_disk
-        if not on_disk:
-            self._typed_at = time.monotonic()
         if self._task and self._session is not self._checker.session:
             self._task.cancel()
             self._task = None
@@ -59,29 +52,20 @@ class ProjectWarnings:
 
     async def _keep_current(self) -> None:
         while self._is_stale:
-            await asyncio.sleep(_QUIET_SECONDS)
-            if urgent := self._urgent():
+            await asyncio.sleep(QUIET_SECONDS)
+            if urgent := self._checker.urgent():
                 await asyncio.wait([urgent])
                 continue
             self._is_stale = False
             if self._needs_walk:
                 self._needs_walk = False
-                await in_slices(self._walk(), self._urgent)
+                await in_slices(self._walk(), self._checker.urgent)
             # Without all of the index, a warning could come only to go again.
             for root in {self._checker.session.root_of(folder) for folder in {file.parent for file in self._files}}:
                 if root:
                     await asyncio.wait([self._checker.index(root)])
             with self._checker.activity.doing("checking the project") as task:
-                await in_slices(self._check_all(task), self._urgent)
-
-    def _urgent(self) -> asyncio.Task[None] | None:
-        """Returns what goes first: the open files' check, and then a pause in the typing."""
-        if self._checker.publishing and not self._checker.publishing.done():
-            return self._checker.publishing
-        if (left := self._typed_at + _QUIET_SECONDS - time.monotonic()) > 0:
-            self._quiet = asyncio.create_task(asyncio.sleep(left))
-            return self._quiet
-        return None
+                await in_slices(self._check_all(task), self._checker.urgent)
 
     def _walk(self) -> Iterator[None]:
         session, folders = self._checker.session, self._folders()

@@ -214,8 +214,11 @@ class Index:
                 self._replace_entries(path, [])
                 self._workspace.remove(path)
         # Most fp16 starts in a script near the top, and an editor is waiting to hear of it.
-        by_promise = sorted(self._unplanned, key=lambda path: (self._is_in_package(path), len(path.parts)))
-        self._unplanned = dict.fromkeys(by_promise)
+        promise = {}
+        for path in list(self._unplanned):
+            promise[path] = self._is_in_package(path), len(path.parts)
+            yield
+        self._unplanned = dict.fromkeys(sorted(self._unplanned, key=lambda path: promise.get(path, ())))
 
     def _plan(self, path: Path) -> None:
         self._unplanned.pop(path, None)

@@ -43,8 +43,6 @@ class FlowResults:
         self._local: dict[object, Recording] = {}
         self._looked_up: dict[ast.Call, tuple[Recording, bool]] = {}
         runs = {} if assume_fp16 or self._is_draft else index.runs_with_unseen_models()
-        if runs:
-            workspace.mentions.read_ahead(pause)
         self.basis = [*self.recordings, *runs.values()]  # all that the answers rest on
         self._candidates = Candidates(workspace, runs, module)
         self._demonstrations = [

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Generator
 from queue import SimpleQueue
 
+from firstfault_engine.analysis.pausing import current_pause
+
 Pause = Callable[[], None]
 
 
@@ -26,6 +28,7 @@ def in_turns(work: Callable[[Pause], object]) -> Generator[None, None, None]:
             raise _Abandoned
 
     def run() -> None:
+        current_pause.set(pause)
         try:
             work(pause)
             stops.put(True)

@@ -29,7 +29,6 @@ from firstfault_engine.analysis.flow.core.values import (
     Value,
     join,
 )
-from firstfault_engine.analysis.mentions import Mentions
 from firstfault_engine.analysis.module import Located, Module, Span, span_of
 from firstfault_engine.analysis.precision import CallSite, DTypeName, Origin, OriginKind, Place
 from firstfault_engine.analysis.workspace import Workspace
@@ -202,11 +201,6 @@ class State(ABC):
     @property
     def modes(self) -> Modes:
         return Modes(self.autocast, self.process[WEIGHTS], self.records_gradients, self.last_switch)
-
-    def read_mentions(self) -> Mentions:
-        """Returns the search of the project's texts, once they have been read without holding up other work."""
-        self.workspace.mentions.read_ahead(self.pause)
-        return self.workspace.mentions
 
     def is_infrastructure(self, module: Module) -> bool:
         """Whether it is another, large file of a library, such as the base of all its models.

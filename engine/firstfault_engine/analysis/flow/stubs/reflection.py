@@ -40,7 +40,7 @@ def named_in(state: State, module: Package, name: Value) -> Value:
 
 def registered(state: State, name: Value | None) -> Value | None:
     """Returns the project's definitions that a library's registry has under this name. None if it has none."""
-    mentions = state.read_mentions()
+    mentions = state.workspace.mentions
     found = [
         state.attribute(Package(path), word)
         for word in constants(name)

@@ -68,7 +68,7 @@ def _handed(values: tuple[Value, ...], depth: int) -> Iterator[Value]:
 
 def _written(state: State, word: str, request: re.Pattern[str]) -> Const | None:
     """Returns where a script or a configuration in Python asks for mixed precision."""
-    mentions = state.read_mentions()
+    mentions = state.workspace.mentions
     for path in mentions.watched_files_with(word):
         if found := request.search(text := mentions.text(path)):
             state.recording.read.add(path)

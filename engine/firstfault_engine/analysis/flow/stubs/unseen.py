@@ -40,10 +40,10 @@ def may_build_own_class(state: State, function: str) -> bool:
     if _FINDS_ANY_CLASS.search(function):
         return True
     if function.startswith("transformers.Auto") and not state.is_local:
-        return bool(state.read_mentions().watched_files_with(f"{function.split('.')[1]}.register("))
+        return bool(state.workspace.mentions.watched_files_with(f"{function.split('.')[1]}.register("))
     if state.is_local or package == "torch" or not _BUILDS.search(function.rpartition(".")[2]):
         return False
-    mentions = state.read_mentions()
+    mentions = state.workspace.mentions
     return any(package in mentions.text(path) for path in mentions.registering_files())
 
 
