@@ -96,6 +96,14 @@ def test_drafts_build_on_one_another_until_the_full_check_ends(tmp_path):
     assert places(draft) == places(linter.lint_file(path).findings) == [(15, "warning"), (20, "warning")]
 
 
+def test_a_blank_line_moves_the_findings_without_a_parse(tmp_path):
+    linter, path = opened(tmp_path), tmp_path / "model.py"
+    linter.set_text(path, MODEL.replace("pass  # typed here", "pass  # typed here\n   "))
+    draft = linter.draft(path)
+    assert not linter._workspace.is_parsed(path)
+    assert draft == linter.lint_file(path, with_fixes=False).findings != []
+
+
 def test_a_finding_goes_with_its_text(tmp_path):
     assert draft_and_full(opened(tmp_path), MODEL.replace("q @ k.mT", "q")) == ([], [])
 

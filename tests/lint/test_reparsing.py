@@ -60,7 +60,13 @@ def tree_or_error(make, *arguments):
 
 
 def dump(module):
-    return module if isinstance(module, str) else ast.dump(module.tree, include_attributes=True)
+    """The tree, and what the index says of it."""
+    if isinstance(module, str):
+        return module
+    number = {node: count for count, node in enumerate(ast.walk(module.tree))}
+    kinds = ast.FunctionDef, ast.Name, ast.arguments
+    indexed = [(number[node], number[module.parent(node)]) for kind in kinds for node in module.nodes(kind)]
+    return ast.dump(module.tree, include_attributes=True), indexed
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
@@ -80,3 +86,6 @@ def test_definitions_away_from_the_edit_are_not_parsed_again():
     old = Module(Path("a.py"), SOURCE)
     new = reparsed(old, SOURCE.replace("try: pass", "try:\n        pass"))
     assert (new.tree.body[2], new.tree.body[-1]) == (old.tree.body[2], old.tree.body[-1])
+    replaced = [top for top in old.tree.body if top not in new.tree.body]
+    assert replaced
+    assert not any(new.parent(node) for top in replaced for node in ast.walk(top)), "it would keep every version alive"

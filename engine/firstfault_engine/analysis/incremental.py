@@ -62,13 +62,16 @@ def moved_findings(last_check: LastCheck, path: Path, text: str) -> list[Finding
     """Returns the findings whose own text is still there, at their new places."""
     head, tail = common_ends(last_check.text, text)
     old_starts, starts = line_starts_of(last_check.text), line_starts_of(text)
+    first_moved = bisect_right(old_starts, head)
+    if last_check.text[old_starts[first_moved - 1] : head].strip():  # its code starts before the edit
+        first_moved += 1
 
     def position(offset: int) -> tuple[int, int]:
         line = bisect_right(starts, offset)
         return line, offset - starts[line - 1] + 1
 
     def moved_step(step: Related) -> Related:
-        is_below = step.path == str(path) and step.line > bisect_right(old_starts, head)
+        is_below = step.path == str(path) and step.line >= first_moved
         line = max(1, step.line + len(starts) - len(old_starts))
         return step.model_copy(update={"line": line}) if is_below else step
 
@@ -103,6 +106,19 @@ class DraftResults(FlowResults):
             for snapshot in last_check.snapshots.get(name, ())
             if self._pauses <= _MAX_PAUSES
         ]
+
+    def surroundings(self) -> Module:
+        """Returns the module for the rules, less the definitions that do not name an edited one, nor it them."""
+        module = self._module
+        sources = {top: module.source(top) for top in module.tree.body if isinstance(top, FunctionNode | ast.ClassDef)}
+        edited = {name.owner or name.name for name in self.edited.values()}
+        own_text = "".join(source for top, source in sources.items() if top.name in edited)
+        apart = {
+            top
+            for top, source in sources.items()
+            if top.name not in own_text and not any(name in source for name in edited)
+        }
+        return module.narrowed(top for top in module.tree.body if top not in apart)
 
     def covers(self, finding: Finding) -> bool:
         return self._is_edited(finding.line)

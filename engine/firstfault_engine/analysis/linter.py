@@ -155,7 +155,7 @@ class Linter:
             return None
         flow = DraftResults(self._workspace, self._index, module, self._assume_fp16, last_check)
         if flow.edited:
-            found, _ = self._run_rules(self._rules_for(module), module, flow, NO_FIXES, never_pause)
+            found, _ = self._run_rules(self._rules_for(module), flow.surroundings(), flow, NO_FIXES, never_pause)
             newest = {_order(finding): finding for finding in (*findings, *filter(flow.covers, found))}
             findings = sorted(newest.values(), key=_order)
         self._last_checks[path] = last_check._replace(text=text, findings=findings)

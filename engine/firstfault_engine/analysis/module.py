@@ -5,12 +5,13 @@ import re
 import warnings
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
+from firstfault_engine.analysis.node_index import NodeIndex
 from firstfault_engine.errors import InputError
 from firstfault_engine.model.findings import TextEdit
 
@@ -21,19 +22,12 @@ Span = tuple[int, int, int, int]  # as `ast` counts: line, UTF-8 column, end lin
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
-_LEAF_FIELDS = {"ctx", "op", "ops", "id", "attr", "arg", "name", "kind", "type_comment", "conversion", "is_async"}
-_child_fields: dict[type, tuple[str, ...]] = {ast.Constant: (), str: (), type(None): (), int: (), bool: ()}
 
 
 class Position(NamedTuple):
     line: int
     column: int
     cell: int | None
-
-
-class _Index(NamedTuple):
-    parents: dict[ast.AST, ast.AST]
-    by_type: dict[type, list[ast.AST]]
 
 
 class Module:
@@ -91,8 +85,8 @@ class Module:
         return isinstance(node, ast.Name) and node.id not in self._variables
 
     def nodes(self, kind: type[NodeT]) -> list[NodeT]:
-        """Returns every node of exactly this type, outer ones first."""
-        return self._index.by_type.get(kind, [])  # type: ignore[return-value]
+        """Returns every node of exactly this type, by top-level statement and within one the outer ones first."""
+        return self._index.nodes(kind)  # type: ignore[return-value]
 
     def calls(self, *names: str) -> list[ast.Call]:
         """Returns the calls of a function or method with one of these last names, also under an import alias."""
@@ -180,14 +174,23 @@ class Module:
         start, end = min(start - first, length), min(end - first, length)
         return TextEdit(path=str(self.path), start=start, end=end, new_text=new_text, cell=cell)
 
-    def move_lines(self, first: int, by: int) -> None:
-        """Renumbers the nodes from this line on, for another module to take them over."""
-        for kind, nodes in self._index.by_type.items():
-            if "lineno" in getattr(kind, "_attributes", ()):
-                for node in cast("list[ast.expr]", nodes):
-                    if node.lineno >= first:
-                        node.lineno += by
-                        node.end_lineno += by  # type: ignore[operator]
+    def with_replaced(self, text: str, first: int, end: int, new: list[ast.stmt], added_lines: int) -> "Module":
+        """Returns the module of an edited text, in which `new` stands for the top-level statements `[first:end]`.
+
+        It takes over and renumbers the others, so this one is of no use afterwards.
+        """
+        body = self.tree.body
+        if added_lines:
+            self._index.move_lines(body[end:], added_lines)
+        module = Module(self.path, text, tree=ast.Module([*body[:first], *new, *body[end:]], []))
+        module._index = NodeIndex(module.tree, self._index)
+        return module
+
+    def narrowed(self, tops: Iterable[ast.stmt]) -> "Module":
+        """Returns the same module, but `nodes` and `calls` look only in these top-level statements."""
+        module = Module(self.path, self.text, self.cell_starts, self.tree)
+        module._index, module.line_starts = self._index.only(tops), self.line_starts
+        return module
 
     def _is_shadowed(self, name: ast.Name) -> bool:
         scopes = self._scopes_that_rebind_imports.get(name.id)
@@ -222,27 +225,8 @@ class Module:
         return calls
 
     @cached_property
-    def _index(self) -> _Index:
-        # The hottest loop of a lint run: it takes a third of the time of `ast.walk`.
-        parents: dict[ast.AST, ast.AST] = {}
-        by_type: dict[type, list[ast.AST]] = defaultdict(list)
-        queue: list[ast.AST] = [self.tree]
-        for node in queue:
-            kind = type(node)
-            by_type[kind].append(node)
-            fields = _child_fields.get(kind)
-            if fields is None:
-                fields = _child_fields[kind] = tuple(name for name in node._fields if name not in _LEAF_FIELDS)
-            for name in fields:
-                child = getattr(node, name)
-                if type(child) is list:
-                    for item in child:
-                        parents[item] = node
-                    queue += child
-                elif child is not None:
-                    parents[child] = node
-                    queue.append(child)
-        return _Index(parents, by_type)
+    def _index(self) -> NodeIndex:
+        return NodeIndex(self.tree)
 
 
 def parse(text: str) -> ast.Module:

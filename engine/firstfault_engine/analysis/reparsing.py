@@ -31,10 +31,8 @@ def reparsed(old: Module, text: str) -> Module:
         tree = parse(middle)
     except InputError:  # the edit may reach further, as an opened string does
         return Module(old.path, text)
-    if last.line and (added := len(line_starts_of(middle)) - last.line):
-        old.move_lines(last.line, added)
-    tree.body = [*body[: first.statement], *tree.body, *body[last.statement :]]
-    return Module(old.path, text, tree=tree)
+    added_lines = len(line_starts_of(middle)) - last.line
+    return old.with_replaced(text, first.statement, last.statement, tree.body, added_lines)
 
 
 def common_ends(old: str, new: str) -> tuple[int, int]:

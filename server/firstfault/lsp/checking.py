@@ -268,7 +268,10 @@ class Checker:
         if (draft := _draft(session.draft, path)) is not None:
             self._show(file, draft)
             yield
-        yield from session.steps_before(path)
+        for _ in session.steps_before(path):
+            if path not in self._published:  # its first check reads all that it imports
+                self._collector.work_goes_on()
+            yield
         result = session.lint(path, with_fixes=False)
         if result.files or draft is None:  # a half-typed file keeps its warnings
             self._show(file, result.findings, all_parse=not result.skipped)
