@@ -39,8 +39,8 @@ def steps(first, last):
     return "".join(f"step {step} | loss {1 / step:.4f}\n" for step in range(first, last + 1))
 
 
-def impatient_editor(folder):
-    return extension_in(folder, command=(sys.executable, "-c", IMPATIENT, "server"))
+def impatient_editor(folder, set_up=""):
+    return extension_in(folder, command=(sys.executable, "-c", set_up + IMPATIENT, "server"))
 
 
 @contextlib.contextmanager
@@ -117,6 +117,20 @@ async def test_the_processes_tell_a_hang_from_silent_work(tmp_path):
                 [notice] = await until(lambda: editor.noticed)
             assert notice.message.startswith("The job has fallen silent (suspect: train.py:7).")
             assert notice.level == "info"
+
+
+@needs_proc
+async def test_the_one_rank_that_keeps_the_others_waiting_is_named_in_the_end(tmp_path):
+    sooner = "from firstfault.api.follow import stall_timeout; stall_timeout.SLOW_PHASE_FACTOR = 2"
+    async with impatient_editor(tmp_path, sooner) as editor:
+        for programs, ending in (
+            ((WAITS, COMPUTES), "and only rank 1 is still computing, while the others wait."),
+            ((SLEEPS, COMPUTES), "but it is still computing."),
+        ):
+            with shell_with(*programs) as shell:
+                await started(editor, steps(1, 200), shellPid=shell)
+                [notice] = await until(lambda: editor.noticed)
+            assert (notice.level, notice.message.endswith(ending)) == ("info", True)
 
 
 async def test_a_silence_is_not_told_that_was_announced_or_ended_well_in_an_earlier_run(tmp_path):

@@ -15,6 +15,7 @@ Activity = Literal[
     "unknown",
 ]
 
+_BY_WEIGHT: tuple[Activity, ...] = ("working", "unknown", "blocked")  # the first that is seen holds for the job
 _PROC = Path("/proc")
 # Each by the second. The threads of a logger or a watchdog stay below them.
 _BUSY_SECONDS = 0.05
@@ -39,6 +40,7 @@ class _Process(NamedTuple):
 class Ranks(NamedTuple):
     activity: Activity
     numbers: list[int]
+    alone_at_work: int | None = None  # the one rank that works, if all the others are blocked
 
 
 class RankProcesses:
@@ -56,8 +58,11 @@ class RankProcesses:
         numbers = sorted({process.rank for process in found.values()})
         if not found or now == then:
             return Ranks("unknown", numbers)
-        activities = {_activity(process, before.get(pid), now - then) for pid, process in found.items()}
-        return Ranks(next(each for each in ("working", "unknown", "blocked") if each in activities), numbers)
+        seen = {(process.rank, _activity(process, before.get(pid), now - then)) for pid, process in found.items()}
+        activity = next(each for each in _BY_WEIGHT if any(each == other for _, other in seen))
+        awake = {rank for rank, each in seen if each != "blocked"}
+        is_alone = activity == "working" and len(awake) == 1 < len(numbers)
+        return Ranks(activity, numbers, awake.pop() if is_alone else None)
 
 
 def _activity(now: _Process, before: _Process | None, seconds: float) -> Activity:

@@ -63,5 +63,8 @@ class Stalls:
             title = "Waiting, with no use of the CPU or of files."
             report.timeline = [RankGroup(ranks=ranks.numbers, role="silent", title=title)]
         command.stall = await self._diagnoser.keep(command.new_record(report), command.transcript, line)
-        ending = f"has printed nothing for {duration(silence)}, {_SEEN[ranks.activity]}"
+        seen = _SEEN[ranks.activity]
+        if ranks.alone_at_work is not None:  # a busy loop and a long evaluation look the same from outside
+            seen = f"and only rank {ranks.alone_at_work} is still computing, while the others wait"
+        ending = f"has printed nothing for {duration(silence)}, {seen}"
         await self._diagnoser.announce_when_searched(command.stall, ending, is_bad=is_blocked or bool(report.cause))
