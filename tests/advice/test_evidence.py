@@ -30,34 +30,6 @@ def advice(text, count=2):
 @pytest.mark.parametrize(
     "text",
     [
-        "We were handed a schedule twice, by flag and by file.",
-        "Tried to reach a nonexistent shard of the table",
-        "Loading the model\nexpected four heads, got 3",
-    ],
-)
-def test_a_bare_sentence_earns_no_all_clear(text):
-    report = diagnose_text(f"{text}\n")
-    assert report.verdict == "inconclusive"
-    assert "may be an error" in report.missing[0]
-    assert diagnose_text(f"{text}\n", exit_code=0).verdict == "no-failure"
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "Loading the weights from the cache",
-        "The tokenizer was loaded successfully",
-        "2025-03-01 10:00:00,120 INFO: The network has three heads",
-        "step 1 loss 2.0\nstep 2 loss 1.9\nThe network has three heads",
-    ],
-)
-def test_a_part_of_a_healthy_log_does(text):
-    assert diagnose_text(f"{text}\n").verdict == "no-failure"
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
         "ValueError: Expected hidden_size 64, found 32",
         "ValueError: the norm expected hidden width 64",
         "ValueError: `self.logdir` is empty",

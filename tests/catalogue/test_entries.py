@@ -103,4 +103,4 @@ def test_a_long_line_of_every_literal_gets_through_the_pipeline(run):
     report = report_on(
         f'Traceback (most recent call last):\n  File "train.py", line 1, in f\nRuntimeError: {message}\n'
     )
-    assert report.verdict != "no-failure"
+    assert report.shows_trouble

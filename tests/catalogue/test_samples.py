@@ -22,10 +22,10 @@ def test_the_sample_gives_its_own_entry(entry):
         assert report.cause.evidence
         assert report.cause.fix or not entry.fix
     elif entry.role == "noise":
-        assert report.verdict == "no-failure"
+        assert not report.shows_trouble
         assert any(match.text in entry.sample for match in entry.match if match.text)
     else:
-        assert report.verdict != "no-failure"
+        assert report.shows_trouble
         assert cause_id(report) != entry.id
         assert entry.id in [symptom.id for symptom in report.collateral]
 
@@ -39,6 +39,6 @@ def test_no_unfilled_template_reaches_the_report(entry):
 def test_a_near_miss_does_not_give_the_entry(entry, log):
     report = report_on(log)
     if entry.role == "noise":
-        assert report.verdict != "no-failure"
+        assert report.shows_trouble
     else:
         assert entry.id not in [each.id for each in (*report.causes, *report.collateral)]

@@ -49,7 +49,8 @@ def test_frames_that_follow_their_message_give_its_place(frames):
     ],
 )
 def test_last_words_that_name_trouble_are_no_all_clear(text):
-    assert diagnose_text(f"{text}\n").verdict == "inconclusive"
+    report = diagnose_text(f"{text}\n")
+    assert (report.verdict, report.stops_at) == ("inconclusive", None)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_last_words_that_name_trouble_are_no_all_clear(text):
     ],
 )
 def test_words_that_end_no_job_are_left_alone(text):
-    assert diagnose_text(f"{text}\n").verdict == "no-failure"
+    assert not diagnose_text(f"{text}\n").shows_trouble
 
 
 def test_a_job_that_exits_0_has_survived_its_last_words():

@@ -187,7 +187,7 @@ def test_a_file_is_one_ranks_only_if_each_rank_has_one(tmp_path: Path, world_siz
 )
 def test_own_checks_in_other_words(bad: str, sound: str) -> None:
     assert cause_of(bad).category == "numerics"
-    assert report_of(sound).verdict == "no-failure"
+    assert not report_of(sound).shows_trouble
 
 
 def test_ranks_that_log_only_epochs_are_compared_by_those() -> None:

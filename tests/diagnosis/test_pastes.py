@@ -38,7 +38,7 @@ def test_a_known_message_needs_no_type_and_may_have_notes_below(above, below):
     ],
 )
 def test_words_that_end_no_job_are_no_failure(text):
-    assert diagnose_text(f"{text}\n").verdict == "no-failure"
+    assert not diagnose_text(f"{text}\n").shows_trouble
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_words_that_end_no_job_are_no_failure(text):
     ],
 )
 def test_a_text_that_ends_in_trouble_is_no_all_clear(text):
-    assert diagnose_text(f"{text}\n").verdict != "no-failure"
+    assert diagnose_text(f"{text}\n").shows_trouble
 
 
 def test_a_job_that_exits_0_has_survived_a_known_message():

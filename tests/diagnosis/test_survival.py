@@ -52,7 +52,7 @@ IN_LIBRARY = traceback("BrokenPipeError: [Errno 32] Broken pipe", caught=True).r
     ],
 )  # fmt: skip
 def test_a_healthy_run_that_looks_alarming(log: list[str]) -> None:
-    assert report_of(*log).verdict == "no-failure"
+    assert not report_of(*log).shows_trouble
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,7 @@ def test_a_crash_that_a_later_command_ran_past_is_reported_with_doubt() -> None:
     ],
 )
 def test_what_a_job_shrugs_off_before_its_first_step(alarm: str) -> None:
-    assert report_of(alarm, "reading the data", "building the model", "compiling").verdict == "no-failure"
+    assert not report_of(alarm, "reading the data", "building the model", "compiling").shows_trouble
 
 
 def test_a_requeued_job_that_trains_again_has_not_failed() -> None:

@@ -73,7 +73,7 @@ def test_an_unknown_error_with_no_progress_after_it_is_named():
 )
 def test_a_sentence_about_trouble_counts_only_as_the_last_words(words):
     assert report_of(steps(1, 5), words).verdict == "inconclusive"
-    assert report_of(words, "building the model").verdict == "no-failure"
+    assert not report_of(words, "building the model").shows_trouble
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_sentence_about_trouble_counts_only_as_the_last_words(words):
     ids=["trained", "finished", "routine", "installed", "a-measure", "shrugged-off", "a-trackers"],
 )
 def test_an_unknown_error_that_the_job_got_past(log):
-    assert report_of(*log).verdict == "no-failure"
+    assert not report_of(*log).shows_trouble
 
 
 @pytest.mark.parametrize(

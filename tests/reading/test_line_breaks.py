@@ -69,7 +69,7 @@ def test_where_the_breaks_were_guessed_no_failure_is_not_claimed():
     ],
 )
 def test_one_line_that_cannot_be_taken_apart_is_not_healthy(text):
-    assert report_of(text).verdict != "no-failure"
+    assert report_of(text).shows_trouble
 
 
 @pytest.mark.parametrize(

@@ -22,14 +22,14 @@ def test_a_missing_command_is_known_by_its_quoted_name(tmp_path, data):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "verdict"),
+    ("text", "encoding", "is_trouble"),
     [
-        ("Системе не удается найти указанный путь.\n", "cp866", "inconclusive"),
-        ("系统找不到指定的路径。\n\nC:\\work>", "gbk", "inconclusive"),
-        ("Modèle enregistré à côté des données.\n", "cp1252", "no-failure"),
-        ("100%|████████████████████████████████| 9/9\n", "cp437", "no-failure"),
-        ("Загрузка данных завершена\nstep 1\nstep 2\nstep 3\n", "cp1251", "no-failure"),
+        ("Системе не удается найти указанный путь.\n", "cp866", True),
+        ("系统找不到指定的路径。\n\nC:\\work>", "gbk", True),
+        ("Modèle enregistré à côté des données.\n", "cp1252", False),
+        ("100%|████████████████████████████████| 9/9\n", "cp437", False),
+        ("Загрузка данных завершена\nstep 1\nstep 2\nstep 3\n", "cp1251", False),
     ],
 )
-def test_only_a_lost_message_at_the_end_rules_out_a_clean_verdict(tmp_path, text, encoding, verdict):
-    assert report_on(tmp_path, (START + text).encode(encoding)).verdict == verdict
+def test_only_a_lost_message_at_the_end_is_a_sign_of_trouble(tmp_path, text, encoding, is_trouble):
+    assert report_on(tmp_path, (START + text).encode(encoding)).shows_trouble == is_trouble

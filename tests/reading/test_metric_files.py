@@ -263,7 +263,7 @@ def test_earlier_runs_file_beside_a_log_raises_no_alarm(tmp_path, log, age):
     write(tmp_path / "train.log", log)
     write(tmp_path / "metrics.csv", "epoch,step,loss\n" + steps(GOING_BAD, "0,{step},{value}"), age)
     report = diagnose(tmp_path)
-    assert report.verdict == "no-failure"
+    assert not report.shows_trouble
     assert any("other runs" in note for note in report.notes)
 
 
@@ -374,7 +374,7 @@ def test_data_set_with_a_column_of_losses_is_not_judged(tmp_path):
     write(tmp_path / "train.log", "loading the data\n")
     with (tmp_path / "claims.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("id", "age", "loss"), *((n, 30, loss) for n, loss in enumerate(GOING_BAD))])
-    assert is_clear(tmp_path)
+    assert not diagnose(tmp_path).shows_trouble
 
 
 @pytest.mark.parametrize(

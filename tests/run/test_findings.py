@@ -102,7 +102,7 @@ def test_a_mistake_explains_a_divergence_and_hides_no_other_failure():
     crash = "Traceback (most recent call last):\n  File \"train.py\", line 9, in <module>\nKeyError: 'lr'\n"
     for log, exit_code in [(mistake + crash, None), (mistake + "step 1 | loss 2\n", 1)]:
         report = firstfault.diagnose_text(log, exit_code=exit_code)
-        assert report.verdict != "no-failure"
+        assert report.shows_trouble
         assert [warning.id for warning in report.warnings] == [NEVER_CLEARED]
 
 

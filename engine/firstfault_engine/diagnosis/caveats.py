@@ -2,8 +2,10 @@
 
 from firstfault_engine.diagnosis.advice.render_entry import advise
 from firstfault_engine.diagnosis.context import Context
+from firstfault_engine.excerpts import MAX_HEADLINE, start_of
 from firstfault_engine.model.candidate import Candidate
 from firstfault_engine.model.event import Event
+from firstfault_engine.model.lines import Line
 from firstfault_engine.model.ranks import spans
 
 MAX_MISSING = 4
@@ -36,6 +38,17 @@ def what_to_collect(symptom: Candidate | None, context: Context) -> list[str]:
     for event in sorted(kinds.values(), key=lambda event: (event.is_general, run.log.position(event.line))):
         missing += advise(event.entry, {**context.facts, **event.facts}, run.frameworks).fix if event.entry else []
     return list(dict.fromkeys(missing))[:MAX_MISSING]
+
+
+def what_to_collect_after(last: Line) -> list[str]:
+    """For logs that stop at `last`, before any work."""
+    return [
+        f"What came after {last.source}, line {last.cited_number}: the rest of the output with standard error, or "
+        f"the job's status, as `--exit-code N`. That line is: {start_of(last.text.strip(), MAX_HEADLINE)}",
+        "If the job hangs there, `py-spy dump --pid PID` shows where each of its processes waits.",
+        "If it waits for its first batch, try `num_workers=0` and a smaller batch size.",
+        "If that line is an error, search the program for its text: the condition above it says what it needs.",
+    ]
 
 
 def _unread(context: Context) -> list[str]:

@@ -20,7 +20,7 @@ def compared(new: Report, old: Report) -> Report:
     comparison: Comparison
     if is_only_unread(new):
         comparison, note = "not-there-yet", "Part of this run's logs could not be read, so it cannot be compared."
-    elif new.verdict != "no-failure":
+    elif new.shows_trouble:
         comparison = "same-failure" if _fails_alike(new, old) else "different-failure"
         note = "These logs do not show this run's cause, so it may be the same." if old.cause and not new.cause else ""
     elif not _to_get_past(old).isdisjoint(warning.id for warning in new.warnings):

@@ -38,9 +38,9 @@ def diagnose_runs(runs: Sequence[Run], catalogue: Catalogue) -> Report:
     reports = [(run, _diagnose(run, matcher)) for run in runs]
     array = _ARRAY.match(runs[0].name)
     tasks = (report for run, report in reversed(reports) if array and run.name.startswith(array[0]))
-    chosen = next((report for report in tasks if report.verdict != "no-failure"), reports[0][1])
+    chosen = next((report for report in tasks if report.shows_trouble), reports[0][1])
     for run, other in reports:
-        if other is not chosen and (other.verdict != "no-failure" or not run.is_attempt):
+        if other is not chosen and (other.shows_trouble or not run.is_attempt):
             title = other.cause.title if other.cause else None
             chosen.other_jobs.append(OtherJob(name=run.name, verdict=other.verdict, title=title))
     return chosen

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from firstfault_engine.catalogue.templates import outline
 from firstfault_engine.diagnosis.advice.render_entry import advise
-from firstfault_engine.diagnosis.caveats import caveats, what_to_collect
+from firstfault_engine.diagnosis.caveats import caveats, what_to_collect, what_to_collect_after
 from firstfault_engine.diagnosis.context import Context
 from firstfault_engine.diagnosis.excerpt.selection import excerpt_of
 from firstfault_engine.diagnosis.outliers import Side
 from firstfault_engine.diagnosis.progress import has_finished, progress_of
 from firstfault_engine.diagnosis.quoting import quote, traceback_excerpt
 from firstfault_engine.diagnosis.ranking import Ranking
+from firstfault_engine.diagnosis.signs_of_work import stop_before_work
 from firstfault_engine.diagnosis.traces import trace_of
 from firstfault_engine.model.candidate import Candidate, Strength
 from firstfault_engine.model.entry import Entry
@@ -53,7 +54,9 @@ def build_report(ranking: Ranking, context: Context) -> Report:
         report.verdict, report.missing = "inconclusive", what_to_collect(winner, context)
     else:
         report.notes += _note_on_survived(context)
-    if report.verdict != "no-failure":
+        if last := stop_before_work(context):
+            report.verdict, report.stops_at, report.missing = "inconclusive", quote(last), what_to_collect_after(last)
+    if report.shows_trouble:
         known = winner if winner and winner.groups else None  # where each rank is, better than the log's errors show
         events = [event for event in context.events if not (known and event.category == "scheduler")]
         report.collateral = [*(known.collateral if known else ()), *_collateral(cause, events, context.facts)]
@@ -78,7 +81,7 @@ def _add_checkpoints(report: Report, context: Context) -> None:
     report.checkpoints = checked_checkpoints(context.run)
     if not context.run.inputs.has_log and not context.run.timelines.has_progress:
         report.state = report.progress = None
-    if report.verdict != "no-failure" and not report.resume:
+    if report.shows_trouble and not report.resume:
         report.resume = resume_from_last_clean(context)
 
 

@@ -235,6 +235,7 @@ class Report(Model):
     collateral: list[Collateral] = []
     alternatives: list[Alternative] = []  # the strongest first
     missing: list[str] = []
+    stops_at: Evidence | None = None  # the last line of logs that show no error, but neither work nor an end
     unread: list[str] = []  # the inputs that could not be read to their end
     notes: list[str] = []  # what was left out or could not be worked out
     timeline: list[RankGroup] = []
@@ -252,3 +253,8 @@ class Report(Model):
     def causes(self) -> list[Cause]:
         """The cause, if there is one, and then the warnings."""
         return [*([self.cause] if self.cause else []), *self.warnings]
+
+    @property
+    def shows_trouble(self) -> bool:
+        """Whether it is no all-clear, for a better reason than that there is too little to judge."""
+        return self.verdict != "no-failure" and self.stops_at is None

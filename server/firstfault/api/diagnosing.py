@@ -212,7 +212,7 @@ class _Request:
         else:
             name = os.fspath(against)
             earlier = read_saved_report(Path(name)) or report_on_files([Path(name)], self.catalogue)
-        if earlier.verdict == "no-failure" and not earlier.warnings:
+        if not (earlier.shows_trouble or earlier.warnings):
             raise InputError(f"{name} shows no failure, so there is nothing to get past")
         if is_only_unread(earlier):
             raise InputError(f"{name} shows no failure as far as it could be read: diagnose it by itself first")

@@ -60,7 +60,7 @@ def headline(report: Report) -> str:
     if report.verdict == "inconclusive" and report.state == "failed":
         return "The job failed, but its cause is not in these logs"
     if report.verdict == "inconclusive":
-        return "The job may have failed"
+        return "Too little to judge" if report.stops_at else "The job may have failed"
     if report.warnings:
         return f"No failure, but {count(len(report.warnings), 'warning')}"
     return "No failure in these logs" if report.state else "No NaN or Inf in what was saved"
@@ -98,6 +98,8 @@ def summary(report: Report) -> str:
         return f"{said}{last_step}"
     if report.verdict == "inconclusive" and report.state == "failed":
         return f"What is visible follows from some other fault.{last_step}"
+    if report.stops_at:
+        return "These logs show no known error, but no work and no end either. The job may be starting, hung or gone."
     if report.verdict == "inconclusive":
         return f"These inputs neither show a cause nor rule one out.{last_step}"
     if report.state is None:

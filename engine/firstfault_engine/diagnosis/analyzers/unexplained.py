@@ -31,8 +31,6 @@ def unexplained_ending(context: Context, _: Sequence[Candidate]) -> Iterator[Can
         elif event := context.classified(error):
             if topic := topic_of_words(error.facts["headline"], context.run.frameworks):
                 event = event.with_facts(topic=topic)
-            is_bare = "is_bare_sentence" in error.facts
-            note = "No job is seen at work, and this may be an error" if is_bare else "No progress follows this error"
-            note += f" ({error.line.source}, line {error.line.cited_number}): "
+            note = f"No progress follows this error ({error.line.source}, line {error.line.cited_number}): "
             yield Candidate(event, Strength.INFERRED, is_symptom=True, notes=(note + error.facts["headline"],))
             return

@@ -1,16 +1,11 @@
 """Reads the lines that call themselves errors, whether or not the catalogue knows their words."""
 
-import re
-
 from firstfault_engine.excerpts import MAX_HEADLINE, start_of
 from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.event import Event, Severity
-from firstfault_engine.model.lines import Line
 from firstfault_engine.model.run import Run
 from firstfault_engine.readers.text.severity import is_footer, is_source_code, is_warning, says_handled
 from firstfault_engine.readers.tracebacks.last_words import last_words
-
-MAX_PASTED_LINES = 4
 
 _ERROR_MESSAGE = lazy_pattern(r"(?:^|[\s\[|])(?:ERROR|FATAL|CRITICAL|[Ee]rror(?=:)|[Ff]atal(?=:))\b[\]:| -]+(\S.{8,})")
 # A sentence that tells of trouble may be about anything, so it counts only as the last words of its file.
@@ -27,19 +22,6 @@ _ANY_TROUBLE = lazy_pattern(
     r"|denied|refused|timed out|must (?:be|have|match)|expected .{1,80} (?:got|found)|missing)"
     r"(?![\w/=-]|\.\w|\W{1,3}\d))\s*(.+)"
 )
-# A few lines with no logger's header are a paste. A sentence that ends it is a message, unless it tells of work
-# or only lists `name: value` pairs.
-_SENTENCE = lazy_pattern(
-    r"\W{0,3}(?!(?:[\w ]{1,30}: \S+(?:, |$))+$)(?=(?:.*?(?<!\S)[A-Za-z]{2,20}(?=[,.!?]?(?:\s|$))){3})(.+)"
-)
-_AT_WORK = lazy_pattern(
-    r"(?i)\W{0,8}(?:\w{1,30}: )?"
-    r"(?:(?!missing|nothing|trying|\w*(?:expect|fail|support|recogni[sz]|attempt|tri|exceed)ed)"
-    r"\w{2,20}(?:ing|ed)|use|found|start|load|save|done|built|wrote|set|will|success\w*|all|total|number|model|best)\b"
-    r"|.*(?:\b(?:success\w*|done|complete[d.!]|finished|saved|loaded|ready|enabled|passed)\b|\.\.\.$|…$)"
-)
-_ENGLISH = lazy_pattern(r"(?i)\b(?:the|to|of|is|are|was|be|has|have|got|not|for|with|and|but|this|unknown)\b")
-_NEGATION = lazy_pattern(r"(?i)\b(?:not|non-?existent|never|only|but|must|should|too \w+)\b|n't\b")
 _DENIAL = lazy_pattern(
     r"(?i)\b(?:no|0|zero|without|not) (?:\w+ )?"
     r"(?:error|exception|fail|overflow|invalid|corrupt|mismatch|missing|nans?\b|infs?\b|non-?finite)"
@@ -55,10 +37,9 @@ def read_logged_errors(run: Run) -> None:
         run.last_words = sorted((line for line in last if not line.progress), key=log.position)
     for line in sorted(last.union(log.mentioning("error", "fatal", "critical")), key=log.position):
         start = line.text[: 2 * MAX_HEADLINE]
-        sentence = None
         found = _ERROR_MESSAGE.search(start) or (_TROUBLE.search(start) if line in last else None)
         if not found and line in last and not run.timelines.has_progress and not _DENIAL.search(start):
-            found = _ANY_TROUBLE.match(start) or (sentence := _pasted_sentence(line, run))
+            found = _ANY_TROUBLE.match(start)
         if line in last and start.lstrip().startswith(("assert ", "raise ")):  # all that is left of a traceback
             run.logged_errors.append(
                 Event("message", line, "logged-error", Severity.ERROR, {"headline": start.strip()})
@@ -68,16 +49,4 @@ def read_logged_errors(run: Run) -> None:
         if not (is_warning(line.text) or is_source_code(line.text) or is_footer(line.text.strip()[:8])):
             severity = Severity.WARNING if says_handled(line.text) else Severity.ERROR
             facts, rank = {"headline": start_of(found[1], MAX_HEADLINE)}, run.ranks.rank_of(line)
-            facts |= {"is_bare_sentence": "true"} if sentence else {}
             run.logged_errors.append(Event("message", line, "logged-error", severity, facts, rank=rank))
-
-
-def _pasted_sentence(line: Line, run: Run) -> re.Match[str] | None:
-    """The sentence that ends a text in which nothing shows a job, healthy or not."""
-    lines, text = run.log.lines, line.text[:MAX_HEADLINE].strip()
-    if len(run.inputs.sources) > 1 or lines[-1].number > MAX_PASTED_LINES or any(each.time for each in lines):
-        return None
-    is_at_work = _AT_WORK.match(text) and not _NEGATION.search(text)
-    # Below other output, a sentence in another language may tell of work in words that are not known here.
-    is_foreign = line is not lines[0] and not _ENGLISH.search(text)
-    return None if is_at_work or is_foreign or says_handled(text) else _SENTENCE.match(text)

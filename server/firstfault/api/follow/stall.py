@@ -26,10 +26,9 @@ def as_stalled(report: Report, job: JobLog, silence: float, usual: float | None)
         "If it is no longer running, it ended without saying so."
     )
     verdict = "failure" if report.cause else "inconclusive"
-    missing = [*_stack_commands(job), *report.missing]
-    return report.model_copy(
-        update={"verdict": verdict, "state": "stalled", "missing": missing, "notes": [note, *report.notes]}
-    )
+    missing = [*_stack_commands(job), *([] if report.stops_at else report.missing)]
+    stalled = {"verdict": verdict, "state": "stalled", "stops_at": None}
+    return report.model_copy(update={**stalled, "missing": missing, "notes": [note, *report.notes]})
 
 
 def _stack_commands(job: JobLog) -> list[str]:

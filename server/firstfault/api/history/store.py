@@ -67,7 +67,7 @@ class Record(Model):
 
     @property
     def is_bad(self) -> bool:
-        return self.report.verdict != "no-failure" or bool(self.report.warnings) or self.report.state == "stalled"
+        return self.report.shows_trouble or bool(self.report.warnings) or self.report.state == "stalled"
 
     @property
     def invocation(self) -> Invocation | None:
