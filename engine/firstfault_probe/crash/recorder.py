@@ -79,18 +79,11 @@ def _key(error: BaseException, entries: list[Entry]) -> int:
 
 
 def _record(error: BaseException, entries: list[Entry], is_uncaught: bool, is_device_lost: bool) -> Data:
-    is_handled = not is_uncaught and _is_handled(*entries[0])
-    is_caught_by_user = not is_uncaught and is_users(entries[0][0].f_code.co_filename)
-    has_left_loop = is_caught_by_user and any(_has_looped(*each) for each in entries)
     record: Data = {
         "type": type(error).__name__,
         "message": _headline(error),
         "lines": [place(frame.f_code, line) for frame, line in entries],
-        "is_uncaught": is_uncaught,
-        "is_handled": is_handled,
-        "is_in_set_up": is_handled and not (_count_nodes() or has_left_loop),
-        "has_left_loop": has_left_loop,
-        "is_judged_by_order": not _count_nodes() and _is_unbuffered(sys.stdout),
+        "catch": "uncaught" if is_uncaught else _catch(entries),
         "pid": os.getpid(),
         "key": _key(error, entries),
         "worker": _loader_worker(),
@@ -102,10 +95,20 @@ def _record(error: BaseException, entries: list[Entry], is_uncaught: bool, is_de
     return record
 
 
-def _is_handled(catching: FrameType, line: int) -> bool:
-    """Whether the user's script caught it and goes on. A `try` around all of its work only hides the crash."""
-    code = catching.f_code
-    return is_users(code.co_filename) and code.co_name == "<module>" and not is_scripts_end(code.co_filename, line)
+def _catch(entries: list[Entry]) -> str:
+    """How it was caught. docs/run.md explains the values."""
+    code, line = entries[0][0].f_code, entries[0][1]
+    if not is_users(code.co_filename):
+        return "caught"
+    has_left_loop = any(_has_looped(*each) for each in entries)
+    # A `try` around all of a script's work only hides the crash.
+    if code.co_name != "<module>" or is_scripts_end(code.co_filename, line):
+        return "left-loop" if has_left_loop else "caught"
+    if _count_nodes():
+        return "handled"
+    if not has_left_loop:
+        return "handled-in-set-up"
+    return "handled-in-order" if _is_unbuffered(sys.stdout) else "handled"
 
 
 def _has_looped(frame: FrameType, line: int) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict, ValidationError
 
@@ -30,11 +30,7 @@ class _Exception(Model):
     type: str
     message: str = ""  # the start of it, where it is plain text
     lines: list[Place]  # of every frame
-    is_uncaught: bool = False
-    is_handled: bool = False  # by the script's top level, which had more to do
-    is_in_set_up: bool = False  # it was handled before any training, and before any loop within the `try`
-    has_left_loop: bool = False  # the user's code caught it outside a loop that it came in or after
-    is_judged_by_order: bool = False  # nothing had been trained, and no output waited in a buffer
+    catch: Literal["uncaught", "caught", "left-loop", "handled", "handled-in-set-up", "handled-in-order"] = "caught"
     pid: int | None = None
     key: int | None = None  # which its repeats in that process share
     worker: int | None = None  # of a DataLoader
@@ -56,36 +52,34 @@ def read_sent_records(run: Run) -> None:
             for raised in event.traceback.chain:
                 if found := _record_for(raised, event.traceback, rank, exceptions.get(raised.name, [])):
                     _attach(found, raised)
-                    if found.is_handled and raised is event.traceback.chain[-1]:
-                        severity = _severity_of_handled(found, event, run)
-                        run.events[at] = replace(event, severity=min(event.severity, severity))
-                    elif raised is event.traceback.chain[-1] and _has_ended_training(found, run):
-                        run.events[at] = replace(event, severity=Severity.FATAL)
+                    if raised is event.traceback.chain[-1]:
+                        run.events[at] = replace(event, severity=_severity(found, event, run))
 
 
-def _severity_of_handled(record: _Exception, event: Event, run: Run) -> Severity:
-    """Printed, such an error looks just like one that ended the process. How the process did end says more."""
+def _severity(record: _Exception, event: Event, run: Run) -> Severity:
+    """Printed, a caught error may look just like one that ended the process. What the process did next says more."""
     own = [each for each in run.inputs.records if record.pid and each.get("pid") == record.pid]
+    has_trained = _has_trained_after(record, own, event, run)
+    if record.catch == "left-loop" and has_trained is False and run.exit_code == 0:
+        return Severity.FATAL
+    if not record.catch.startswith("handled"):
+        return event.severity
+    if any(each.get("catch") == "uncaught" for each in own):
+        return min(event.severity, Severity.WARNING if has_trained else Severity.ERROR)
+    return min(event.severity, Severity.ERROR) if has_trained and run.exit_code == 0 else event.severity
+
+
+def _has_trained_after(record: _Exception, own: list[dict[str, Any]], event: Event, run: Run) -> bool | None:
+    """Whether training followed the error, by its process's `own` records or by the log. None if neither tells."""
+    # Elsewhere, the steps that follow may be earlier ones that waited in a buffer.
+    if record.catch in ("handled-in-set-up", "handled-in-order") and run.timelines.next(event.last_line, "progress"):
+        return True
     # Bars go to standard error. Other progress may have come later than it stands, if it came through another pipe.
-    may_be_later = run.inputs.streams == "apart" and any(
-        not each.line.may_be_bar for each in run.timelines.all("progress")
-    )
-    # Past the set-up, the steps that follow may be earlier ones that waited in a buffer.
-    has_gone_on = (
-        any(each.get("kind") == "trained" and record.key in each.get("after", ()) for each in own)
-        or (record.is_in_set_up and may_be_later)
-        or ((record.is_in_set_up or record.is_judged_by_order) and run.timelines.next(event.last_line, "progress"))
-    )
-    if any(each.get("is_uncaught") for each in own):
-        return Severity.WARNING if has_gone_on else Severity.ERROR
-    return Severity.ERROR if has_gone_on and run.exit_code == 0 else event.severity
-
-
-def _has_ended_training(record: _Exception, run: Run) -> bool:
-    """Whether a function swallowed an error that broke off a loop, and its process never trained again."""
-    ends = [each for each in run.inputs.records if each.get("kind") == "trained" and each.get("pid") == record.pid]
-    is_last = bool(ends) and all(record.key not in each.get("after", ()) for each in ends)
-    return record.has_left_loop and is_last and run.exit_code == 0
+    is_unordered = record.catch == "handled-in-set-up" and run.inputs.streams == "apart"
+    if is_unordered and any(not each.line.may_be_bar for each in run.timelines.all("progress")):
+        return True
+    ends = [each for each in own if each.get("kind") == "trained"]
+    return any(record.key in each.get("after", ()) for each in ends) if ends else None
 
 
 def _record_for(raised: Raised, traceback: Traceback, rank: int | None, records: list[_Exception]) -> _Exception | None:
@@ -105,9 +99,9 @@ def _record_for(raised: Raised, traceback: Traceback, rank: int | None, records:
     fitting = [each for each in fitting if _NOT_WORDS.sub("", each.message) in words] or [
         each
         for each in fitting
-        if each.is_uncaught and len(fitting) == 1  # its message was masked or cut
+        if each.catch == "uncaught" and len(fitting) == 1  # its message was masked or cut
     ]
-    if uncaught := [each for each in fitting if each.is_uncaught]:
+    if uncaught := [each for each in fitting if each.catch == "uncaught"]:
         return uncaught[-1]  # of the newest attempt
     # A worker goes on to later batches, and only its first error is raised.
     return next((each for each in fitting if each.rank == rank), fitting[0] if fitting else None)
