@@ -28,9 +28,15 @@ def places(report: Report) -> list[Location]:
     ]
 
 
-def files_in_command(cause: Cause) -> set[str]:
-    """Returns each word of the job's command, as the name of a file without its folders."""
-    return {PureWindowsPath(word.strip("'\"")).name for word in (cause.command or "").split()}
+def words_of_command(report: Report) -> list[str]:
+    """Returns the words of the job's command, without their quotes."""
+    command = report.cause.command if report.cause else report.excerpt and report.excerpt.command
+    return [word.strip("'\"") for word in (command or "").split()]
+
+
+def files_in_command(report: Report) -> set[str]:
+    """Returns each of those as the name of a file without its folders."""
+    return {PureWindowsPath(word).name for word in words_of_command(report)}
 
 
 def match_frames(cause: Cause | None, linters: dict[Path, Linter]) -> None:

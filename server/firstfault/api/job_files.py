@@ -6,10 +6,10 @@ import re
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
-from firstfault.api.frames import frames
+from firstfault.api.frames import frames, words_of_command
 from firstfault_engine.analysis.linter import Linter
 from firstfault_engine.analysis.module import Module, imported_names
-from firstfault_engine.model.report import Cause
+from firstfault_engine.model.report import Report
 
 # With these, a configuration or a string chooses the code, and any module may run.
 _LOADS_BY_NAME = re.compile(
@@ -19,7 +19,7 @@ _LOADS_BY_NAME = re.compile(
 
 
 def files_of_job(
-    cause: Cause | None, linters: dict[Path, Linter], folder: Path | None
+    report: Report, linters: dict[Path, Linter], folder: Path | None
 ) -> Generator[None, None, dict[Path, Linter]]:
     """Returns those of the files that the job may run, or all where that is not known. Yields after each one.
 
@@ -28,10 +28,10 @@ def files_of_job(
     modules: dict[str, list[Path]] = {}  # by the last part of their name
     for file in linters:
         modules.setdefault(_dotted(file)[-1], []).append(file)
-    scripts = list(_scripts(cause, modules, folder)) if cause else []
+    scripts = list(_scripts(report, modules, folder))
     if not scripts:
         return linters
-    in_frames = (Path(frame.local_path) for frame in frames(cause) if frame.local_path)
+    in_frames = (Path(frame.local_path) for frame in frames(report.cause) if frame.local_path)
     pending = list({*scripts, *(file for file in in_frames if file in linters)})
     reached = set(pending)
     while pending:
@@ -46,10 +46,10 @@ def files_of_job(
     return {file: linter for file, linter in linters.items() if file in reached}
 
 
-def _scripts(cause: Cause, modules: dict[str, list[Path]], folder: Path | None) -> Iterator[Path]:
+def _scripts(report: Report, modules: dict[str, list[Path]], folder: Path | None) -> Iterator[Path]:
     """Yields the files that the command names, and the one at which the traceback starts."""
-    words = [word.strip("'\"").replace("\\", "/") for word in (cause.command or "").split()]
-    outermost = [frame for frame in cause.trace.frames[:1] if frame.function == "<module>"] if cause.trace else []
+    words, trace = [word.replace("\\", "/") for word in words_of_command(report)], report.cause and report.cause.trace
+    outermost = [frame for frame in trace.frames[:1] if frame.function == "<module>"] if trace else []
     for before, word in zip(["", *words], words, strict=False):
         if before == "-m":
             yield from _files_of(f"{word}.__main__", modules, [folder] if folder else [])

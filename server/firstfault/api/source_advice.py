@@ -24,7 +24,7 @@ def heed_source(report: Report, linters: dict[Path, Linter]) -> Iterator[None]:
     cause = report.cause
     if cause is None or cause.category != "numerics" or cause.is_observed:
         return
-    named = {word for word in files_in_command(cause) if word.endswith(".py")}
+    named = {word for word in files_in_command(report) if word.endswith(".py")}
     scripts = [file for file in linters if file.name in named]
     is_elsewhere = bool(named and not scripts) or any(frame.local_path is None for frame in frames(cause)[:1])
     if is_elsewhere:

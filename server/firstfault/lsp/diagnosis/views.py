@@ -4,7 +4,7 @@ from firstfault.api.explaining import lint_rules
 from firstfault.api.history.repairs import with_current_repairs
 from firstfault.api.history.store import History, Record, write_privately
 from firstfault.api.recent_logs import find_recent_logs
-from firstfault.api.suspects import may_have_suspects
+from firstfault.api.suspects import rules_to_ask
 from firstfault.lsp.background import in_thread
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
@@ -67,7 +67,7 @@ class Views:
         if record.fixes:
             await self._searches.relocate(record)
         subject = f"{record.subject} · {when(record.time)}"
-        is_searching = record.awaits_search and may_have_suspects(record.report)
+        is_searching = record.awaits_search and bool(rules_to_ask(record.report))
         fixes = self._applying.notices(record)
         report = with_current_repairs(self._checker.synced(), record)
         repeats = [] if tone_of(record) == "fixed" else self._repeats(record)
