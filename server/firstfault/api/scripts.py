@@ -9,7 +9,7 @@ from firstfault.api.session import Session
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def is_script(session: Session, file: Path) -> bool:
+def does_work_when_run(session: Session, file: Path) -> bool:
     """Whether `python FILE` would do some work: under `__main__`, or outside a package after its last definition."""
     module = session.linter_for(file.parent).module_of(file) if file.suffix == ".py" else None
     if module is None:

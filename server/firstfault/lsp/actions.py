@@ -9,7 +9,7 @@ from lsprotocol import types
 
 from firstfault.api.edits import by_text, has_safe_fix, local_safe_edits, silence_edit
 from firstfault.api.ignoring import ignore_edit
-from firstfault.api.scripts import is_script
+from firstfault.api.scripts import does_work_when_run
 from firstfault.lsp.checked_edits import DocumentEdit, Replacement, digest_of
 from firstfault.lsp.checking import Checker
 from firstfault.lsp.client import Client
@@ -160,7 +160,7 @@ class Actions:
     def _probes(self, finding: Finding) -> Iterator[types.CodeAction]:
         # A model's file seldom runs by itself. The script that switches fp16 on does.
         for path in dict.fromkeys([*(step.path for step in finding.related[:1]), finding.path]):
-            if is_script(self._checker.synced(), Path(path)):
+            if does_work_when_run(self._checker.synced(), Path(path)):
                 name = "this file" if path == finding.path else Path(path).name
                 yield _command(f"Run {name} under the probe", "probeFile", path)
 
