@@ -69,8 +69,8 @@ class _Ending(NamedTuple):
     split: Place | None = None
 
 
-Enters = Callable[[Frame, ast.Call, Way], bool]
-Guess = Callable[[Frame, ast.Call], tuple[Module, FunctionNode] | None]
+Helper = tuple[Module, FunctionNode]
+FindHelper = Callable[[Frame, ast.Call, Way], Helper | None]
 
 
 def scope_of(module: Module, node: ast.AST) -> ScopeNode:
@@ -85,21 +85,17 @@ def is_plain(module: Module, call: ast.Call) -> bool:
     return package in _PLAIN_PACKAGES or (isinstance(call.func, ast.Attribute) and call.func.attr in _PLAIN_METHODS)
 
 
-def visits(frame: Frame, enters: Enters, guess: Guess = lambda *_: None) -> list[Visit]:
-    """Returns the calls that can run.
-
-    `enters` chooses those whose definitions are looked for and followed, and `guess` gives one that is out of view.
-    """
-    walk = _Walk(enters, guess)
+def visits(frame: Frame, find_helper: FindHelper) -> list[Visit]:
+    """Returns the calls that can run. `find_helper` gives the definition of each that is to be followed."""
+    walk = _Walk(find_helper)
     walk.function(frame, Way())
     return walk.found
 
 
 class _Walk:
-    def __init__(self, enters: Enters, guess: Guess) -> None:
-        self._guess = guess
+    def __init__(self, find_helper: FindHelper) -> None:
         self.found: list[Visit] = []
-        self._enters = enters
+        self._find_helper = find_helper
         self._contexts: dict[Path, Context | None] = {}
         self._entered = 0
 
@@ -160,8 +156,7 @@ class _Walk:
 
     def _call(self, frame: Frame, call: ast.Call, way: Way) -> None:
         has_room = len(way.calls) < MAX_HELPER_DEPTH and self._entered < MAX_HELPERS
-        is_wanted = has_room and not is_plain(frame.module, call) and self._enters(frame, call, way)
-        helper = (frame.context.definition(call) or self._guess(frame, call)) if is_wanted else None
+        helper = self._find_helper(frame, call, way) if has_room and not is_plain(frame.module, call) else None
         if helper and helper[0].path not in self._contexts:
             self._contexts[helper[0].path] = frame.context.at(helper[0].path)
         context = self._contexts[helper[0].path] if helper else None

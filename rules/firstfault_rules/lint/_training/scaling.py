@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from firstfault_engine.analysis.module import FunctionNode, Module, last_name
+from firstfault_engine.analysis.module import Module, last_name
 from firstfault_engine.analysis.rule import Context
 from firstfault_rules.lint._training.frames import Frame, ScopeNode
-from firstfault_rules.lint._training.paths import Visit, Way, scope_of, visits
+from firstfault_rules.lint._training.paths import Helper, Visit, Way, scope_of, visits
 
 _STAGE_OF_A_STEP = re.compile(r"backward_|_backward|optim\w*_step|step_optim")
 _TOUCHES_GRADIENTS = re.compile(r"unscale|[sS]caler|clip_grad|\.backward\(|\.grad\b")
@@ -33,14 +33,14 @@ class HandScale(NamedTuple):
 def loop_visits(context: Context, scope: ScopeNode) -> list[Visit]:
     """Returns a function's calls, with those of the helpers that may work on gradients."""
 
-    def enters(frame: Frame, call: ast.Call, _: Way) -> bool:
+    def find_helper(frame: Frame, call: ast.Call, _: Way) -> Helper | None:
         helper = frame.context.definition(call) or _method_with_scaler(frame, call)
-        return helper is not None and _touches_gradients(helper[0].text)
+        return helper if helper and _touches_gradients(helper[0].text) else None
 
-    return visits(Frame(context, scope), enters, _method_with_scaler)
+    return visits(Frame(context, scope), find_helper)
 
 
-def _method_with_scaler(frame: Frame, call: ast.Call) -> tuple[Module, FunctionNode] | None:
+def _method_with_scaler(frame: Frame, call: ast.Call) -> Helper | None:
     """Returns the project's method that `engine.backward_loss(...)` is, if the engine is one with a GradScaler."""
     if not isinstance(call.func, ast.Attribute) or not _STAGE_OF_A_STEP.search(call.func.attr):
         return None

@@ -19,7 +19,7 @@ from firstfault_rules.lint._training.formulas import (
     on_rank,
 )
 from firstfault_rules.lint._training.frames import Frame, ScopeNode
-from firstfault_rules.lint._training.paths import Visit, Way, is_plain, scope_of, visits
+from firstfault_rules.lint._training.paths import Helper, Visit, Way, is_plain, scope_of, visits
 from firstfault_rules.lint._training.ranks import SUGGESTS_RANK
 from firstfault_rules.lint.rank_dependent_collective.collectives import Collective, collective_of
 
@@ -61,12 +61,13 @@ def _scopes_that_test_ranks(context: Context) -> list[ScopeNode]:
 
 
 def _visits(frame: Frame) -> list[Visit]:
-    def enters(caller: Frame, call: ast.Call, way: Way) -> bool:
+    def find_helper(caller: Frame, call: ast.Call, way: Way) -> Helper | None:
         given = (*call.args, *(keyword.value for keyword in call.keywords))
         tests = (each for each in given if isinstance(caller.meaning(each)[1], ast.Compare))
-        return depends_on_rank(way.condition) or any(depends_on_rank(caller.condition(test)) for test in tests)
+        is_wanted = depends_on_rank(way.condition) or any(depends_on_rank(caller.condition(test)) for test in tests)
+        return caller.context.definition(call) if is_wanted else None
 
-    return visits(frame, enters)
+    return visits(frame, find_helper)
 
 
 def _sites(found: list[Visit]) -> Iterator[Site]:
@@ -129,7 +130,8 @@ def _may_hide_one(site: Site, found: list[Visit]) -> bool:
 
 def _is_met_in_helper(site: Site, scope: ScopeNode) -> bool:
     """Whether a helper that all ranks call makes the same collective on the other ranks alone."""
-    sites = list(_sites(visits(Frame(_root(site).context, scope, is_job=True), lambda *_: True)))
+    root = Frame(_root(site).context, scope, is_job=True)
+    sites = list(_sites(visits(root, lambda caller, call, _: caller.context.definition(call))))
     calls = {other.visit.outermost_call for other in sites}
     by_call = ([other for other in sites if other.visit.outermost_call is call] for call in calls)
     return any(_is_answered(site, _unanswered(group)) for group in by_call)
