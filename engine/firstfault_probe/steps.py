@@ -128,3 +128,8 @@ def nodes_near(loss: Tensor) -> Iterator[Any]:
             return
         yield node
         node = next((earlier for earlier, _ in node.next_functions if earlier is not None), None)
+
+
+def signed(number: int) -> int:
+    """An axis or index that a node has saved. Autograd hands a negative one back as unsigned."""
+    return number - 2**64 if number >= 2**63 else number

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from firstfault_probe.record import Field
-from firstfault_probe.steps import nodes_near
+from firstfault_probe.steps import nodes_near, signed
 from firstfault_probe.tensors import type_and_shape
 
 IGNORE_INDEX = -100
@@ -34,7 +34,7 @@ class Batch:
         for node in nodes_near(loss):
             if node.name().startswith("NllLoss"):
                 labels = node._saved_target
-                self._unmasked, self._labels = (labels != _signed(node._saved_ignore_index)).sum(), labels.numel()
+                self._unmasked, self._labels = (labels != signed(node._saved_ignore_index)).sum(), labels.numel()
                 return
 
     def fields(self, which: str) -> list[Field]:
@@ -42,8 +42,3 @@ class Batch:
         if self._unmasked is not None:
             fields.append(("labels", f"{int(self._unmasked):,} of {self._labels:,} unmasked"))
         return fields
-
-
-def _signed(index: int) -> int:
-    """The index as a signed integer. Autograd hands a saved negative one back as unsigned."""
-    return index - 2**64 if index >= 2**63 else index

@@ -106,8 +106,3 @@ def shape_of(node: Node) -> tuple[int, ...] | None:
     """That of its result. Older releases of torch do not show it."""
     metadata = getattr(node, "_input_metadata", [])
     return tuple(metadata[0].shape) if len(metadata) == 1 else None
-
-
-def signed(number: int) -> int:
-    """A saved axis or index, which torch shows as unsigned."""
-    return number - 2**64 if number >= 2**63 else number

@@ -31,6 +31,7 @@ _EATEN = lazy_pattern(r"(?<=[. ])\*{0,2}(init|call|new)\*{0,2}(?=\(\))")
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019", "''")
 _IMPORTS_FROM = lazy_pattern(r"from (\w[\w.]{0,200}) import ")
 _FORWARDS = lazy_pattern(r"\*args, \*\*kw")
+_STATED_FILE = lazy_pattern(r"[('](\S[^()']{0,300}\.py)[)']")
 
 
 class Misfit(NamedTuple):
@@ -63,6 +64,11 @@ def misfit_of(raised: Raised) -> Misfit | None:
             source = _IMPORTS_FROM.match(frames[0].code or "") if kind == "name" and frames else None
             return Misfit(kind, found["owner"] or (source[1] if source else ""), name, frames)
     return None
+
+
+def stated_files(raised: Raised) -> list[str]:
+    """The source files that its message names, as a failed import's does."""
+    return _STATED_FILE.findall(raised.message[:2000])
 
 
 def _only_passes_up(keyword: str, frame: Frame) -> bool:

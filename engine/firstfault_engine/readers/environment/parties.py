@@ -9,7 +9,7 @@ from firstfault_engine.lazy_pattern import lazy_pattern
 from firstfault_engine.model.framework import Frameworks
 from firstfault_engine.model.run import Run
 from firstfault_engine.model.traceback import CHAIN_ENDS, Frame, Raised, Traceback
-from firstfault_engine.readers.environment.misfits import Misfit, makes_demands, misfit_of
+from firstfault_engine.readers.environment.misfits import Misfit, makes_demands, misfit_of, stated_files
 from firstfault_engine.readers.environment.packages import canonical
 from firstfault_engine.readers.profile.owners import owner_facts
 
@@ -66,8 +66,7 @@ def _source_tree(raised: Raised, misfit: Misfit, frameworks: Frameworks) -> dict
     """The folder outside site-packages from which a known library was imported."""
     if misfit.module not in frameworks.distributions:
         return {}
-    stated = re.findall(r"[('](\S[^()']{0,300}\.py)[)']", raised.message[:2000])
-    for path in (*stated, *(frame.path for frame in raised.frames)):
+    for path in (*stated_files(raised), *(frame.path for frame in raised.frames)):
         found = re.fullmatch(rf"([\w./\\:+@ ~-]{{1,160}})[/\\]{misfit.module}[/\\]__init__\.py", path)
         if found and "-packages" not in path:
             return {"source_tree": found[1]}

@@ -12,7 +12,7 @@ from firstfault_engine.model.run import Run
 from firstfault_engine.model.traceback import Frame, Raised
 from firstfault_engine.readers.environment.files import text_of
 from firstfault_engine.readers.environment.locating import verified_file
-from firstfault_engine.readers.environment.misfits import Misfit
+from firstfault_engine.readers.environment.misfits import Misfit, stated_files
 from firstfault_engine.readers.environment.packages import Environment
 
 
@@ -58,9 +58,8 @@ def _suspects(raised: Raised, misfit: Misfit | None, script: Path | None) -> Ite
     if not (misfit and (module := misfit.module)):
         return
     asker = next((frame for frame in reversed(raised.frames) if not frame.path.startswith("<frozen")), None)
-    stated = re.findall(r"[('](\S[^()']{0,300}\.py)[)']", raised.message[:2000])
     beside = [script.parent / f"{module}.py", script.parent / module / "__init__.py"] if script else []
-    paths = stated or [str(file) for file in beside if text_of(file) is not None]
+    paths = stated_files(raised) or [str(file) for file in beside if text_of(file) is not None]
     for path in paths:
         if Frame(path, 0).is_users and _is_module_file(path, module):
             yield module, path, asker

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from firstfault_probe.crash.frames import Site
+from firstfault_probe.steps import signed
 from firstfault_probe.training import search
 from firstfault_probe.training.findings import Findings
-from firstfault_probe.training.graph import Graph, Node, kind_of, maker, operands, shape_of, signed
+from firstfault_probe.training.graph import Graph, Node, kind_of, maker, operands, shape_of
 from firstfault_probe.training.inputs.timeline import Timeline, built_site
 
 _NO_REDUCTION = 0

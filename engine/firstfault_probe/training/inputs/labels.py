@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from firstfault_probe.crash.frames import Site
+from firstfault_probe.steps import signed
 from firstfault_probe.training import search, source
-from firstfault_probe.training.graph import Graph, Node, kind_of, maker, path_to_maker, signed
+from firstfault_probe.training.graph import Graph, Node, kind_of, maker, path_to_maker
 from firstfault_probe.training.inputs.timeline import Timeline
 from firstfault_probe.training.loop import Loop
 from firstfault_probe.training.readings import plain_tensors
