@@ -103,7 +103,7 @@ def _best(findings: list[Finding], rules: list[str], report: Report) -> list[Fin
         key=lambda finding: (
             finding not in at_frame,
             not _is_frame_file(finding.path, cause),
-            not any(Path(each.path).name in named for each in (finding, *finding.related)),
+            named.isdisjoint(Path(path).name for path in (finding.path, *(step.path for step in finding.related))),
             rules.index(finding.rule),
         ),
     )[:MAX_SUSPECTS]
