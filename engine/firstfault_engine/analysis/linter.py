@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from firstfault_engine.analysis.call_stack import with_room_to_recurse
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES, patterns
@@ -13,7 +14,7 @@ from firstfault_engine.analysis.documents import Texts
 from firstfault_engine.analysis.flow.core.cooperative import Pause, in_turns, never_pause
 from firstfault_engine.analysis.flow.core.recording import Recording
 from firstfault_engine.analysis.flow.index import Index
-from firstfault_engine.analysis.flow.results import FlowResults
+from firstfault_engine.analysis.flow.results import FlowResults, Followed
 from firstfault_engine.analysis.forking import in_processes
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new, collecting_rarely
 from firstfault_engine.analysis.incremental import DraftResults, LastCheck, is_same_code, last_check_of, moved_findings
@@ -71,6 +72,8 @@ class Linter:
         self._last_checks: dict[Path, LastCheck] = {}  # likewise, but an edit leaves them
         self._saved: dict[Path, _Saved] = {}
         self._changes = 0
+        self._followed: Followed = WeakKeyDictionary()
+        self._followed_since = 0  # the version of the set of files
 
     @collecting_rarely()
     def lint_paths(
@@ -341,6 +344,7 @@ class Linter:
 
     def _changed(self, path: Path) -> None:
         self._changes += 1
+        self._followed = WeakKeyDictionary()
         self._index.changed(path)
         if self._workspace.mentions.alters_a_search(path):
             self._index.drop_all()
@@ -351,7 +355,9 @@ class Linter:
         self._remembered = {file: kept for file, kept in self._remembered.items() if path not in kept.files_read}
 
     def _results_of(self, module: Module, pause: Pause) -> FlowResults:
-        return FlowResults(self._workspace, self._index, module, self._assume_fp16, pause)
+        if self._followed_since != self._workspace.file_set_version:
+            self._followed, self._followed_since = WeakKeyDictionary(), self._workspace.file_set_version
+        return FlowResults(self._workspace, self._index, module, self._assume_fp16, pause, self._followed)
 
     def _find(self, paths: Sequence[Path], unreadable: dict[Path, str] | None = None) -> dict[Path, bool]:
         """The source and configuration files under these paths, and whether each was named itself."""

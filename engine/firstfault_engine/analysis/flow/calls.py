@@ -38,7 +38,7 @@ from firstfault_engine.analysis.flow.stubs import dispatch, unseen
 from firstfault_engine.analysis.flow.stubs.autocast import entered
 from firstfault_engine.analysis.flow.stubs.layers import call_layer
 from firstfault_engine.analysis.flow.stubs.managers import Block
-from firstfault_engine.analysis.flow.stubs.modules import is_module_class, run_module
+from firstfault_engine.analysis.flow.stubs.modules import MAX_LOCAL_MODULE_DEPTH, is_module_class, run_module
 from firstfault_engine.analysis.flow.stubs.tensors import unknown_result
 from firstfault_engine.analysis.module import last_name
 
@@ -97,6 +97,8 @@ def instantiate(state: State, kind: Class, arguments: Call) -> Instance:
     instance = state.new_instance(arguments.node, library, is_module(state, kind), kind)
     if state.supposes_training and instance.is_module:
         instance.attributes["training"] = Const(True)
+    if state.is_local and instance.is_module and _modules_at_work(state) >= MAX_LOCAL_MODULE_DEPTH:
+        return instance  # it lies too deep to be run
     initialiser = method(state, instance, "__init__", None)
     if type(initialiser) is Function:
         _call_function(state, initialiser, arguments)
@@ -105,6 +107,17 @@ def instantiate(state: State, kind: Class, arguments: Call) -> Instance:
     else:
         dispatch.call_method(state, Super(instance, kind), "__init__", arguments)
     return instance
+
+
+def _modules_at_work(state: State) -> int:
+    """Returns how many modules are being built or run."""
+    modules = set()
+    frame: Frame | None = state.frame
+    while frame:
+        if frame.function and type(receiver := frame.function.receiver) is Instance and receiver.is_module:
+            modules.add(receiver)
+        frame = frame.caller
+    return len(modules)
 
 
 def is_module(state: State, kind: Class) -> bool:

@@ -4,14 +4,16 @@ import ast
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, reduce
 from pathlib import Path
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 from firstfault_engine.analysis.flow.auditing import Auditor
 from firstfault_engine.analysis.flow.candidates import Candidates
 from firstfault_engine.analysis.flow.core.cooperative import Pause
-from firstfault_engine.analysis.flow.core.recording import EntryPoint, Evaluated, Observation, Recording, precision_of
+from firstfault_engine.analysis.flow.core.recording import EntryPoint, Evaluated, Observation, Recording, UnseenModel, precision_of
 from firstfault_engine.analysis.flow.entry_points import callers_of, definitions_at, names_16_bits, only_demonstrates
 from firstfault_engine.analysis.flow.index import Index
-from firstfault_engine.analysis.flow.interpreter import follow_locally, follow_supposed, look_up_callee
+from firstfault_engine.analysis.flow.interpreter import Start, follow_locally, follow_supposed, look_up_callee
 from firstfault_engine.analysis.flow.operations import written_as
 from firstfault_engine.analysis.module import FunctionNode, Module, Span, span_of
 from firstfault_engine.analysis.precision import (
@@ -28,11 +30,22 @@ from firstfault_engine.analysis.precision import (
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.model.findings import TextEdit
 
+# What has been followed on demand for each file, while no file changes. Many files may ask about the same helper.
+Followed: TypeAlias = "WeakKeyDictionary[Module, dict[object, Recording]]"
+
 
 class FlowResults:
     _is_draft = False
 
-    def __init__(self, workspace: Workspace, index: Index, module: Module, assume_fp16: bool, pause: Pause) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        index: Index,
+        module: Module,
+        assume_fp16: bool,
+        pause: Pause,
+        followed: "Followed | None" = None,
+    ) -> None:
         self.recordings = index.recordings_through(module.path)
         self.files_consulted: set[Path] = set()  # whose code the rules have looked at themselves
         self._pause = pause
@@ -40,7 +53,8 @@ class FlowResults:
         self._index = index
         self._module = module
         self._assume_fp16 = assume_fp16
-        self._local: dict[object, Recording] = {}
+        self._local: dict[object, Recording] = {}  # what these answers rest on
+        self._followed = {} if followed is None else followed.setdefault(module, {})
         self._looked_up: dict[ast.Call, tuple[Recording, bool]] = {}
         runs = {} if assume_fp16 or self._is_draft else index.runs_with_unseen_models()
         self.basis = [*self.recordings, *runs.values()]  # all that the answers rest on
@@ -241,25 +255,30 @@ class FlowResults:
         found: list[Recording] = []
         for model, groups in self._candidates.plans(function):
             for starts in groups:
-                for start in starts:
-                    if (model, start) not in self._local:
-                        self._local[model, start] = follow_supposed(
-                            self._workspace, start, model, self._module.path, self._pause
-                        )
-                recordings = [self._local[model, start] for start in starts]
+                recordings = [self._suppose(model, start) for start in starts]
                 dtypes = {seen.tensor.dtype for each in recordings for seen in self._seen_by(each, node)}
                 if dtypes - {"unknown"}:
                     found += recordings
                     break
         return found
 
+    def _suppose(self, model: UnseenModel, start: Start) -> Recording:
+        key = model, start.module.path, start.definitions[-1].lineno, *start[2:]
+        return self._once(key, lambda: follow_supposed(self._workspace, start, model, self._module.path, self._pause))
+
     def _follow(self, line: int) -> Recording:
-        if line not in self._local:
+        def follow() -> Recording:
             definitions = definitions_at(self._module, line) or []
-            self._local[line] = follow_locally(
+            return follow_locally(
                 self._workspace, self._module, definitions, self._assume_fp16, self._pause, self._is_draft
             )
-        return self._local[line]
+
+        return self._once(line, follow)
+
+    def _once(self, key: object, follow: Callable[[], Recording]) -> Recording:
+        if key not in self._local:
+            self._local[key] = self._followed[key] = self._followed.get(key) or follow()
+        return self._local[key]
 
 
 def _risk(observation: Observation) -> tuple[int, bool, bool]:
