@@ -1,4 +1,4 @@
-"""Follows statements. A loop runs once for each item that is known, and otherwise once or twice."""
+"""Follows statements. A loop runs once for each item that is known to differ, and otherwise once or twice."""
 
 import ast
 from collections.abc import Callable, Sequence
@@ -211,6 +211,8 @@ def _cases(state: State, subject: Value, cases: Sequence[ast.match_case]) -> Exi
 def _for(state: State, node: ast.For | ast.AsyncFor) -> Exit:
     known = elements(state.evaluate(node.iter))
     before = _dtypes(state)
+    if known.exact and len(known.items) > 1 and not state.audit and _are_rounds_alike(node, known.items):
+        known = ListValue(known.items[:1], exact=False)
     if not known.exact:
         mutation.widen(state, node)
     for _ in range(2):
@@ -221,6 +223,12 @@ def _for(state: State, node: ast.For | ast.AsyncFor) -> Exit:
         if known.exact or not _needs_another_round(state, before):
             break
     return execute(state, node.orelse)
+
+
+def _are_rounds_alike(loop: ast.For | ast.AsyncFor, items: list[Value]) -> bool:
+    """Whether the items are equal, or only count the rounds."""
+    is_counted = isinstance(loop.target, ast.Name) and loop.target.id == "_"
+    return is_counted or all(type(item) is Plain and item == items[0] for item in items)
 
 
 def _dtypes(state: State) -> dict[str, str | None]:

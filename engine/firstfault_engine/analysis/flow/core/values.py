@@ -376,18 +376,28 @@ def rounds_over(source: ListValue) -> list[Value]:
         return list(source.items)
     kinds: dict[object, Value] = {}
     for item in source.items:
-        kinds.setdefault(_kind_of_item(item), item)
+        kind = _kind_of_item(item)
+        kinds[kind] = join(kinds[kind], item) if kind in kinds and kind in _DATA_KINDS else kinds.get(kind, item)
     return list(kinds.values())
 
 
+_DATA_KINDS = (Tensor, *((ListValue, True, *[Tensor] * length) for length in range(1, 4)))
+
+
 def _kind_of_item(item: Value) -> object:
-    if type(item) is Unknown and all(type(part) is Unknown for part in item.attributes.values()):
-        return Unknown, item.name, item.is_installed, item.facts
+    if all(_is_data(option) for option in options(item)):
+        return Tensor
     if type(item) is OneOf:
         return OneOf, *map(_kind_of_item, item.options)
-    if type(item) is ListValue and not any(type(part) in (ListValue, OneOf) for part in item.items):
+    if type(item) is ListValue and not any(type(part) is ListValue for part in item.items):
         return ListValue, item.exact, *map(_kind_of_item, item.items)
     return type(item), item
+
+
+def _is_data(value: Value) -> bool:
+    if type(value) is Unknown:
+        return all(type(part) is Unknown for part in value.attributes.values())
+    return type(value) is Tensor or type(value) is Plain
 
 
 def elements(value: Value) -> ListValue:
@@ -401,7 +411,8 @@ def elements(value: Value) -> ListValue:
     if type(value) is Instance and LAYERS in value.attributes:
         return elements(value.attributes[LAYERS])
     if type(value) is OneOf:
-        each = [elements(option) for option in value.options if option != NONE]
+        # Where a text is one of the options, it is not the one that is iterated over.
+        each = [elements(NUMBER if type(option) is Const else option) for option in value.options if option != NONE]
         return ListValue([item for items in each for item in items.items][:MAX_ITEMS], exact=False)
     if type(value) is Unknown:
         return ListValue([Unknown(is_installed=value.is_installed)], exact=False)
