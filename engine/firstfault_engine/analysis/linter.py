@@ -27,6 +27,8 @@ from firstfault_engine.errors import InputError, OnFailure
 from firstfault_engine.model.findings import Finding, LintResult, Skipped, merged
 from firstfault_engine.settings import Settings, no_such
 
+MAX_FILES_TO_COUNT_HINTS = 1000  # in more, the search takes most of the time, and their number tells nothing
+
 
 class _Remembered(NamedTuple):
     result: LintResult
@@ -82,10 +84,12 @@ class Linter:
         progress: Callable[[int, int], None] | None = None,
         fixes: WantedFixes = ALL_FIXES,
         processes: int = 1,
+        lists_hints: bool = True,
     ) -> LintResult:
         """Indexes the project, and reports on these files and folders. `progress` gets files done and in all.
 
         With more than one of `processes` a long run forks, which only a program of our own may allow.
+        Without `lists_hints`, a large run looks for no hints about 16 bits in the files that none are seen to reach.
         """
         start = time.process_time()
         unreadable: dict[Path, str] = {}
@@ -100,7 +104,9 @@ class Linter:
         results = [LintResult(skipped=[Skipped(path=str(path), reason=reason) for path, reason in unreadable.items()])]
         if any(path.suffix not in SOURCE_SUFFIXES for path in files):
             processes = 1  # such a file is indexed only as it is checked, which bears on the files after it
-        checks = in_processes(partial(self._lint_once, fixes=fixes), files, processes if files[1:] else 1, start)
+        seeks_hints = lists_hints or len(files) <= MAX_FILES_TO_COUNT_HINTS
+        check = partial(self._lint_once, fixes=fixes, seeks_hints=seeks_hints)
+        checks = in_processes(check, files, processes if files[1:] else 1, start)
         for done, result in enumerate(checks, 1):
             results.append(result)
             if progress:
@@ -248,20 +254,20 @@ class Linter:
         except KeyError as error:
             raise InputError(f"{path}: has no cell {cell}") from error
 
-    def _lint_once(self, path: Path, fixes: WantedFixes) -> LintResult:
+    def _lint_once(self, path: Path, fixes: WantedFixes, seeks_hints: bool) -> LintResult:
         is_imported = self._workspace.is_parsed(path)
-        result = self._lint(path, fixes)
+        result = self._lint(path, fixes, seeks_hints)
         if not is_imported:  # most files never are, and their trees would push out those that all of them use
             self._workspace.drop_tree(path)
         collect_what_is_new()
         return result
 
-    def _lint(self, path: Path, fixes: WantedFixes) -> LintResult:
+    def _lint(self, path: Path, fixes: WantedFixes, seeks_hints: bool = True) -> LintResult:
         for _ in self._index.steps_for(path, are_short=False):
             pass
-        return self._check(path, fixes, never_pause)
+        return self._check(path, fixes, never_pause, seeks_hints)
 
-    def _check(self, path: Path, fixes: WantedFixes, pause: Pause) -> LintResult:
+    def _check(self, path: Path, fixes: WantedFixes, pause: Pause, seeks_hints: bool = True) -> LintResult:
         with_fixes = fixes is not NO_FIXES
         module, problems = self._workspace.parsed(path)
         if module is None:
@@ -275,10 +281,11 @@ class Linter:
             and (not with_fixes or remembered.torch_version == self._workspace.torch_version(path))
         ):
             return remembered.result
-        findings, failures = self._run_rules(self._rules_for(module), module, flow, fixes, pause)
+        is_judged = seeks_hints or flow.meets_16_bits or self._index.names_a_source_of_16_bits(module.text)
+        findings, failures = self._run_rules(self._rules_for(module, is_judged), module, flow, fixes, pause, is_judged)
         problems = [*problems, *filter(None, [self._index.failures.get(path)]), *failures]
         skipped = [Skipped(path=str(path), reason=reason) for reason in problems]
-        result = LintResult(findings=findings, skipped=skipped, files=1)
+        result = LintResult(findings=findings, skipped=skipped, files=1, has_all_hints=is_judged)
         if self._workspace.is_unsaved(path):
             edited = {Path(edit.path) for finding in findings for fix in finding.fixes for edit in fix.edits}
             self._remembered[path] = _Remembered(
@@ -316,14 +323,20 @@ class Linter:
 
     @with_room_to_recurse
     def _run_rules(
-        self, rules: Sequence[Rule], module: Module, flow: FlowResults, fixes: WantedFixes, pause: Pause
+        self,
+        rules: Sequence[Rule],
+        module: Module,
+        flow: FlowResults,
+        fixes: WantedFixes,
+        pause: Pause,
+        judges_16_bits: bool = True,
     ) -> tuple[list[Finding], list[str]]:
         """The findings, and why a rule gave none."""
         findings, failures = [], []
         for rule in rules:
             pause()
             context = Context(rule, module, flow, self._workspace, partial(self._results_of, pause=pause))
-            context.wanted_fixes = fixes
+            context.wanted_fixes, context.judges_16_bits = fixes, judges_16_bits
             try:
                 rule.check(context)
             except RecursionError as error:
@@ -373,11 +386,11 @@ class Linter:
                 raise InputError(f"{given}: no such file or folder")
         return found
 
-    def _rules_for(self, module: Module) -> list[Rule]:
+    def _rules_for(self, module: Module, judges_16_bits: bool = True) -> list[Rule]:
         path = module.path
         relative = path.relative_to(self.project) if path.is_relative_to(self.project) else path
         ignored = {name for spec, names in self._ignored_by_file if spec.match_file(relative) for name in names}
-        rules = (rule for rule in self.rules if rule.name not in ignored)
+        rules = (rule for rule in self.rules if rule.name not in ignored and (judges_16_bits or not rule.needs_16_bits))
         return [rule for rule in rules if not rule.needles or any(needle in module.text for needle in rule.needles)]
 
 

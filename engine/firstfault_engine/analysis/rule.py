@@ -31,6 +31,7 @@ class Rule:
     good: str  # the same program, cured
     check: Callable[["Context"], None]
     needles: tuple[str, ...] = ()  # if given, a file that holds none of these strings is not checked
+    needs_16_bits: bool = False  # where none are seen, it gives at most hints
     flags_set_up: bool = False  # its findings are where a model or optimizer is made, not where it computes
     bf16_harms: bool = False  # bf16 gives a warning too, and not only fp16
 
@@ -55,6 +56,7 @@ class Context:
         self.module = module
         self.findings: list[Finding] = []
         self.wanted_fixes = ALL_FIXES
+        self.judges_16_bits = True  # not where that could give only hints, which nobody would see
         self._rule = rule
         self._flow = flow
         self._workspace = workspace

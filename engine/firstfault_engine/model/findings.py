@@ -90,6 +90,7 @@ class LintResult(Model):
     findings: list[Finding] = []
     skipped: list[Skipped] = []
     files: int = 0
+    has_all_hints: bool = True  # not after a large run whose hints nobody was to see
 
 
 class ChangedFile(Model):
@@ -109,4 +110,5 @@ def merged(results: Iterable[LintResult]) -> LintResult:
         total.findings += result.findings
         total.skipped += result.skipped
         total.files += result.files
+        total.has_all_hints &= result.has_all_hints
     return total

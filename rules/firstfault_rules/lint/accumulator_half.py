@@ -180,6 +180,7 @@ for step in range(1000):
 result = total / 1000
 """,
     check=check,
+    needs_16_bits=True,
     needles=("+", "add"),
     bf16_harms=True,
 )

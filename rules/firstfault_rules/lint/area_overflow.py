@@ -157,6 +157,7 @@ boxes = torch.tensor([[10.0, 10.0, 400.0, 400.0]])
 result = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 """,
     check=check,
+    needs_16_bits=True,
     needles=(
         "box",
         "xyxy",

@@ -54,6 +54,7 @@ with torch.autocast("cuda"):
     result = F.binary_cross_entropy_with_logits(logits, targets)
 """,
     check=check,
+    needs_16_bits=True,
     needles=("binary_cross_entropy(", "BCELoss"),
     bf16_harms=True,
 )

@@ -127,4 +127,5 @@ with torch.autocast(x.device.type, dtype=torch.float16):
     result = norm(x)
 """,
     check=check,
+    needs_16_bits=True,
 )

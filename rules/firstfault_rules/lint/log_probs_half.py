@@ -132,6 +132,7 @@ tokens = torch.tensor([[0]])
 result = token_log_probs(new, tokens) - token_log_probs(old, tokens)
 """,
     check=check,
+    needs_16_bits=True,
     needles=("log_prob", "logprob", "logp", "log_softmax", "logsumexp"),
     bf16_harms=True,
 )

@@ -123,5 +123,6 @@ scaler.update()
 result = model.weight.grad
 """,
     check=check,
+    needs_16_bits=True,
     needles=(".backward(",),
 )

@@ -94,6 +94,7 @@ for _ in range(1000):
     result.lerp_(weights.to(result.dtype), 0.001)
 """,
     check=check,
+    needs_16_bits=True,
     needles=(
         "lerp",
         "mul_(",

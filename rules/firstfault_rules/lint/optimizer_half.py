@@ -139,5 +139,6 @@ scaler.update()
 result = model.weight
 """,
     check=check,
+    needs_16_bits=True,
     flags_set_up=True,
 )

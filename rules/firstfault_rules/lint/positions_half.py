@@ -234,6 +234,7 @@ def rotary_cos(length, frequencies):
 result = rotary_cos(4096, torch.tensor([1.0, 0.25]).half())
 """,
     check=check,
+    needs_16_bits=True,
     needles=("sin(", "cos(", "arange(", "linspace(", "inv_freq", "position_ids", "alibi", "cumsum(", ").long("),
     bf16_harms=True,
 )

@@ -201,5 +201,6 @@ x = torch.full((1, 4096, 8), 5.0).half()
 result = attend(x, x, x)
 """,
     check=check,
+    needs_16_bits=True,
     needles=("@", "mm", "matmul", "einsum"),
 )

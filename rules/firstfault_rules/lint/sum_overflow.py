@@ -272,5 +272,6 @@ guess, truth = guess.float(), truth.float()
 result = 2 * (guess * truth).sum() / (guess.sum() + truth.sum())
 """,
     check=check,
+    needs_16_bits=True,
     needles=("sum", ".grad", "size_average"),
 )

@@ -117,6 +117,7 @@ timesteps = sigmas * 1000
 result = (timesteps[:, None] * torch.tensor([1.0, 0.1])).sin().to(torch.bfloat16)
 """,
     check=check,
+    needs_16_bits=True,
     needles=(
         "timestep",
         "Timestep",

@@ -124,5 +124,6 @@ result = Matcher().half()(torch.tensor([[1.0, 2.0], [2.0, -0.5]]).half())
 result.backward()
 """,
     check=check,
+    needs_16_bits=True,
     needles=("exp(",),
 )

@@ -63,5 +63,6 @@ with torch.autocast("cpu", dtype=torch.float16):
         result = x.float() @ x.float().T
 """,
     check=check,
+    needs_16_bits=True,
     needles=("float",),
 )

@@ -117,5 +117,6 @@ def rms_norm(x, eps=1e-6):
 result = rms_norm(torch.tensor([[300.0, 100.0, -200.0]]).half())
 """,
     check=check,
+    needs_16_bits=True,
     needles=("sqrt", ".5", "pow(", "** (", "**(", "avg_pool", "AvgPool", "esponse"),
 )

@@ -52,13 +52,17 @@ class _Group(NamedTuple):
         return Linter(self.project, rules, self.settings, python)
 
     def lint(
-        self, progress: Callable[[int, int], None] | None, fixes_of: Collection[Severity], may_fork: bool
+        self,
+        progress: Callable[[int, int], None] | None,
+        fixes_of: Collection[Severity],
+        lists_hints: bool,
+        may_fork: bool,
     ) -> LintResult:
         from firstfault_engine.analysis.forking import usable_processes
         from firstfault_engine.analysis.rule import WantedFixes
 
         fixes = WantedFixes(lambda found: found.severity in fixes_of)
-        return self.linter().lint_paths(self.paths, progress, fixes, usable_processes() if may_fork else 1)
+        return self.linter().lint_paths(self.paths, progress, fixes, usable_processes() if may_fork else 1, lists_hints)
 
 
 class Projects:
@@ -79,11 +83,13 @@ class Projects:
         fixes_of: tuple[Severity, ...] = ("warning", "hint"),
         use_cache: bool = False,
         may_fork: bool = False,
+        lists_hints: bool = True,
     ) -> LintResult:
         """Returns the findings, with fixes for those severities. `progress` gets the files done and their total."""
         from firstfault.api.lint_cache import cached
 
-        runs = [((group, fixes_of), partial(group.lint, progress, fixes_of, may_fork)) for group in self._groups]
+        wanted = fixes_of, lists_hints
+        runs = [((group, wanted), partial(group.lint, progress, *wanted, may_fork)) for group in self._groups]
         return merged(cached(request, run) if use_cache else run() for request, run in runs)
 
     def fix(self, unsafe: bool, write: bool) -> FixResult:

@@ -59,8 +59,7 @@ def lint(
     if diff:
         result, changes = _fix(projects, unsafe_fixes, write=False)
     else:
-        shown = _with_fixes_shown(form, hints)
-        result = _fix(projects, unsafe_fixes, write=True)[0] if fix else _check(projects, shown, not no_cache)
+        result = _fix(projects, unsafe_fixes, write=True)[0] if fix else _check(projects, form, hints, not no_cache)
         changes = False
         _write(result, form, hints)
     return int(changes or any(finding.severity == "warning" for finding in result.findings))
@@ -91,17 +90,14 @@ def _warn(problem: str) -> None:
     print(f"firstfault: {printable(problem)}", file=sys.stderr)
 
 
-def _with_fixes_shown(form: Format, hints: bool) -> tuple[Severity, ...]:
-    if form in ("github", "sarif"):
-        return ()
-    return ("warning", "hint") if hints or form == "json" else ("warning",)
-
-
-def _check(projects: Projects, fixes_of: tuple[Severity, ...], use_cache: bool) -> LintResult:
+def _check(projects: Projects, form: Format, hints: bool, use_cache: bool) -> LintResult:
     from firstfault.cli.progress import progress_bar
 
+    lists_hints = form in ("json", "sarif") or (hints and form == "text")
+    listed: tuple[Severity, ...] = ("warning", "hint") if lists_hints else ("warning",)
+    fixes_of = () if form in ("github", "sarif") else listed
     with progress_bar("Checking") as progress:
-        result = projects.lint(progress, fixes_of, use_cache, may_fork=True)
+        result = projects.lint(progress, fixes_of, use_cache, may_fork=True, lists_hints=lists_hints)
     return _usable(result)
 
 

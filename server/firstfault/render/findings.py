@@ -37,7 +37,10 @@ def summary_rows(result: LintResult, hints: bool) -> Iterator[Row]:
     yield [(text, "bold")]
     if unfixed := next((finding.rule for finding in warnings if not finding.fixes), None):
         yield [(f"`firstfault explain {unfixed}` says what to do where there is no fix.", "dim")]
-    if doubtful := len(result.findings) - len(warnings):
+    if not result.has_all_hints:
+        text = "Where no 16 bits are seen, code that they would break is not looked for in so many files."
+        yield [(f"{text} --hints lists it; --assume-fp16 warns of it.", "dim")]
+    elif doubtful := len(result.findings) - len(warnings):
         how = "" if hints else " --hints lists them; --assume-fp16 warns where the precision is unknown."
         yield [(f"{count(doubtful, 'hint')}, which may be harmless.{how}", "dim")]
 

@@ -23,6 +23,7 @@ from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.errors import InputError, OnFailure
 
 MAX_FILES = 200_000  # looked at in one project
+MAX_STEPS_OF_A_TEST_FILE = 100_000  # its further tests mostly build the same models again
 MAX_STEPS_WHILE_TYPING = 30_000  # spent on other files' entry points before a file is linted; the rest wait
 
 
@@ -51,6 +52,7 @@ class Index:
         self._runs: dict[EntryPoint, _Run] = {}  # pending entry points that have paused
         self._spent: Counter[Path] = Counter()  # steps of catching up for each file, since the last change
         self._losing: dict[EntryPoint, Recording] = {}  # the recordings that lose sight of a model in 16 bits
+        self._sources: dict[EntryPoint, str] = {}  # the names of the definitions that bring in 16 bits
         self._callers: Counter[EntryPoint] = Counter()  # how many other recordings reach each function
 
     def steps(self, are_short: bool) -> Iterator[None]:
@@ -149,6 +151,10 @@ class Index:
             if entry in self._recordings and not self._callers[entry]
         }
 
+    def names_a_source_of_16_bits(self, text: str) -> bool:
+        """Whether a text names a function or a model that brings in 16 bits by itself."""
+        return any(name in text for name in set(self._sources.values()))
+
     def runs_with_unseen_models(self) -> dict[EntryPoint, Recording]:
         """Returns the recordings in which 16 bits run a model that is out of view, the scripts' first."""
         entries = sorted((entry for entry in self._losing if not self._callers[entry]), key=lambda e: (e.line > 0, e))
@@ -173,13 +179,19 @@ class Index:
         """Returns the runs of those entry points that no earlier one reaches, with their `may_have_missed_fp16`."""
         runs: dict[EntryPoint, tuple[Recording, bool]] = {}
         for entry in entries:
-            is_reached = any(entry in recording.reached for recording, _ in runs.values())
+            earlier = [recording for recording, _ in runs.values()]
+            is_needed = not any(entry in each.reached for each in earlier) and not self._are_enough(entry, earlier)
             with suppress(Exception):  # `_advance` meets it again, and reports it
-                if not is_reached and (run := self._start(entry, may_pause=False)):
+                if is_needed and (run := self._start(entry, may_pause=False)):
                     next(run.turns, None)
                     runs[entry] = run.recording, run.may_have_missed_fp16
                     collect_what_is_new()
         return runs
+
+    def _are_enough(self, entry: EntryPoint, earlier: Iterable[Recording]) -> bool:
+        """Whether it is a test, and the earlier ones of its file have taken all the steps that the file gets."""
+        is_of_test = is_test(entry.path, self._workspace.project)
+        return is_of_test and sum(each.steps for each in earlier) > MAX_STEPS_OF_A_TEST_FILE
 
     def _are_out_of_reach(self, paths: Collection[Path]) -> bool:
         """Whether all are installed or lie outside the project, none of whose files names their modules or packages."""
@@ -270,13 +282,18 @@ class Index:
         self._recordings[entry] = recording
         if recording.unseen_models:
             self._losing[entry] = recording
+        if recording.name and recording.is_of_library and (recording.sources or recording.has_bf16):
+            self._sources[entry] = recording.name
         self._callers.update(recording.reached - {entry})
         for path in recording.read:
             self._readers[path][entry] = None
         return recording.steps
 
     def _start(self, entry: EntryPoint, may_pause: bool) -> _Run | None:
-        module = None if self._callers[entry] else self._workspace.last_good_module(entry.path)
+        earlier = (self._recordings[each] for each in self._entries.get(entry.path, ()) if each in self._recordings)
+        if self._callers[entry] or self._are_enough(entry, earlier):
+            return None
+        module = self._workspace.last_good_module(entry.path)
         definitions = definitions_at(module, entry.line) if module else None
         if module is None or definitions is None:
             return None
@@ -305,6 +322,7 @@ class Index:
     def _drop(self, entry: EntryPoint) -> None:
         self._runs.pop(entry, None)
         self._losing.pop(entry, None)
+        self._sources.pop(entry, None)
         if (recording := self._recordings.pop(entry, None)) is None:
             return
         self._pending[entry] = None

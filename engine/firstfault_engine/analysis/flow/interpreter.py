@@ -37,6 +37,7 @@ from firstfault_engine.analysis.flow.script_wrappers import wrappers_covered
 from firstfault_engine.analysis.flow.stubs import optimizers, unseen
 from firstfault_engine.analysis.flow.stubs.casts import descendants
 from firstfault_engine.analysis.flow.switches import fixed_position
+from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.module import FunctionNode, Module
 from firstfault_engine.analysis.precision import Origin, Place
 from firstfault_engine.analysis.workspace import Workspace
@@ -83,7 +84,10 @@ def follow(
     """Follows a file's own statements, or one of its functions as if something out of view had called it."""
     instances: list[Instance] = []  # shared by both passes, so that their numbers stay apart in the recording
     recording.is_of_library = not is_script
-    for avoids_fp16_branches in (False, True):
+    if len(definitions) == 1 or (definitions and definitions[-1].name in ("__init__", "forward", "__call__")):
+        recording.name = definitions[0].name
+    # What a test does in fp32 proves nothing.
+    for avoids_fp16_branches in (False,) if is_test(module.path, workspace.project) else (False, True):
         state = Interpreter(workspace, Scope(module), recording)
         state.instances, state.avoids_fp16_branches = instances, avoids_fp16_branches
         state.is_library, state.pause = not is_script, pause

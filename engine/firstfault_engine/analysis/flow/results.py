@@ -10,7 +10,14 @@ from weakref import WeakKeyDictionary
 from firstfault_engine.analysis.flow.auditing import Auditor
 from firstfault_engine.analysis.flow.candidates import Candidates
 from firstfault_engine.analysis.flow.core.cooperative import Pause
-from firstfault_engine.analysis.flow.core.recording import EntryPoint, Evaluated, Observation, Recording, UnseenModel, precision_of
+from firstfault_engine.analysis.flow.core.recording import (
+    EntryPoint,
+    Evaluated,
+    Observation,
+    Recording,
+    UnseenModel,
+    precision_of,
+)
 from firstfault_engine.analysis.flow.entry_points import callers_of, definitions_at, names_16_bits, only_demonstrates
 from firstfault_engine.analysis.flow.index import Index
 from firstfault_engine.analysis.flow.interpreter import Start, follow_locally, follow_supposed, look_up_callee

@@ -166,5 +166,6 @@ x = torch.full((1, 4, 64), 40.0).half()
 result = attend(x, x, x)
 """,
     check=check,
+    needs_16_bits=True,
     needles=("@", "mm", "matmul", "einsum", "oftmax"),
 )

@@ -43,10 +43,11 @@ _SIZES = ("sum", "mean", "amax", "max")
 
 def check(context: Context) -> None:
     def_use = DefUse(context)
-    for floor in find_floors(def_use):
-        _check_floor(context, floor)
-    for step in _normalisations(def_use):
-        _check_normalisation(context, step)
+    if context.judges_16_bits:
+        for floor in find_floors(def_use):
+            _check_floor(context, floor)
+        for step in _normalisations(def_use):
+            _check_normalisation(context, step)
     for ceiling in find_ceilings(def_use):
         _check_ceiling(context, ceiling)
 

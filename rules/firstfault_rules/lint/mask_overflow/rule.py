@@ -104,4 +104,5 @@ illegal = torch.tensor([[False, True, False]])
 result = logits.masked_fill(illegal, torch.finfo(logits.dtype).min).softmax(dim=-1)
 """,
     check=check,
+    needs_16_bits=True,
 )

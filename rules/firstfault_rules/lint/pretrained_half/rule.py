@@ -145,6 +145,7 @@ model = T5EncoderModel.from_pretrained("my-t5").bfloat16()
 result = model(torch.tensor([[1, 2, 3]])).last_hidden_state
 """,
     check=check,
+    needs_16_bits=True,
     flags_set_up=True,
     needles=("from_pretrained", "pipeline", "self.vae."),
 )
