@@ -57,6 +57,8 @@ ROWS = [
     ["analysis.configuration:MAX_CONFIGURATION_BYTES"],
     ["analysis.flow.index:MAX_FILES"],
     ["analysis.flow.core.state:MAX_STEPS", "analysis.flow.core.state:MAX_SECONDS"],
+    ["analysis.flow.index:MAX_STEPS_OF_A_TEST_FILE"],
+    ["analysis.linter:MAX_FILES_TO_COUNT_HINTS"],
     ["analysis.flow.budget:MAX_CALL_DEPTH"],
     ["analysis.flow.candidates:MAX_MODEL_FILES"],
     ["analysis.flow.stubs.reflection:MAX_TARGETS"],

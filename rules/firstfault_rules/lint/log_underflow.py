@@ -89,8 +89,9 @@ def _saturations_of(step: Step, is_complement: bool) -> list[Saturation]:
         return _saturations(step, whole, not is_complement)
     if name == "square" or (name == "sum" and all(inner.name == "mul" for inner in step.before())):  # with a one-hot
         return _saturations(step, args[0], is_complement) if args else []
-    if name == "div" and not is_complement and len(args) == 2 and step.number(args[1]):
-        return _saturations(step, args[0], False)
+    if name == "div" and not is_complement and len(args) == 2:
+        found_above = _saturations(step, args[0], False)
+        return found_above if found_above and step.number(args[1]) else []
     if is_complement or name not in ("mul", "add", "where"):
         return []
     found = [_saturations(step, arg, False) for arg in args if literal(arg) is None or name == "add"]

@@ -24,6 +24,8 @@ def is_sum_of_squares(step: Step, operand: ast.expr) -> bool:
 def is_cancelling(step: Step, operand: ast.expr) -> bool:
     """Whether an operand is `a² + b² - 2ab` or `E[x²] - E[x]²`: never negative on paper, and 0 where the two agree."""
     terms = list(addends(step, operand))
+    if len(terms) < 2:
+        return False
     squares = [term for sign, taker, term in terms if sign > 0 and is_sum_of_squares(taker, term)]
     rest = [(sign, taker, term) for sign, taker, term in terms if term not in squares]
     if len(terms) == 2 and not squares:

@@ -11,6 +11,7 @@ from firstfault_rules.lint._stability.steps import LOGS, Step, calls_named, oper
 
 # Half of the step below 1. A margin up to this is rounded away.
 LOST_UP_TO = {"fp32": 2.0**-25, "fp16": 2.0**-12, "bf16": 2.0**-9}
+_NEEDLES = ("clamp", "clip(", "clip_(", "log(", "log_(", "log2", "log1", "logit(", "logit_(")
 
 
 class Ceiling(NamedTuple):
@@ -21,6 +22,8 @@ class Ceiling(NamedTuple):
 
 
 def find_ceilings(def_use: DefUse) -> Iterator[Ceiling]:
+    if not any(needle in def_use.module.text for needle in _NEEDLES):
+        return
     for log in calls_named(def_use, *LOGS):
         yield from _under_difference(log, log.args[0], looks_far=True)
     for log in calls_named(def_use, "log1p"):
