@@ -265,3 +265,14 @@ def test_the_limit_of_an_input_does_not_fit_a_product_under_autocast(tmp_path, r
         {runs}
     """
     assert [each.severity for each in lint(tmp_path, {"train.py": source}, "mask-overflow")] == found
+
+
+@pytest.mark.parametrize(("end", "severities"), [("loss", ["warning"]), ("shown", [])])
+def test_the_way_to_a_loss_is_walked_once_where_many_ways_lead_through_the_same_callers(tmp_path, end, severities):
+    def layer(name, callee):
+        calls = "".join(f"    x = x + {callee}(a, b)\n    if a is b:\n        return x * {n}\n" for n in range(20))
+        return f"def {name}(a, b):\n    x = 0\n{calls}    return x\n"
+
+    source = HEAD + "def distance(a, b):\n    return ((a - b) ** 2).sum(-1).sqrt()\n"
+    source += layer("first", "distance") + layer("second", "first") + f"def run(a, b):\n    {end} = second(a, b)\n"
+    assert [finding.severity for finding in lint(tmp_path, {"m.py": source}, "singular-gradient")] == severities

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.bindings import Node
 from firstfault_engine.analysis.def_use.chains import DefUse
@@ -36,28 +37,49 @@ def is_in_loss(def_use: DefUse, node: ast.AST) -> bool:
     return any(_LOSS.search(scope.name) for scope in _scopes(def_use, node) if scope.name != "__init__")
 
 
-def feeds_loss(def_use: DefUse, value: Node, depth: int = 0) -> bool:
+def feeds_loss(def_use: DefUse, value: Node) -> bool:
     """Whether a gradient can come back to this value from `backward`, or from something that is named a loss."""
+    seen: set[ast.AST] = set()
+    starts = [(def_use, value)]
+    for depth in range(_MAX_CALLERS + 1):
+        results: list[tuple[DefUse, ast.expr]] = []
+        for owner, start in starts:
+            for node in _passed_on(owner, start, seen):
+                if _is_taken_as_loss(owner, node):
+                    return True
+                results += ((owner, use) for use in owner.uses(node) if isinstance(owner.consumer(use), ast.Return))
+        starts = [
+            (caller, found)
+            for owner, result in (results if depth < _MAX_CALLERS else ())
+            for caller, call in all_callers(owner, result)
+            for found in received(owner, result, caller, call)
+        ]
+    return False
+
+
+def _passed_on(def_use: DefUse, value: Node, seen: set[ast.AST]) -> Iterator[Node]:
+    """Yields a value, and what its function computes from it with gradients. Each node comes once."""
     pending = [value]
     for node in pending:
-        if isinstance(node, ast.expr) and _is_stored_as_loss(def_use, node):
-            return True
-        for use, operation in def_use.consumers(node):
-            consumer = def_use.consumer(use)
-            following: ast.AST | None = consumer
-            if isinstance(consumer, ast.Call) and (
-                last_name(consumer) == "backward" or _LOSS.search(last_name(consumer))
-            ):
+        if node not in seen:
+            seen.add(node)
+            yield node
+            for use, operation in def_use.consumers(node):
+                following = None if operation and _stops_gradient(operation.name) else def_use.consumer(use)
+                if isinstance(following, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript | ast.AugAssign):
+                    pending.append(following)
+
+
+def _is_taken_as_loss(def_use: DefUse, node: Node) -> bool:
+    for use in def_use.uses(node):
+        match def_use.consumer(use):
+            case ast.Call() as call if last_name(call) == "backward" or _LOSS.search(last_name(call)):
                 return True
-            if isinstance(consumer, ast.Return) and _is_returned_to_loss(def_use, use, depth):
+            case ast.Return() if is_in_loss(def_use, use):
                 return True
-            if isinstance(consumer, ast.AugAssign) and _LOSS.search(last_name(consumer.target)):
+            case ast.AugAssign(target=target) if _LOSS.search(last_name(target)):
                 return True
-            if operation and _stops_gradient(operation.name):
-                following = None
-            if isinstance(following, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript | ast.AugAssign):
-                pending += [following] if following not in pending else []
-    return False
+    return isinstance(node, ast.expr) and _is_stored_as_loss(def_use, node)
 
 
 def _is_offered_as_loss(def_use: DefUse) -> bool:
@@ -73,17 +95,6 @@ def _is_stored_as_loss(def_use: DefUse, node: ast.expr) -> bool:
         return False
     uses = [operation for _, operation in def_use.consumers(node)]
     return not uses or not all(use and use.name != "backward" and _stops_gradient(use.name) for use in uses)
-
-
-def _is_returned_to_loss(def_use: DefUse, result: ast.expr, depth: int) -> bool:
-    if is_in_loss(def_use, result):
-        return True
-    callers = all_callers(def_use, result) if depth < _MAX_CALLERS else []
-    return any(
-        feeds_loss(caller, value, depth + 1)
-        for caller, call in callers
-        for value in received(def_use, result, caller, call)
-    )
 
 
 def _stops_gradient(name: str) -> bool:

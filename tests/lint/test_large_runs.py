@@ -1,0 +1,46 @@
+"""What a large project is spared, and what it must still be told."""
+
+import pytest
+
+from firstfault.render.findings import summary_rows
+from firstfault_engine.analysis import linter
+from firstfault_engine.analysis.flow import index
+from lint.project import IMPORTS, MODEL, lint, linter_of
+
+ATTEND = "def attend(q, k, v):\n    return (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v\n"
+LIBRARY = {
+    "lib/__init__.py": "",
+    "lib/unknown.py": MODEL,
+    "lib/halved.py": MODEL,
+    "lib/casts.py": "def shrink(x):\n    return x.half() * 2\n",
+    "lib/shrunk.py": "from .casts import shrink\n"
+    + ATTEND.replace("    ret", "    q, k = shrink(q), shrink(k)\n    ret"),
+    "lib/formula.py": "import torch\ndef loss(x):\n    return torch.log(torch.sigmoid(x))\n",
+    "train.py": "from lib.halved import Attention\nAttention().half()\n",
+}
+
+
+def found_in(result, severity):
+    return sorted(each.path.rpartition("/")[2] for each in result.findings if each.severity == severity)
+
+
+@pytest.mark.parametrize(
+    ("limit", "lists_hints", "hints"), [(3, False, []), (3, True, ["unknown.py"]), (7, False, ["unknown.py"])]
+)
+def test_a_large_run_that_lists_no_hints_keeps_its_warnings_and_says_what_it_left(
+    tmp_path, monkeypatch, limit, lists_hints, hints
+):
+    monkeypatch.setattr(linter, "MAX_FILES_TO_COUNT_HINTS", limit)
+    result = linter_of(tmp_path, LIBRARY).lint_paths([tmp_path], lists_hints=lists_hints)
+    assert found_in(result, "warning") == ["formula.py", "halved.py", "shrunk.py"]
+    assert found_in(result, "hint") == hints
+    last = list(summary_rows(result, lists_hints))[-1][0][0]
+    assert ("1 hint," if hints else "not looked for") in last
+
+
+@pytest.mark.parametrize(("steps", "severity"), [(10_000, "warning"), (5, "hint")])
+def test_further_tests_of_a_costly_file_are_no_starting_points(tmp_path, monkeypatch, steps, severity):
+    monkeypatch.setattr(index, "MAX_STEPS_OF_A_TEST_FILE", steps)
+    tests = "def test_one():\n    nn.Linear(8, 8).half()(x.half())\ndef test_two():\n    Attention().half()(x.half())\n"
+    findings = lint(tmp_path, {"model.py": MODEL, "tests/test_model.py": IMPORTS + tests}, "attention-overflow")
+    assert [finding.severity for finding in findings] == [severity]
