@@ -371,22 +371,19 @@ def weights_of(instance: Instance) -> DType:
 
 
 def rounds_over(source: ListValue) -> list[Value]:
-    """Returns the items that a loop is followed for. Where each stands for any number of its kind, one is enough."""
+    """Returns the items that a loop is followed for. Where each stands for any number, those of a kind are joined."""
     if source.exact:
         return list(source.items)
     kinds: dict[object, Value] = {}
     for item in source.items:
         kind = _kind_of_item(item)
-        kinds[kind] = join(kinds[kind], item) if kind in kinds and kind in _DATA_KINDS else kinds.get(kind, item)
+        kinds[kind] = join(kinds.get(kind, item), item)
     return list(kinds.values())
-
-
-_DATA_KINDS = (Tensor, *((ListValue, True, *[Tensor] * length) for length in range(1, 4)))
 
 
 def _kind_of_item(item: Value) -> object:
     if all(_is_data(option) for option in options(item)):
-        return Tensor
+        return Tensor, tensor.dtype if (tensor := as_tensor(item)) else None
     if type(item) is OneOf:
         return OneOf, *map(_kind_of_item, item.options)
     if type(item) is ListValue and not any(type(part) is ListValue for part in item.items):
