@@ -97,9 +97,9 @@ def instantiate(state: State, kind: Class, arguments: Call) -> Instance:
     instance = state.new_instance(arguments.node, library, is_module(state, kind), kind)
     if state.supposes_training and instance.is_module:
         instance.attributes["training"] = Const(True)
+    initialiser = method(state, instance, "__init__", None)
     if state.is_local and instance.is_module and _modules_at_work(state) >= MAX_LOCAL_MODULE_DEPTH:
         return instance  # it lies too deep to be run
-    initialiser = method(state, instance, "__init__", None)
     if type(initialiser) is Function:
         _call_function(state, initialiser, arguments)
     elif fields := list(_fields(order)):

@@ -37,8 +37,8 @@ from firstfault_engine.analysis.flow.script_wrappers import wrappers_covered
 from firstfault_engine.analysis.flow.stubs import optimizers, unseen
 from firstfault_engine.analysis.flow.stubs.casts import descendants
 from firstfault_engine.analysis.flow.switches import fixed_position
-from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.module import FunctionNode, Module
+from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.precision import Origin, Place
 from firstfault_engine.analysis.workspace import Workspace
 
