@@ -28,13 +28,22 @@ def test_the_autocast_of_a_training_step_misses_what_only_evaluation_runs(tmp_pa
     assert ("warning" in found) == is_warned
 
 
-@pytest.mark.parametrize(
-    ("loads", "use", "expected"), [(True, "", "hint"), (True, ".sum().backward()", "warning"), (False, "", "warning")]
-)
-def test_a_norm_in_a_checkpoint_that_is_halved_for_inference_is_a_hint(tmp_path, loads, use, expected):
-    script = HEAD + "net = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))\n"
-    script += "net.load_state_dict(torch.load('net.pt'))\n" * loads + f"net.half()(torch.randn(4).half()){use}\n"
-    assert severities(tmp_path, {"run.py": script}, "layernorm-half") == [expected]
+BETWEEN_LAYERS = """
+class Net(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x).half())
+net = Net(nn.Linear(4, 4), nn.LayerNorm(4))
+net(torch.randn(4))
+"""
+HALVED = "net = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))\nnet.half()(torch.randn(4).half())\n"
+OF_DATA = "net = nn.LayerNorm(4)\nnet.half()(torch.randn(4).half())\n"
+
+
+@pytest.mark.parametrize(("script", "if_trained"), [(HALVED, "hint"), (BETWEEN_LAYERS, "hint"), (OF_DATA, "warning")])
+def test_trained_weights_decide_what_a_layer_hands_to_a_norm(tmp_path, script, if_trained):
+    assert severities(tmp_path, {"run.py": HEAD + script}, "layernorm-half") == ["warning"]
+    loading = "def load(net):\n    net.load_state_dict(torch.load('net.pt'))\n"
+    assert severities(tmp_path, {"load.py": loading}, "layernorm-half") == [if_trained]
 
 
 @pytest.mark.parametrize(
@@ -90,3 +99,88 @@ class Net(PreTrainedModel):
 )
 def test_the_spread_of_a_batch_needs_no_gradient(tmp_path, argument, expected):
     assert severities(tmp_path, {"net.py": HEAD + FORECASTER.format(argument)}, "singular-gradient") == expected
+
+
+SWITCHED = """
+class Net(nn.Module):
+    def __init__(self, dim, mixes=False, kind="plain"):
+        super().__init__()
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.mixes = mixes
+        self.kind = kind
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        if {}:
+            return v
+        return (q @ k.mT).softmax(-1) @ v
+"""
+RUN = HEAD + "import model\nnet = model.Net(**torch.load('settings.pt'))\nwith torch.autocast('cuda'):\n    net(x)\n"
+PACKAGE = {"setup.py": "setup()"}
+SETTINGS = {
+    "a flag that stays off": ("not self.mixes", {}, "hint"),
+    "a keyword": ("not self.mixes", {"make.py": "import model\nmodel.Net(8, mixes=True)"}, "warning"),
+    "a position": ("not self.mixes", {"make.py": "import model\nmodel.Net(8, True)"}, "warning"),
+    "a computed value": ("not self.mixes", {"make.py": "settings = {'mixes': bool(input())}"}, "warning"),
+    "an option": ("not self.mixes", {"make.py": "parser.add_argument('--mixes')"}, "warning"),
+    "only a test": ("not self.mixes", {"tests/test_a_net.py": "import model\nmodel.Net(8, True)"}, "hint"),
+    "a library's user": ("not self.mixes", PACKAGE, "warning"),
+    "every configuration": ("self.mixes", {"conf/a.yaml": "mixes: true", "conf/b.yaml": "mixes: true"}, "hint"),
+    "one of two": ("self.mixes", {"conf/a.yaml": "mixes: true", "conf/b.yaml": "dim: 8"}, "warning"),
+    "a text that nothing gives": ("self.kind != 'relative'", {}, "hint"),
+    "a text that a script gives": ("self.kind != 'relative'", {"go.sh": "python run.py --kind relative"}, "warning"),
+    "one of two conditions": ("self.kind in ('plain', 'wide') or x.ndim > 2", {}, "hint"),
+    "no setting": ("x.ndim > 2", {}, "warning"),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_branch_that_no_setting_selects_gets_a_hint(tmp_path, name):
+    test, others, expected = SETTINGS[name]
+    files = {"model.py": HEAD + SWITCHED.format(test), "run.py": RUN, **others}
+    assert severities(tmp_path, files, "attention-overflow") == [expected]
+
+
+@pytest.mark.parametrize(("fused", "expected"), [("torch.load('fused.pt')", "hint"), ("False", "warning")])
+def test_a_fallback_gets_a_hint_unless_it_is_what_runs(tmp_path, fused, expected):
+    choice = "        if self.fused:\n            return nn.functional.scaled_dot_product_attention(q, k, v)\n"
+    script = f"from model import *\nnet = Attention().half()\nnet.fused = {fused}\nnet(torch.randn(2, 4, 8).half())\n"
+    files = {"model.py": MODEL.replace("        return", choice + "        return"), "run.py": script}
+    assert severities(tmp_path, files, "attention-overflow") == [expected]
+
+
+FROM_REGISTRY = "import sys, timm\nnet = timm.create_model(sys.argv[1])\nwith torch.autocast('cuda'):\n    net(x)\n"
+IMPORTED = {
+    "by another script": ("", {"hub.py": "from zoo.nets import make"}, "hint"),
+    "by a helper's function": (
+        "import util\n",
+        {"util.py": "def f():\n    from zoo import (\n nets,  # all\n)"},
+        "warning",
+    ),
+    "by a configuration": ("import hydra\n", {"a.yaml": "_target_: zoo.nets.make"}, "warning"),
+    "by a configuration that nothing reads": ("", {"a.yaml": "_target_: zoo.nets.make"}, "hint"),
+}
+
+
+@pytest.mark.parametrize("name", IMPORTED)
+def test_a_model_out_of_view_is_one_that_the_script_imports(tmp_path, name):
+    imports, others, expected = IMPORTED[name]
+    files = {
+        "zoo/nets.py": MODEL + "def make():\n    return Attention()\n",
+        "own.py": "import timm\n@timm.register_model\ndef small(): ...\n",
+        "run.py": HEAD + imports + FROM_REGISTRY,
+    }
+    assert severities(tmp_path, files | others, "attention-overflow") == [expected]
+
+
+@pytest.mark.parametrize(("path", "expected"), [("run.py", "warning"), ("tests/test_a_net.py", "hint")])
+def test_a_test_gets_only_hints(tmp_path, path, expected):
+    script = MODEL + "Attention().half()(torch.randn(2, 4, 8).half())\n"
+    assert severities(tmp_path, {path: script}, "attention-overflow") == [expected]
+
+
+@pytest.mark.parametrize(("scores", "is_warned"), [("outputs", True), ("outputs['points']", False)])
+def test_an_entry_of_a_supposed_output_may_be_in_fp32(tmp_path, scores, is_warned):
+    loss = f"class Loss(nn.Module):\n    def forward(self, outputs):\n        return 1 / ({scores}.relu() + 1e-9)\n"
+    assert (
+        "warning" in severities(tmp_path, {"model.py": HEAD + loss, "train.py": TRAINING}, "eps-underflow")
+    ) == is_warned

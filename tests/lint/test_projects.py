@@ -143,7 +143,7 @@ OUT_OF_VIEW = {
     "a package with its trainer": ("", KIT, "warning"),
     "a large library with its trainer": ("", KIT | ZOO, "hint"),
     "any of timm's names": (
-        "import sys, timm\nnet = timm.create_model(sys.argv[1])" + RUN,
+        "import sys, timm, model\nnet = timm.create_model(sys.argv[1])" + RUN,
         {"model.py": REGISTERED},
         "warning",
     ),

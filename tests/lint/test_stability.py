@@ -267,7 +267,7 @@ def test_the_limit_of_an_input_does_not_fit_a_product_under_autocast(tmp_path, r
     assert [each.severity for each in lint(tmp_path, {"train.py": source}, "mask-overflow")] == found
 
 
-@pytest.mark.parametrize(("end", "severities"), [("loss", ["warning"]), ("shown", [])])
+@pytest.mark.parametrize(("end", "severities"), [("loss", ["hint"]), ("shown", [])])
 def test_the_way_to_a_loss_is_walked_once_where_many_ways_lead_through_the_same_callers(tmp_path, end, severities):
     def layer(name, callee):
         calls = "".join(f"    x = x + {callee}(a, b)\n    if a is b:\n        return x * {n}\n" for n in range(20))

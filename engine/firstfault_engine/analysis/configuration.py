@@ -39,11 +39,11 @@ class Configuration:
         return max(found, key=lambda file: len(set(file.parents) & set(reader.parents)), default=None)
 
     def setting_at(self, path: Path, keys: tuple[str, ...]) -> Setting | None:
-        return next((s for s in self._settings_of(path) if s.keys == keys and s.value is not ...), None)
+        return next((s for s in self.settings_of(path) if s.keys == keys and s.value is not ...), None)
 
     def keys_under(self, path: Path, keys: tuple[str, ...]) -> list[str]:
         depth = len(keys)
-        below = (s.keys[depth] for s in self._settings_of(path) if len(s.keys) > depth and s.keys[:depth] == keys)
+        below = (s.keys[depth] for s in self.settings_of(path) if len(s.keys) > depth and s.keys[:depth] == keys)
         return list(dict.fromkeys(below))
 
     def settings_named(self, key: str, script: Path) -> list[Setting]:
@@ -57,7 +57,7 @@ class Configuration:
         found = (
             (file, setting.keys[:-1])
             for file in self._with_targets
-            for setting in self._settings_of(file)
+            for setting in self.settings_of(file)
             if setting.keys[-2:] == (key, field) or (setting.keys == (field,) and file.parent.name == key)
         )
         return sorted(set(found))
@@ -79,10 +79,10 @@ class Configuration:
             texts = ((file, read_settings(file).lower().replace("-", "_")) for file in self._files)
             self._relevant = {file: text for file, text in texts if _MENTIONS_PRECISION.search(text)}
         word = key.lower().replace("-", "_")
-        settings = (s for file, text in self._relevant.items() if word in text for s in self._settings_of(file))
+        settings = (s for file, text in self._relevant.items() if word in text for s in self.settings_of(file))
         return (setting for setting in settings if not setting.scripts or script.stem in setting.scripts)
 
-    def _settings_of(self, path: Path) -> list[Setting]:
+    def settings_of(self, path: Path) -> list[Setting]:
         if path not in self._settings:
             scan = _parse_data if path.suffix in DATA_SUFFIXES else _scan_script
             self._settings[path] = list(scan(path, "\n".join(read_settings(path).splitlines())))

@@ -5,7 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 
 _TESTS = re.compile(r"(?i)^(?:(?:unit_?)?tests?|testing|conftest)$|^test_.*_|_tests?$")
-_DEMONSTRATIONS = re.compile(r"(?i)(?:^|_)(?:demos?|examples?|tutorials?|quickstart|bench|benchmarks?)(?:_|$)|^docs?$")
+_DEMONSTRATIONS = re.compile(
+    r"(?i)(?:^|[_-])(?:demos?|examples?|tutorials?|quickstart|bench|benchmarks?)(?:_|$)|^docs?$"
+)
 _VENDORED = re.compile(r"(?i)^_?(?:(?:third|3rd)[_-]?party|vendor(?:ed)?|extern(?:al)?|deps|submodules|deprecated)$")
 _COLLECTIONS = re.compile(r"(?i)^(?:projects|research|research_projects|recipes|contrib|egs\d?)$")
 

@@ -54,6 +54,7 @@ class Mentions:
     """Reads each file when it is first searched, and again once it has changed."""
 
     def __init__(self, workspace: ProjectFiles) -> None:
+        self.version = 0  # of the texts
         self._workspace = workspace
         self._texts: dict[Path, str] = {}
         self._outlines: dict[Path, _Outline] = {}
@@ -62,6 +63,7 @@ class Mentions:
         self._watched: dict[str, set[Path]] = {}
 
     def changed(self, path: Path) -> None:
+        self.version += 1
         self._texts.pop(path, None)
         self._outlines.pop(path, None)
         self._found.clear()

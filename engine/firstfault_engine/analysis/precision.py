@@ -194,8 +194,13 @@ class Precision(NamedTuple):
 
     @property
     def is_assumed(self) -> bool:
-        """Whether it is fp16 only because of `--assume-fp16`."""
+        """Whether it is fp16 only because of `--assume-fp16`, or by supposition."""
         return self.origin is not None and self.origin.kind == "assumed"
+
+    @property
+    def is_supposed(self) -> bool:
+        """Whether it is in code that a model out of view is supposed to run in the project's 16 bits."""
+        return self.is_assumed and self.origin is not None and self.origin.chosen is not None
 
 
 def precision_by(dtype: DTypeName, origin: Origin | None) -> Precision:

@@ -11,7 +11,7 @@ from firstfault_engine.analysis.features import Feature
 from firstfault_engine.analysis.flow.auditing import Auditor
 from firstfault_engine.analysis.flow.entry_points import definitions_at
 from firstfault_engine.analysis.flow.results import FlowResults
-from firstfault_engine.analysis.layout import is_test
+from firstfault_engine.analysis.layout import is_test, side_folder
 from firstfault_engine.analysis.module import FunctionNode, Located, Module, statements
 from firstfault_engine.analysis.precision import CastExtent, Evaluation, LayerUse, Origin, Place, Precision
 from firstfault_engine.analysis.suppression import is_silenced
@@ -72,6 +72,11 @@ class Context:
         """Whether this is a file of tests."""
         return is_test(self.module.path, self._workspace.project)
 
+    @property
+    def is_side_code(self) -> bool:
+        """Whether this file is in an example, a side project or a vendored package."""
+        return side_folder(self.module.path, self._workspace.project) is not None
+
     def project_uses(self, *features: Feature) -> str | None:
         """Returns the name of a file of the project that uses one of these features.
 
@@ -79,6 +84,10 @@ class Context:
         """
         path = next(filter(None, map(self._workspace.features.first_user, features)), None)
         return path.name if path else None
+
+    def project_holds(self, *texts: str) -> bool:
+        """Whether any file of the project holds one of these texts. Ask only for a finding: it reads them all."""
+        return any(map(self._workspace.mentions.watched_files_with, texts))
 
     def is_written_elsewhere(self, owner: ast.ClassDef, attribute: str) -> bool:
         """Whether code outside the class may change this attribute of it. Ask only for a fix: it reads every file."""
@@ -214,11 +223,12 @@ class Context:
         start, end = module.position(module.start(node)), module.position(module.end(node))
         if any((found.line, found.column, found.cell) == start for found in self.findings):
             return
-        if precision and precision.origin and self._flow.is_dead_end(node, precision.origin):
+        severity = severity or ("hint" if precision and precision.dtype == "unknown" else "warning")
+        if severity == "warning" and (self.is_test or self._flow.is_never_run(node, precision and precision.origin)):
             severity = "hint"
         finding = Finding(
             rule=self._rule.name,
-            severity=severity or ("hint" if precision and precision.dtype == "unknown" else "warning"),
+            severity=severity,
             path=str(module.path),
             line=start.line,
             column=start.column,

@@ -12,6 +12,7 @@ from firstfault_engine.analysis.configuration import Configuration
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES, is_excluded, walk
 from firstfault_engine.analysis.documents import Texts, read_document
 from firstfault_engine.analysis.features import Features
+from firstfault_engine.analysis.imports import Imports
 from firstfault_engine.analysis.inputs import lint_input
 from firstfault_engine.analysis.mentions import Mentions
 from firstfault_engine.analysis.module import Module
@@ -40,6 +41,7 @@ class Workspace:
         self.features = Features(self)
         self.attribute_writes = AttributeWrites(self)
         self.mentions = Mentions(self)
+        self.imports = Imports(self)
         self._exclude = tuple(exclude)
         self._unsaved: dict[Path, Texts] = {}
         self._parsed: OrderedDict[Path, Parsed] = OrderedDict()

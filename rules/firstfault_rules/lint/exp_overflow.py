@@ -51,7 +51,7 @@ def check(context: Context) -> None:
                 message = f"This can overflow: beyond {limit}{where}, `{exp.name}` is Inf, {_OUTCOMES[form.name]}."
                 # An inverse softplus mostly turns a small setting into a parameter's first value.
                 is_setting = form.name == "inverse softplus" and not feeds_loss(def_use, form.outer.operation.node)
-                severity: Severity | None = "hint" if is_setting else None
+                severity: Severity | None = "hint" if is_setting or (context.is_side_code and not where) else None
                 context.report(exp.node, message, precision if needs_fp16 else None, _fixes(form), severity=severity)
                 break
 

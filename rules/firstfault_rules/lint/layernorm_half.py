@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Iterator
 
-from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
 from firstfault_engine.analysis.precision import LayerUse, Place, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer, Severity
@@ -13,8 +12,7 @@ from firstfault_rules.lint._casts.bf16 import bf16_fix
 
 _NORMS = ("torch.nn.LayerNorm", "torch.nn.functional.layer_norm")
 _SIGNALS = re.compile(r"(?i)(?<![a-z])(?:images?|imgs?|pixels?|patches|videos?|audio|wav|waveforms?|mels?)(?![a-z])")
-_LOADS = re.compile(r"load_state_dict\(|from_pretrained\(")
-_TRAINS = re.compile(r"\.backward\(|Trainer\(")
+_LOADS = ("load_state_dict(", "from_pretrained(", "load_checkpoint(")  # trained weights decide how large values get
 _AFTER_CAST = "The cast to fp16 can overflow: a value beyond 65,504 becomes Inf, which this LayerNorm turns into NaN."
 _AFTER_LAYER = "In fp16 the layer before this LayerNorm can overflow past 65,504, and the norm turns an Inf into NaN."
 
@@ -27,7 +25,8 @@ def check(context: Context) -> None:
         if node := _node(context, use):
             precision = use.input._replace(dtype="fp16", origin=use.input.cast)
             fixes = _fixes(context, precision, autocast_cures=True)
-            context.report(node, _AFTER_CAST, precision, fixes, severity="hint" if _takes_a_signal(node) else None)
+            is_small = _takes_a_signal(node) or _casts_an_activation(context, precision)
+            context.report(node, _AFTER_CAST, precision, fixes, severity="hint" if is_small else None)
 
     warned = {_place(use) for use in direct}
     by_model: dict[Place, list[LayerUse]] = {}
@@ -38,7 +37,7 @@ def check(context: Context) -> None:
         if node := _node(context, first):
             others = len({_place(use) for use in rest} - {_place(first)})
             message = _AFTER_LAYER + (f" So it is with {others} more in this model." if others else "")
-            is_hint = first.input.is_assumed or _runs_a_checkpoint(context, first.input)
+            is_hint = first.input.is_assumed or context.project_holds(*_LOADS)
             severity: Severity | None = "hint" if is_hint else None
             # Autocast still casts what goes into a layer, so a cast input must meet a norm first.
             is_normed = any(use.model == model for use in direct) or not _has_cast_input(context, first.input)
@@ -51,15 +50,13 @@ def _takes_a_signal(norm: ast.expr) -> bool:
     return isinstance(norm, ast.Call) and any(_SIGNALS.search(ast.unparse(arg)) for arg in norm.args[:1])
 
 
-def _runs_a_checkpoint(context: Context, precision: Precision) -> bool:
-    """Whether the code that chooses fp16 loads trained weights and does not train. They decide the sizes."""
-    texts = []
-    origin = precision.origin
-    while origin:
-        module = context.module_at(origin.place.path) if origin.place.path.suffix in SOURCE_SUFFIXES else None
-        texts.append(module.text if module else "")
-        origin = origin.chosen
-    return any(map(_LOADS.search, texts)) and not any(map(_TRAINS.search, texts))
+def _casts_an_activation(context: Context, precision: Precision) -> bool:
+    """Whether a trained model makes the cast in its own forward pass, where a script would cast data."""
+    place = precision.origin and precision.origin.place
+    module = context.module_at(place.path) if place and place.path.suffix == ".py" else None
+    cast = module.expression_at(place.span) if module and place else None
+    function = module.function_of(cast) if module and cast else None
+    return function is not None and "forward" in function.name and context.project_holds(*_LOADS)
 
 
 def _has_cast_input(context: Context, precision: Precision) -> bool:
@@ -96,8 +93,8 @@ RULE = Rule(
     explanation="""\
 Flags each LayerNorm that a value cast to fp16 reaches with no layer between; pixels and sound, which are \
 small, get a hint. The other LayerNorms of a halved model \
-share one warning, at the first of them; that is a hint under `--assume-fp16`, and where a checkpoint is halved \
-only for inference, since its weights decide how large the values get.
+share one warning, at the first of them; that is a hint under `--assume-fp16`, and where trained weights are \
+loaded, since they decide how large the values get. So is a cast between the layers of such a model.
 
 The norm is where the NaN appears, not where the fault is. It accumulates in fp32 and is right for any finite input. \
 But the cast, or the layer before it, makes Inf of a value beyond 65,504, and one Inf makes NaN of the whole row. \

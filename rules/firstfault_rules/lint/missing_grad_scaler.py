@@ -41,6 +41,8 @@ def check(context: Context) -> None:
 def _is_only_timed(context: Context, backward: ast.Call) -> bool:
     """Whether this is a benchmark: the file reads a clock, makes up its data, and keeps neither loss nor weights."""
     module = context.module
+    if module.path.stem.startswith("bench") and not module.calls(*SAVERS):
+        return True
     if not module.calls(*_CLOCKS) or not module.calls(*_MADE_UP) or module.calls(*SAVERS, "state_dict", "eval"):
         return False
     loss = backward.func.value if isinstance(backward.func, ast.Attribute) else None

@@ -14,7 +14,7 @@ from firstfault_engine.analysis.precision import Evaluation, Place, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.autocast_off import autocast_off_fix
 from firstfault_engine.fixes.rewriting.upcasting import is_wide_already
-from firstfault_engine.model.findings import Offer
+from firstfault_engine.model.findings import Offer, Severity
 from firstfault_rules.lint._rounding.angles import rounded_angles, sides_of
 from firstfault_rules.lint._rounding.formats import LAST_EXACT, coarsest, format_of, held_in
 from firstfault_rules.lint._rounding.spelling import SAME_VALUES, names_given, near, scope_name, steps_to
@@ -49,7 +49,10 @@ def check(context: Context) -> None:
             else f"These positions or their angles {held_in(precision)}, which cannot tell positions past {last:,} "
             f"apart and can be off by half a radian from position {last // 2:,} on."
         )
-        context.report(angles.node, message, precision, _fixes(def_use, angles.node, sides))
+        severity: Severity | None = (
+            "hint" if precision.dtype == "fp16" and _is_on_a_grid(context, angles.node) else None
+        )
+        context.report(angles.node, message, precision, _fixes(def_use, angles.node, sides), severity=severity)
     for node, narrow in _long_counts(def_use):
         if context.module.function_of(node) in with_angles:
             continue
@@ -59,6 +62,12 @@ def check(context: Context) -> None:
     if context.meets_16_bits:
         _check_indices(def_use)
         _check_phases(def_use)
+
+
+def _is_on_a_grid(context: Context, angles: ast.expr) -> bool:
+    """Whether its function lays out the rows and columns of a feature map, which are too few for fp16 to hurt."""
+    function = context.module.function_of(angles)
+    return any(context.module.function_of(call) is function for call in context.module.calls("meshgrid"))
 
 
 def _check_indices(def_use: DefUse) -> None:

@@ -50,7 +50,9 @@ def check(context: Context) -> None:
             if way.result.is_at_risk and _is_unbounded(way) and _is_large(def_use, product, way, purpose):
                 reported.add(function)
                 place = normalised[product.node] if purpose == "norm" else product.node
-                context.report(place, _MESSAGES[purpose], way.result, _fixes(def_use, product, way.result, purpose))
+                fixes = _fixes(def_use, product, way.result, purpose)
+                is_unsure = purpose == "distance" and way.result.is_supposed  # most points are near the origin
+                context.report(place, _MESSAGES[purpose], way.result, fixes, severity="hint" if is_unsure else None)
                 break
 
 

@@ -45,7 +45,8 @@ def _check_root(context: Context, root: Step) -> None:
         return
     if not is_of_batch(root.def_use, root.args[0]):
         message = _AT_ZERO + (_EPS_OUTSIDE if is_guarded_late else "")
-        context.report(root.node, message, None, _fixes(root), severity=None if is_trained else "hint")
+        is_likely = is_trained and not context.is_side_code and feeds_loss(root.def_use, root.operation.node, callers=1)
+        context.report(root.node, message, None, _fixes(root), severity=None if is_likely else "hint")
 
 
 def _check_angle(context: Context, step: Step) -> None:
@@ -146,7 +147,8 @@ to it from a loss. Likewise `acos` and `asin` of a cosine or of a value that is 
 
 The value is finite, so the loss looks healthy. The slope is infinite, and times the zero slope of the square it is \
 NaN. One pair of equal points or one padded row makes every weight NaN at the next step. An eps after the root does \
-not help, and gets a hint even where no loss is in sight.
+not help, and gets a hint even where no loss is in sight. So does a root that is more than one call away from the \
+loss, or is in an example or a vendored package.
 
 Not flagged: an eps or a positive clamp under the root; `norm` and `std`, which define the gradient at 0; weights, \
 targets, detached values and a batch before any layer; metrics, optimizers, tests and code under `no_grad`.

@@ -95,8 +95,8 @@ def instantiate(state: State, kind: Class, arguments: Call) -> Instance:
     bases = [base.name for base in order if type(base) is Library]
     library = next((name for name in bases if name != "torch.nn.Module" and not name.startswith(_MIXINS)), "")
     instance = state.new_instance(arguments.node, library, is_module(state, kind), kind)
-    if state.supposes_training and instance.is_module:
-        instance.attributes["training"] = Const(True)
+    if state.supposed_training is not None and instance.is_module:
+        instance.attributes["training"] = Const(state.supposed_training)
     initialiser = method(state, instance, "__init__", None)
     if state.is_local and instance.is_module and _modules_at_work(state) >= MAX_LOCAL_MODULE_DEPTH:
         return instance  # it lies too deep to be run

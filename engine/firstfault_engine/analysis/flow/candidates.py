@@ -7,8 +7,6 @@ one, with its parts, losses and helpers, unless it is dead code, lies beside the
 import ast
 import re
 from collections.abc import Iterator
-from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 from firstfault_engine.analysis.discovery import holds_training_script
@@ -16,9 +14,8 @@ from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.flow.interpreter import Start
 from firstfault_engine.analysis.flow.parameters import is_foreign
-from firstfault_engine.analysis.flow.switches import fixed_position
+from firstfault_engine.analysis.flow.usage import Definition, Usage, definition_named, top_definition
 from firstfault_engine.analysis.layout import is_demonstration, is_test, side_folder
-from firstfault_engine.analysis.mentions import Mention
 from firstfault_engine.analysis.module import FunctionNode, Module, last_name
 from firstfault_engine.analysis.workspace import Workspace
 
@@ -28,26 +25,23 @@ _MAX_HELPER_DEPTH = 3
 
 _RUN_BY_OTHERS = ("forward", "__call__", "training_step", "validation_step")
 _SETS_UP = re.compile(r"^_*(?:init|reset|load|save|build|from_|convert|fuse|configure|register)")
+_COMPUTES = re.compile(r"forward|generate|predict|infer|[ed][ne]code|sample|extract|detect|_step$|loss|^_")
 _LOSS = re.compile(r"(?i)loss|criterion")
-_CLASS = re.compile(r"(?m)^class (\w+)")
 _EVALUATES = re.compile(r"no_grad|inference_mode|set_grad_enabled|\.eval\(|\.train\([^)]")
+_UNPICKLES = re.compile(r"(?:model|net) = torch\.load\(")
 _MAIN = "if __name__ =="
-_IMPORTS_BY_NAME = ("import_module", "__import__", "spec_from_file_location")
-
-Definition = FunctionNode | ast.ClassDef
 
 
 class Candidates:
     """Answers for the functions of one file."""
 
-    def __init__(self, workspace: Workspace, runs: dict[EntryPoint, Recording], module: Module) -> None:
-        self.files_read: set[Path] = set()
+    def __init__(self, workspace: Workspace, runs: dict[EntryPoint, Recording], module: Module, usage: Usage) -> None:
+        self._usage = usage
         self._workspace = workspace
         self._runs = runs
         self._module = module
         self._in_reach: dict[EntryPoint, bool] = {}
         self._plans: dict[FunctionNode, list[tuple[UnseenModel, list[list[Start]]]]] = {}
-        self._users: dict[tuple[Path, str], list[Mention]] = {}
 
     @property
     def are_possible(self) -> bool:
@@ -61,12 +55,6 @@ class Candidates:
             groups = self._starts(function) if models else []
             self._plans[function] = [(model, groups) for model in models if groups]
         return self._plans[function]
-
-    def is_unused(self, owner: ast.ClassDef) -> bool:
-        """Whether nothing uses a class of this file, though the project takes others from it by name."""
-        path = self._module.path
-        self._workspace.mentions.watched_files_with(owner.name)
-        return not self._is_live(path, owner.name, set()) and self._serves_others(path, owner.name)
 
     def _unseen_models(self, function: FunctionNode) -> list[UnseenModel]:
         """Returns one model for each dtype and each way of applying it, and of those one that is trained."""
@@ -117,75 +105,59 @@ class Candidates:
             return len(mentions.files_with("def forward(")) <= MAX_MODEL_FILES and _shares_folder(
                 self._workspace, path, entry, recording
             )
-        if not entry.line and path not in recording.read and self._is_never_imported(entry):
+        if (not entry.line or _MAIN in mentions.text(entry.path)) and not self._is_imported(entry, recording):
             return False
         return _shares_folder(self._workspace, path, entry, recording) or not holds_training_script(
             _branch(path, entry)
         )
 
-    def _is_never_imported(self, script: EntryPoint) -> bool:
-        """Whether this file is in a subpackage that nothing names, or is a script that only other scripts name."""
-        path, workspace, mentions = self._module.path, self._workspace, self._workspace.mentions
-        if any(map(mentions.files_with, (*_IMPORTS_BY_NAME, "pkgutil", "hydra", "pydoc"))):
-            return False
-        for folder in path.parents:
-            if folder in script.path.parents or workspace.module_in(folder.parent, "__init__") is None:
-                break
-            self.files_read.update(naming := mentions.files_with(folder.name))
-            if all(folder in other.parents for other in naming):
-                return True
-        if _MAIN not in self._module.text:
-            return False
-        self.files_read.update(naming := mentions.files_with(path.stem))
-        return all(other != script.path and _MAIN in mentions.text(other) for other in naming)
+    def _is_imported(self, script: EntryPoint, recording: Recording) -> bool:
+        """Whether a script imports this file, or may by a computed name or by unpickling a model."""
+        path = self._module.path
+        if path in recording.read:
+            return True
+        loaded = self._workspace.imports.loaded_by(script.path)
+        self._usage.files_read.update(loaded)
+        if path in loaded or not loaded.isdisjoint(self._usage.importers_by_name(path)):
+            return True
+        return bool(_UNPICKLES.search(self._workspace.mentions.text(script.path))) and self._usage.is_loaded(path)
 
     def _starts(self, function: FunctionNode) -> list[list[Start]]:
         """Returns the models that use a function's class or the function itself, and then its own callers."""
         module = self._module
-        top = next((node for node in module.ancestors(function) if module.parent(node) is module.tree), function)
-        if not isinstance(top, Definition) or not self._is_live(module.path, top.name, set()):
+        top = top_definition(module, function)
+        if top is None or not self._usage.is_live(module.path, top.name):
             return []
         own = [caller for caller in callers_of(module, function) if self._is_run(module, caller)]
-        if not own or self._is_switched_off(top.name):
+        if not own:
             return []
         users = list(dict.fromkeys(self._models_using(module.path, top.name, _MAX_HELPER_DEPTH)))[:_MAX_USERS]
         is_inner = bool(users or _LOSS.search(top.name))
         by_itself = [_start(module, top, caller, is_inner) for caller in own] if _is_model(top) else []
         return [group for group in (users, by_itself) if group]
 
-    def _is_switched_off(self, name: str) -> bool:
-        """Whether a definition is used, and only under switches that the project never turns on."""
-        path = self._module.path
-        users = self._users_of(path, name)
-        is_registered = name in self._workspace.mentions.registered_in(self._module.path)
-        return bool(users) and not is_registered and all(self._never_reaches(user, name) for user in users)
-
-    def _never_reaches(self, user: Mention, name: str) -> bool:
-        module = self._workspace.last_good_module(user.path) if user.within else None
-        top = _definition(module, user.within) if module else None
-        if module is None or top is None or "if " not in module.source(top):
-            return False
-        uses = [node for node in module.nodes(ast.Name) if node.id == name and top in module.ancestors(node)]
-        position = partial(fixed_position, self._workspace.mentions, files_read=self.files_read)
-        return bool(uses) and all(False in map(position, _switches_over(module, use)) for use in uses)
-
     def _is_run(self, module: Module, function: FunctionNode) -> bool:
         """Whether a model may call it while it computes."""
         if function.name in _RUN_BY_OTHERS or module.class_of(function) is None:
             return True
-        return not _SETS_UP.search(function.name) and bool(self._workspace.mentions.files_with(f".{function.name}"))
+        if _SETS_UP.search(function.name):
+            return False
+        mentions = self._workspace.mentions
+        callers = mentions.files_with(f".{function.name}")
+        models = (path for path in callers if path != module.path and "def forward(" in mentions.text(path))
+        return bool(callers) and (_COMPUTES.search(function.name) is not None or any(models))
 
     def _models_using(self, path: Path, name: str, depth: int) -> Iterator[Start]:
         """Yields the methods of the nearest models that use a definition, through any helpers and factories."""
         count = 0
-        for user in self._users_of(path, name):
+        for user in self._usage.users_of(path, name):
             if not user.within and user.path == self._module.path and depth > 1:
                 for alias in _aliases(self._module, name):
                     yield from self._models_using(path, alias, depth - 1)
             if not user.within or is_test(user.path, self._workspace.project) or count >= _MAX_USERS:
                 continue
-            module = self._workspace.last_good_module(user.path) if self._is_live(*user[:2], set()) else None
-            top = _definition(module, user.within) if module else None
+            module = self._workspace.last_good_module(user.path) if self._usage.is_live(*user[:2]) else None
+            top = definition_named(module, user.within) if module else None
             if module is None or top is None:
                 continue
             count += 1
@@ -201,53 +173,8 @@ class Candidates:
         text = self._workspace.mentions.text
         return any(
             f"class {user.within}(" in text(user.path) and "def forward(" in text(user.path)
-            for user in self._users_of(path, name)
+            for user in self._usage.users_of(path, name)
         )
-
-    def _is_live(self, path: Path, name: str, tried: set[tuple[Path, str]]) -> bool:
-        """Whether a definition is registered, exported, configured, or used by one that is."""
-        if (path, name) in tried:
-            return False
-        tried.add((path, name))
-        if name in self._workspace.mentions.registered_in(path):
-            return True
-        users = self._users_of(path, name)
-        if not users:
-            return self._may_be_looked_up(path, name)
-        return any(not user.within or self._is_live(user.path, user.within, tried) for user in users)
-
-    def _may_be_looked_up(self, path: Path, name: str) -> bool:
-        """Whether a definition that nothing names may be found by a computed name.
-
-        It is not if its file is never loaded, or serves the rest of the project with other classes by name.
-        """
-        mentions = self._workspace.mentions
-        if name in _CLASS.findall(mentions.text(path)) and self._serves_others(path, name):
-            return False
-        stem = path.parent.name if path.stem == "__init__" else path.stem
-        is_loaded = any(mention.path != path for mention in mentions.of(stem, path))
-        importers = (importer for call in _IMPORTS_BY_NAME for importer in mentions.files_with(call))
-        return is_loaded or any(self._may_import(importer, path) for importer in importers)
-
-    def _serves_others(self, path: Path, name: str) -> bool:
-        """Whether other files use a class of this one, apart from the named one."""
-        others = (each for each in _CLASS.findall(self._workspace.mentions.text(path)) if each != name)
-        return any(user.path != path for other in others for user in self._users_of(path, other))
-
-    def _may_import(self, importer: Path, path: Path) -> bool:
-        """Whether a file that imports by name lies above another, or names a folder on the way to it."""
-        self.files_read.add(importer)
-        text = self._workspace.mentions.text(importer)
-        folders = (folder.name for folder in path.parents if folder not in importer.parents)
-        return importer.parent in path.parents or any(folder in text for folder in folders)
-
-    def _users_of(self, path: Path, name: str) -> list[Mention]:
-        """Returns the mentions of a definition. An import counts only where a package exports it."""
-        if (path, name) not in self._users:
-            found = self._workspace.mentions.of(name, path)
-            self.files_read.update(mention.path for mention in found)
-            self._users[path, name] = [each for each in found if not each.is_import or each.path.stem == "__init__"]
-        return self._users[path, name]
 
 
 def _start(module: Module, top: Definition, function: FunctionNode, takes_activations: bool) -> Start:
@@ -270,10 +197,6 @@ def _shares_folder(workspace: Workspace, path: Path, entry: EntryPoint, recordin
     )
 
 
-def _definition(module: Module, name: str) -> Definition | None:
-    return next((node for node in module.tree.body if isinstance(node, Definition) and node.name == name), None)
-
-
 def _aliases(module: Module, name: str) -> Iterator[str]:
     """Yields the globals that hold a wrapped definition, as in `fast = torch.jit.script(slow)`."""
     for statement in module.tree.body:
@@ -281,21 +204,6 @@ def _aliases(module: Module, name: str) -> Iterator[str]:
             case ast.Assign(targets=[ast.Name(id=alias)], value=ast.Call(args=[ast.Name(id=wrapped), *_])):
                 if wrapped == name != alias:
                     yield alias
-
-
-def _switches_over(module: Module, node: ast.AST) -> Iterator[str]:
-    """Yields the variables and attributes of `self` that must be true for a node to run."""
-    for inner, outer in pairwise((node, *module.ancestors(node))):
-        match outer:
-            case ast.If(test=test, body=body) if inner in body:
-                pass
-            case ast.IfExp(test=test, body=value) if inner is value:
-                pass
-            case _:
-                continue
-        match test:
-            case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="self"), attr=name):
-                yield name
 
 
 def _is_model(node: Definition) -> bool:

@@ -36,9 +36,9 @@ from firstfault_engine.analysis.flow.names import global_value, set_up
 from firstfault_engine.analysis.flow.script_wrappers import wrappers_covered
 from firstfault_engine.analysis.flow.stubs import optimizers, unseen
 from firstfault_engine.analysis.flow.stubs.casts import descendants
-from firstfault_engine.analysis.flow.switches import fixed_position
-from firstfault_engine.analysis.module import FunctionNode, Module
+from firstfault_engine.analysis.flow.stubs.trainers import ONLY_OFFERED
 from firstfault_engine.analysis.layout import is_test
+from firstfault_engine.analysis.module import FunctionNode, Module
 from firstfault_engine.analysis.precision import Origin, Place
 from firstfault_engine.analysis.workspace import Workspace
 
@@ -136,7 +136,7 @@ def follow_supposed(workspace: Workspace, start: Start, model: UnseenModel, aske
     message = f"supposed: the model that runs in {model.dtype} here is out of view, and {start.name} may be part of it"
     narrow = DType(model.dtype, Origin("assumed", model.place, message, model.origin, is_bf16=model.dtype == "bf16"))
     state.supposed_model, state.supposed_weights = narrow, FP32 if model.is_autocast else narrow
-    state.supposes_training = model.is_only_trained
+    state.supposed_training = None if model.is_trained and not model.is_only_trained else model.is_trained
     if model.is_autocast:
         state.supposed_inputs = narrow if start.takes_activations else FP32
     _run(state, start.definitions, Autocast(narrow.dtype, narrow.origin) if model.is_autocast else None)
@@ -222,11 +222,13 @@ def _forget_switches(state: Interpreter, instance: Instance) -> None:
 
     The user of a supposed model is the project, so what that never sets otherwise stays.
     """
-    mentions, read = state.workspace.mentions, state.recording.read
+    mentions, set_again = state.workspace.mentions, state.frame.scope.module.reassigned_attributes
     for name, value in instance.attributes.items():
         if type(value) is Const and (value.value is None or type(value.value) is bool) and name not in _MODES:
-            may_stay = state.supposed_model and value.value is not None
-            if not may_stay or fixed_position(mentions, name, read) is None:
+            may_stay = state.supposed_model and value.value is not None and name not in set_again
+            writes = f".{name} ="
+            texts = map(mentions.text, mentions.watched_files_with(writes) if may_stay else ())
+            if not may_stay or any(text.count(writes) > text.count(f"self{writes}") for text in texts):
                 instance.attributes[name] = Unknown(name)
 
 
@@ -267,6 +269,8 @@ def _note_what_was_cut_off(state: Interpreter) -> None:
     """Notes the 16 bits in which a run that was given up had got to a model: the rest of that is out of view."""
     if state.running:
         unseen.note(state, state.autocast, None)
+    for trainer in (each for each in state.instances if ONLY_OFFERED not in each.attributes):
+        unseen.note(state, trainer.attributes.get(AUTOCAST), None)
     for model in filter(_awaits_call, dict.fromkeys(state.halved)):
         if model.kind:
             unseen.note(state, weights_of(model), None)

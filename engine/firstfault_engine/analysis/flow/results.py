@@ -22,6 +22,7 @@ from firstfault_engine.analysis.flow.entry_points import callers_of, definitions
 from firstfault_engine.analysis.flow.index import Index
 from firstfault_engine.analysis.flow.interpreter import Start, follow_locally, follow_supposed, look_up_callee
 from firstfault_engine.analysis.flow.operations import written_as
+from firstfault_engine.analysis.flow.usage import Usage, top_definition
 from firstfault_engine.analysis.module import FunctionNode, Module, Span, span_of
 from firstfault_engine.analysis.precision import (
     RISK,
@@ -65,7 +66,8 @@ class FlowResults:
         self._looked_up: dict[ast.Call, tuple[Recording, bool]] = {}
         runs = {} if assume_fp16 or self._is_draft else index.runs_with_unseen_models()
         self.basis = [*self.recordings, *runs.values()]  # all that the answers rest on
-        self._candidates = Candidates(workspace, runs, module)
+        self._usage = Usage(workspace)
+        self._candidates = Candidates(workspace, runs, module, self._usage)
         self._demonstrations = [
             recording
             for entry, recording in index.entries_through(module.path).items()
@@ -86,7 +88,7 @@ class FlowResults:
     def files_read(self) -> set[Path]:
         looked_up = (recording for recording, _ in self._looked_up.values())
         read = {path for each in (*self.recordings, *self.local_recordings, *looked_up) for path in each.read}
-        return read | self._candidates.files_read | self.files_consulted
+        return read | self._usage.files_read | self.files_consulted
 
     @cached_property
     def meets_16_bits(self) -> bool:
@@ -139,13 +141,17 @@ class FlowResults:
         relevant = [observation for observation in seen if observation.call_context.is_half] or seen
         return tuple(dict.fromkeys(constant.value for observation in relevant for constant in observation.constants))
 
-    def is_dead_end(self, node: ast.AST, origin: Origin) -> bool:
-        """Whether the 16 bits at a node come from its own class, which nothing uses."""
-        owner = self._module.class_of(node)
-        if owner is None or origin.place.path != self._module.path or self._assume_fp16 or self._is_draft:
+    def is_never_run(self, node: ast.AST, origin: Origin | None) -> bool:
+        """Whether the project does not run a node as it stands. `origin` is that of its 16 bits, if it needs them."""
+        if self._assume_fp16 or self._is_draft:
             return False
-        is_own = owner.lineno <= origin.place.span[0] <= (owner.end_lineno or 0)
-        return is_own and self._module.parent(owner) is self._module.tree and self._candidates.is_unused(owner)
+        module, top = self._module, top_definition(self._module, node)
+        if isinstance(top, ast.ClassDef):
+            is_own = origin and origin.place.path == module.path and top.lineno <= origin.place.span[0]
+            is_own = origin is None or (is_own and origin.place.span[0] <= (top.end_lineno or 0))
+            if is_own and self._usage.is_unused(module.path, top.name):
+                return True
+        return origin is not None and self._usage.is_switched_off(module, node)
 
     def is_rank(self, node: ast.expr) -> bool:
         return any(
@@ -242,8 +248,10 @@ class FlowResults:
         yield from self.recordings
         function = self._module.function_of(node)
         entry = EntryPoint(self._module.path, function.lineno if function else 0)
-        in_16_bits = [recording for recording in self.recordings if recording.sources or recording.has_bf16]
-        supposed = self._supposed(node, function) if function and not have_seen(in_16_bits) else []
+        in_16_bits = (recording for recording in self.recordings if recording.sources or recording.has_bf16)
+        tensors = (seen.tensor for recording in in_16_bits for seen in self._seen_by(recording, node))
+        is_settled = any(tensor.dtype != "unknown" or tensor.origin for tensor in tensors)
+        supposed = self._supposed(node, function) if function and not is_settled else []
         yield from supposed
         if any(seen.tensor.dtype == "fp16" for recording in supposed for seen in self._seen_by(recording, node)):
             return

@@ -1,28 +1,221 @@
-"""Tells, from a project's texts, the switches that it only ever sets one way."""
+"""Tells, from a project's code and configuration files, the branches that none of its settings selects."""
 
+import ast
 import re
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
-from firstfault_engine.analysis.mentions import Mentions
+from firstfault_engine.analysis.layout import is_test
+from firstfault_engine.analysis.module import FunctionNode, Module, last_name
+from firstfault_engine.analysis.workspace import Workspace
 
-_POSITIONS = {"True": True, "False": False, "None": False}
+_MAX_FILES = 25  # a name that more source files hold is too common to be one setting
+_LOOK_UPS = {"getattr": 1, "get": 0, "pop": 0, "setdefault": 0}  # the position of the key, which the default follows
+_EITHER = frozenset({True, False})
 
 
-def fixed_position(mentions: Mentions, name: str, files_read: set[Path]) -> bool | None:
-    """Returns the truth value of every default, argument and assignment of this name.
+class _Given(NamedTuple):
+    value: ast.expr | None  # None if it is out of view
+    is_default: bool = False
 
-    None if they differ, or if a configuration file, an option or a look-up by name leaves the choice to the user.
-    """
-    given = re.compile(rf"\b{name}(?: *:[ \w\[\]|.]+)? *=(?!=) *([^\s,)]*)")
-    offered = re.compile(rf"""["'-]{name.replace("_", "[_-]")}["']""")
-    positions: set[bool | None] = set()
-    for path in (path for part in (name, name.replace("_", "-")) for path in mentions.watched_files_with(part)):
-        files_read.add(path)
-        text = mentions.text(path)
-        if offered.search(text) or (path.suffix not in SOURCE_SUFFIXES and re.search(rf"\b{name}\b", text)):
+
+class Switches:
+    """A setting is known by its name alone, so settings that share one have the values of all."""
+
+    def __init__(self, workspace: Workspace, files_read: set[Path]) -> None:
+        self._workspace = workspace
+        self._files_read = files_read
+        self._values: dict[str, frozenset[object] | None] = {}
+
+    def is_off(self, module: Module, node: ast.AST) -> bool:
+        """Whether a node is in a branch that no value of the project's settings leads to."""
+        return any(needed not in self._outcomes(test) for test, needed in _conditions(module, node))
+
+    def values(self, name: str) -> frozenset[object] | None:
+        """Returns the truth values and texts that a setting is given. None if it is computed, or up to the user."""
+        if name not in self._values:
+            self._values[name] = None  # for a setting that is made from itself by way of another
+            found = self._search(name)
+            is_setting = found and any(type(value) in (bool, str) for value in found)
+            self._values[name] = frozenset(found) if found and is_setting else None
+        return self._values[name]
+
+    def _outcomes(self, test: ast.expr) -> frozenset[bool]:
+        match test:
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return frozenset(not outcome for outcome in self._outcomes(operand))
+            case ast.BoolOp(op=operator, values=parts):
+                ends, outcomes = isinstance(operator, ast.Or), list(map(self._outcomes, parts))
+                goes_on = {not ends} if all((not ends) in each for each in outcomes) else set()
+                return frozenset(goes_on | ({ends} if any(ends in each for each in outcomes) else set()))
+            case ast.Compare(left=left, ops=[ast.Eq() | ast.NotEq() | ast.In() | ast.NotIn() as operator]):
+                right = test.comparators[0]
+                named = getattr(right, "elts", [None]) if isinstance(operator, ast.In | ast.NotIn) else [right]
+                texts = {each.value if isinstance(each, ast.Constant) else None for each in named}
+                values = self._values_of(left) if all(type(text) is str for text in texts) else None
+                is_negated = isinstance(operator, ast.NotEq | ast.NotIn)
+                return frozenset((value in texts) != is_negated for value in values) if values else _EITHER
+        values = self._values_of(test)
+        return frozenset(map(bool, values)) if values else _EITHER
+
+    def _values_of(self, node: ast.expr) -> frozenset[object] | None:
+        return self.values(name) if (name := _setting_read_by(node)) else None
+
+    def _search(self, name: str) -> set[object] | None:
+        mentions = self._workspace.mentions
+        paths = sorted({*mentions.watched_files_with(name), *mentions.watched_files_with(name.replace("_", "-"))})
+        sources = [path for path in paths if path.suffix in SOURCE_SUFFIXES]
+        if len(sources) > _MAX_FILES:
             return None
-        positions |= {_POSITIONS.get(value) for value in given.findall(text) if value not in (name, f"self.{name}")}
-        if None in positions or len(positions) > 1:
+        self._files_read.update(paths)
+        option = re.compile(rf"""["']--?(?:no[_-])?{name.replace("_", "[_-]")}["'/]""")
+        if any(option.search(mentions.text(path)) for path in sources):
             return None
-    return next(iter(positions), None)
+        settings = [each for path in paths if path not in sources for each in self._settings_in(path, name)]
+        found = {value for _, value in settings}
+        if any(value is ... or "$" in str(value) for value in found):
+            return None
+        skips_defaults = self._are_all_of_their_kind({path for path, _ in settings})
+        for module in self._modules(sources, name):
+            for value, is_default in self._given_in(module, name):
+                if isinstance(value, ast.Constant):
+                    found |= set() if is_default and skips_defaults else {value.value}
+                elif value is None or _setting_read_by(value) != name:
+                    if value is None or (others := self._values_of(value)) is None:
+                        return None
+                    found |= others
+        return found
+
+    def _settings_in(self, path: Path, name: str) -> list[tuple[Path, object]]:
+        settings = self._workspace.configuration.settings_of(path)
+        return [(path, setting.value) for setting in settings if setting.keys[-1] == name]
+
+    def _are_all_of_their_kind(self, files: set[Path]) -> bool:
+        """Whether there are configuration files, and no other lies beside them that could leave a default in force."""
+        kinds = {(path.parent, path.suffix) for path in files}
+        return bool(files) and all(
+            path in files for path in self._workspace.files if (path.parent, path.suffix) in kinds
+        )
+
+    def _modules(self, paths: list[Path], name: str) -> Iterator[Module]:
+        """Yields the files that hold a word, those that cost no parsing first. A test offers the user nothing."""
+        workspace, word = self._workspace, re.compile(rf"{name}\b(?<!\w{name})")
+        for path in sorted(paths, key=lambda path: not workspace.is_parsed(path)):
+            if path.suffix in SOURCE_SUFFIXES and word.search(workspace.mentions.text(path)):
+                self._files_read.add(path)
+                if not is_test(path, workspace.project) and (module := workspace.last_good_module(path)):
+                    yield module
+
+    def _given_in(self, module: Module, name: str) -> Iterator[_Given]:
+        """Yields what a file assigns to a name, passes for it or puts under it as a key."""
+        named = (node for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)) if last_name(node) == name)
+        yield from (_assigned(module, node) for node in named if isinstance(node.ctx, ast.Store))
+        passed = (keyword for keyword in module.nodes(ast.keyword) if keyword.arg == name)
+        yield from (_Given(keyword.value) for keyword in passed if not _is_in_self_test(module, keyword))
+        for key in (node for node in module.nodes(ast.Constant) if node.value == name):
+            yield from _put_under(module, key)
+        for function in (*module.nodes(ast.FunctionDef), *module.nodes(ast.AsyncFunctionDef)):
+            yield from self._bound_to(module, function, name)
+
+    def _bound_to(self, module: Module, function: FunctionNode, name: str) -> Iterator[_Given]:
+        """Yields a parameter's default, and what is passed for it by position."""
+        signature, owner = function.args, module.parent(function)
+        positional = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
+        defaults = dict(zip(reversed(positional), reversed(signature.defaults), strict=False))
+        keyword_only = dict(zip((each.arg for each in signature.kwonlyargs), signature.kw_defaults, strict=True))
+        if name not in positional and name not in keyword_only:
+            return
+        if default := defaults.get(name) or keyword_only.get(name):
+            yield _Given(default, is_default=True)
+        callee = owner.name if function.name == "__init__" and isinstance(owner, ast.ClassDef) else function.name
+        naming = self._workspace.mentions.files_with(callee)
+        if any(map(self._is_interface, naming)):
+            yield _Given(None)
+        users = self._modules(naming, callee)
+        calls = [] if callee == "forward" else [call for user in users for call in _calls_in(user, callee)]
+        if not calls and function.name != "__init__":  # a configuration file can build a class, but calls no function
+            yield _Given(None)
+        index = positional.index(name) - (positional[0] in ("self", "cls")) if name in positional else None
+        for call in calls if index is not None else ():
+            if not any(isinstance(each, ast.Starred) for each in call.args):
+                yield from map(_Given, call.args[index:][:1])
+            elif last_name(call) != "__init__":  # a subclass hands on its own arguments
+                yield _Given(None)
+
+    def _is_interface(self, path: Path) -> bool:
+        """Whether it is the `__init__` of a package that is there to be installed, whose users pass what they like."""
+        if path.stem != "__init__" or self._workspace.module_in(path.parent.parent, "__init__"):
+            return False
+        return is_installable(self._workspace)
+
+
+def is_installable(workspace: Workspace) -> bool:
+    """Whether the project is made into a package."""
+    paths = (path for name in ("setup.py", "pyproject.toml") if (path := workspace.project / name) in workspace.files)
+    return any(mark in workspace.mentions.text(path) for path in paths for mark in ("setup(", "[project]", "poetry"))
+
+
+def _conditions(module: Module, node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
+    """Yields the tests around a node and of the early returns before it, each with the outcome that it needs."""
+    for inner, outer in pairwise((node, *module.ancestors(node))):
+        if isinstance(outer, ast.If) and inner is not outer.test:
+            yield outer.test, inner in outer.body
+        elif isinstance(outer, ast.IfExp) and inner is not outer.test:
+            yield outer.test, inner is outer.body
+        if isinstance(outer, FunctionNode) and inner in outer.body:
+            for before in outer.body[: outer.body.index(inner)]:
+                if isinstance(before, ast.If) and isinstance(before.body[-1], ast.Return):
+                    yield before.test, False
+
+
+def _is_in_self_test(module: Module, node: ast.AST) -> bool:
+    """Whether it is in the block that tries out a file of models when that is run by itself."""
+    tests = (outer.test for outer in module.ancestors(node) if isinstance(outer, ast.If))
+    return any(module.source(test).startswith("__name__") for test in tests) and "def forward(" in module.text
+
+
+def _setting_read_by(node: ast.expr) -> str | None:
+    """Returns "kind" for `kind`, `self.kind`, `config["kind"]`, `getattr(config, "kind", None)` and `kind.lower()`."""
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
+            return name if name.isidentifier() and name != "training" else None
+        case ast.Call(func=ast.Attribute(value=text, attr="lower")):
+            return _setting_read_by(text)
+        case ast.Call(func=function, args=arguments) if last_name(function) in _LOOK_UPS:
+            keys = [key.value for key in arguments[_LOOK_UPS[last_name(function)] :][:1] if type(key) is ast.Constant]
+            return next((key for key in keys if isinstance(key, str) and key.isidentifier()), None)
+    return None
+
+
+def _assigned(module: Module, target: ast.expr) -> _Given:
+    """Returns what is assigned. A class's field is there for the user to set."""
+    statement = module.parent(target)
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and not isinstance(module.parent(statement), ast.ClassDef):
+        return _Given(statement.value)
+    return _Given(None)
+
+
+def _put_under(module: Module, key: ast.Constant) -> Iterator[_Given]:
+    """Yields what goes with a name that is written as a text: its value in a table, or the default of a look-up."""
+    match module.parent(key):
+        case ast.Dict(keys=keys, values=values) if key in keys:
+            yield _Given(values[keys.index(key)])
+        case ast.Subscript(ctx=context) as item:
+            yield from [_assigned(module, item)] if isinstance(context, ast.Store) else []
+        case ast.Call(args=arguments) as call if _setting_read_by(call) == key.value:
+            default = arguments[arguments.index(key) + 1 :] or [ast.Constant(None)]
+            yield _Given(default[0], is_default=True)
+        case ast.Call(func=ast.Name(id="hasattr")) | ast.Compare():
+            pass
+        case _:
+            yield _Given(None)
+
+
+def _calls_in(module: Module, callee: str) -> list[ast.Call]:
+    """Returns the calls of a function or class, and those by which a subclass sets that class up."""
+    heirs = (each for each in module.nodes(ast.ClassDef) if callee in map(last_name, each.bases))
+    owners = set(heirs)
+    return [*module.calls(callee), *(call for call in module.calls("__init__") if module.class_of(call) in owners)]

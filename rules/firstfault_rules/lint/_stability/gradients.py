@@ -37,11 +37,11 @@ def is_in_loss(def_use: DefUse, node: ast.AST) -> bool:
     return any(_LOSS.search(scope.name) for scope in _scopes(def_use, node) if scope.name != "__init__")
 
 
-def feeds_loss(def_use: DefUse, value: Node) -> bool:
+def feeds_loss(def_use: DefUse, value: Node, callers: int = _MAX_CALLERS) -> bool:
     """Whether a gradient can come back to this value from `backward`, or from something that is named a loss."""
     seen: set[ast.AST] = set()
     starts = [(def_use, value)]
-    for depth in range(_MAX_CALLERS + 1):
+    for depth in range(callers + 1):
         results: list[tuple[DefUse, ast.expr]] = []
         for owner, start in starts:
             for node in _passed_on(owner, start, seen):
@@ -50,7 +50,7 @@ def feeds_loss(def_use: DefUse, value: Node) -> bool:
                 results += ((owner, use) for use in owner.uses(node) if isinstance(owner.consumer(use), ast.Return))
         starts = [
             (caller, found)
-            for owner, result in (results if depth < _MAX_CALLERS else ())
+            for owner, result in (results if depth < callers else ())
             for caller, call in all_callers(owner, result)
             for found in received(owner, result, caller, call)
         ]

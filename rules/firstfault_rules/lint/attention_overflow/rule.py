@@ -8,7 +8,7 @@ from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.helpers import Helper, modules_on_the_way, stored_as
 from firstfault_engine.analysis.def_use.kinds import is_upcast
 from firstfault_engine.analysis.def_use.operations import literal
-from firstfault_engine.analysis.module import FunctionNode, Module
+from firstfault_engine.analysis.module import FunctionNode, Module, last_name
 from firstfault_engine.analysis.operator_table import VIEWS
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.upcasting import is_wide_already
@@ -20,8 +20,9 @@ from firstfault_rules.lint.attention_overflow.fp32 import fp32_fix
 from firstfault_rules.lint.attention_overflow.sdpa.fix import SDPA, sdpa_fix
 
 _CHOICES = (ast.If, ast.ExceptHandler)
+_FUSED = re.compile(rf"^_?(?:{SDPA}|flash_att\w*|memory_efficient_attention|sageattn\w*|flex_attention)$")
 _SDPA_BY_DEFAULT = (2, 1)  # the torch from which transformers takes it
-_CHOOSES_EAGER = re.compile(r"""attn_implementation\s*=\s*["']eager""")
+_CHOOSES_EAGER = re.compile(r"""(?<!`)attn_implementation\s*=\s*["']eager""")
 
 
 def check(context: Context) -> None:
@@ -81,7 +82,8 @@ def _imports_sdpa(node: ast.AST) -> bool:
 
 def _severity(def_use: DefUse, site: AttentionSite) -> Severity | None:
     """A hint where SDPA usually runs instead, or a learned norm or an upcast under a setting keeps it in range."""
-    if not site.precision.is_assumed and _is_eager_choice(site):
+    is_by_project = site.precision.is_supposed or not site.precision.is_assumed
+    if is_by_project and (_is_eager_choice(site) or _is_open_fallback(site)):
         return "hint"
     if site.helper:
         return None
@@ -90,6 +92,32 @@ def _severity(def_use: DefUse, site: AttentionSite) -> Severity | None:
     may_be_upcast = all(any(is_upcast(def_use, found) for found in def_use.sources(side, VIEWS)) for side in sides)
     are_normed = are_normed or _is_normed_by_callers(def_use, site.product.left)
     return "hint" if are_normed or (may_be_upcast and site.precision.is_assumed) else None
+
+
+def _is_open_fallback(site: AttentionSite) -> bool:
+    """Whether a fused kernel is the other branch, and the same 16 bits can take that one too."""
+    context, module = site.def_use.context, site.def_use.module
+    softmax = site.score_flow.exposed[0].call
+    function = module.function_of(softmax)
+    for call in ast.walk(function) if function else ():
+        if isinstance(call, ast.Call) and _FUSED.match(last_name(call)) and _are_alternatives(module, call, softmax):
+            given = (*call.args, *(keyword.value for keyword in call.keywords))
+            if any(context.precision(query).dtype == "fp16" for query in given[:1]):
+                return True
+    return False
+
+
+def _are_alternatives(module: Module, first: ast.AST, second: ast.AST) -> bool:
+    """Whether they are in different branches of an `if`, or the first is in one that returns before the second."""
+    around_first, around_second = set(module.ancestors(first)), set(module.ancestors(second))
+    for choice in (node for node in around_first if isinstance(node, ast.If)):
+        is_in_body = not around_first.isdisjoint(choice.body)
+        if choice not in around_second:
+            if is_in_body and isinstance(choice.body[-1], ast.Return):
+                return True
+        elif is_in_body == around_second.isdisjoint(choice.body):
+            return True
+    return False
 
 
 def _is_eager_choice(site: AttentionSite) -> bool:
@@ -138,7 +166,8 @@ Scaling q first only postpones it. Under autocast, `q.float() @ k.float()` still
 
 Not flagged: a product with a weight, as in a router, or with a mask; normalised or float64 operands; \
 scores that tanh or a clamp makes finite. Queries and keys that come from a learned norm get a hint, \
-and so does the eager attention of a transformers model, unless the code selects it.
+and so do the eager attention of a transformers model and the fallback beside a fused kernel, unless the code \
+selects them.
 
 The fixes are `scaled_dot_product_attention`, where it computes the same thing, and fp32 scores with autocast off.""",
     bad="""\

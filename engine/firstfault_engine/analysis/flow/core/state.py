@@ -143,7 +143,7 @@ class State(ABC):
         self.asked_file: Path | None = None  # the only one whose values are recorded, if the run is for one
         self.is_draft = False  # it reads no new file, and if it is local it goes less deep
         self.audit: Audit | None = None  # set if it notes what each use demands of its dtypes
-        self.supposes_training = False  # every module is in training mode
+        self.supposed_training: bool | None = None  # the mode of every module, if only one is supposed
         self.records_gradients = True
         self.has_left_the_cpu = False
         self.decorators: dict[ast.AST, list[Value]] = {}

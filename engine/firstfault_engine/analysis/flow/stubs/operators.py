@@ -147,6 +147,8 @@ def subscript(state: State, container: Value, key: Value, is_slice: bool = False
         parts = key.items if type(key) is ListValue else [key]
         return container._replace(lost_an_axis=NONE not in parts and not any(map(as_tensor, parts)))
     if type(container) is Tensor:
+        if state.supposed_inputs and container.guessed and type(key) is Const and type(key.value) is str:
+            return Unknown(key.value)  # what a model hands on under autocast is a mix of dtypes
         facts = indexed(container.facts, key, is_slice)
         return container if facts is container.facts else container._replace(facts=facts)
     if type(container) in (Plain, Class):
