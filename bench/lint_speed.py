@@ -128,12 +128,14 @@ def whole_package(package: Path, folder: Path) -> Iterator[Result]:
         _, cpu = timed_lint(start, path, {"XDG_CACHE_HOME": str(folder / "cache")})
         print(f"{label}: {cpu:.1f} s")
         yield f"{label} / ast.parse", cpu / parsing, MAX_RATIO
+    _, cpu = timed_lint(copy, ".", {"XDG_CACHE_HOME": str(folder / "cache")}, "--hints")
+    print(f"lint . --hints, which also builds each hint's fixes: {cpu:.1f} s, {cpu / parsing:.1f} times ast.parse")
     yield "peak memory, MB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6, MAX_MEGABYTES
 
 
-def timed_lint(folder: Path, path: str, environment: dict[str, str]) -> tuple[float, float]:
+def timed_lint(folder: Path, path: str, environment: dict[str, str], *options: str) -> tuple[float, float]:
     """Seconds on the clock, and of CPU."""
-    command = [sys.executable, "-m", "firstfault", "lint", path]
+    command = [sys.executable, "-m", "firstfault", "lint", path, *options]
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment
     start, cpu = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)

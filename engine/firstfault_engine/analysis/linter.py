@@ -68,8 +68,8 @@ class Linter:
         self._ignored_by_file = [(patterns([pattern]), names) for pattern, names in settings.per_file_ignores.items()]
         self._assume_fp16 = settings.assume_fp16
         self._workspace = Workspace(self.project, settings.exclude, python)
-        self._index = Index(self._workspace)
-        self._on_failure = self._index.on_failure = on_failure or self._index.on_failure
+        self._on_failure: OnFailure = on_failure or (lambda path, reason, error: None)
+        self._index = Index(self._workspace, self._on_failure)
         self._remembered: dict[Path, _Remembered] = {}  # for the files that an editor has open
         self._last_checks: dict[Path, LastCheck] = {}  # likewise, but an edit leaves them
         self._saved: dict[Path, _Saved] = {}

@@ -36,9 +36,9 @@ class _Run(NamedTuple):
 
 
 class Index:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, on_failure: OnFailure) -> None:
         self.failures: dict[Path, str] = {}  # what could not be followed, by the file that it starts in
-        self.on_failure: OnFailure = lambda path, reason, error: None
+        self._on_failure = on_failure
         self._workspace = workspace
         self._walk: Iterator[None] | None = self._walk_project()
         self._unplanned: dict[Path, None] = {}
@@ -270,7 +270,7 @@ class Index:
         except Exception as error:  # a fault of ours must cost no more than this entry point
             note_unrepeatable()
             self.failures[entry.path] = f"fp16 could not be followed from line {entry.line or 1}: {error!r}"
-            self.on_failure(entry.path, self.failures[entry.path], error)
+            self._on_failure(entry.path, self.failures[entry.path], error)
             run = None
         del self._pending[entry]
         if run is None:

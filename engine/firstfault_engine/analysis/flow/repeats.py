@@ -7,6 +7,7 @@ a precision's name count.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
 from firstfault_engine.analysis.flow.core.state import Call, Repeat, State
 from firstfault_engine.analysis.flow.core.values import (
@@ -65,7 +66,7 @@ def _set_up(state: State, function: Function, arguments: Call) -> set[object]:
 
 def _parts_of(state: State, named: Iterable[tuple[object, Value]], depth: int) -> Iterator[object]:
     for name, value in named:
-        is_precision = type(name) is str and NAMES_A_PRECISION.search(name) is not None
+        is_precision = type(name) is str and _names_a_precision(name)
         if is_precision:
             yield name, type(value), state.flags.get((value, None))
         for option in options(value):
@@ -87,6 +88,11 @@ def _parts_of(state: State, named: Iterable[tuple[object, Value]], depth: int) -
             elif depth:
                 yield name, getattr(option, "kind", None)
                 yield from _parts_of(state, _contents(option), depth - 1)
+
+
+@lru_cache(maxsize=4096)
+def _names_a_precision(name: str) -> bool:
+    return NAMES_A_PRECISION.search(name) is not None
 
 
 def _is_part_or_switch(value: Value) -> bool:

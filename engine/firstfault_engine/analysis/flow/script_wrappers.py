@@ -19,6 +19,10 @@ def wrappers_covered(module: Module, start: int, recording: Recording) -> set[En
     and another pairing of functions may hand them another model.
     """
     functions = {node.name: node for node in module.tree.body if isinstance(node, FunctionNode)}
+    if not recording.is_complete or (
+        start and not any(_nodes_of_wrapper(module, f) for f in functions.values() if f.lineno == start)
+    ):
+        return set()
     entries = {name: EntryPoint(module.path, node.lineno) for name, node in functions.items()}
     followed = {name: node for name, node in functions.items() if entries[name] in recording.reached}
     own = (node for node in module.tree.body if not isinstance(node, FunctionNode | ast.ClassDef))
@@ -36,7 +40,7 @@ def wrappers_covered(module: Module, start: int, recording: Recording) -> set[En
         steered = {callee for callee in used if not _parses_options(module, followed[callee])}
         if not is_at_stake or (used == started and not _passes_own_values(nodes, steered)):
             covered.add(entries[name])
-    return covered if recording.is_complete and (start == 0 or EntryPoint(module.path, start) in covered) else set()
+    return covered if start == 0 or EntryPoint(module.path, start) in covered else set()
 
 
 def _passes_own_values(nodes: list[ast.AST], callees: set[str]) -> bool:
