@@ -2,7 +2,7 @@
 
 import pytest
 
-from lint.project import MODEL, lint
+from lint.project import MODEL, lint, verdict
 
 HEAD = "import torch\nfrom torch import nn\n"
 
@@ -184,3 +184,29 @@ def test_an_entry_of_a_supposed_output_may_be_in_fp32(tmp_path, scores, is_warne
     assert (
         "warning" in severities(tmp_path, {"model.py": HEAD + loss, "train.py": TRAINING}, "eps-underflow")
     ) == is_warned
+
+
+@pytest.mark.parametrize(("other", "expected"), [("bfloat16", "warning"), ("bool", "hint")])
+def test_a_table_of_all_dtypes_offers_no_precision(tmp_path, other, expected):
+    script = f"dtype = {{'a': torch.{other}, 'b': torch.float16}}[input()]\nAttention().to(dtype)(x.to(dtype))"
+    assert verdict(tmp_path, script) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "exponent", "expected"),
+    [("weigh.py", "x", "warning"), ("weigh.py", "-x / 2", "hint"), ("web-demos/weigh.py", "x", "hint")],
+)
+def test_a_softmax_of_distances_or_in_a_demo_gets_a_hint(tmp_path, path, exponent, expected):
+    source = HEAD + f"def weigh(x):\n    e = torch.exp({exponent})\n    return e / e.sum()\n"
+    assert severities(tmp_path, {path: source}, "exp-overflow") == [expected]
+
+
+@pytest.mark.parametrize(("mode", "is_warned"), [("enable_grad", True), ("no_grad", False)])
+def test_a_model_that_is_halved_to_be_evaluated_runs_no_loss(tmp_path, mode, is_warned):
+    loss = "class Loss(nn.Module):\n    def forward(self, scores):\n        return 1 / (scores.relu() + 1e-9)\n"
+    files = {
+        "model.py": HEAD + loss,
+        "check.py": HEAD + f"def check(net, x):\n    net.half()\n    with torch.{mode}():\n        net(x)\n",
+        "train.py": HEAD + "import check, model\nnet = torch.load('net.pt')\nnet(x).backward()\ncheck.check(net, x)\n",
+    }
+    assert ("warning" in severities(tmp_path, files, "eps-underflow")) == is_warned

@@ -10,7 +10,7 @@ from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.unavailable import Inapplicable, offered_as, require
 from firstfault_engine.model.findings import Fix, Offer, Severity
-from firstfault_rules.lint._stability.gradients import feeds_loss, is_differentiated
+from firstfault_rules.lint._stability.gradients import feeds_loss, is_differentiated, is_in_loss
 from firstfault_rules.lint._stability.logits import largest
 from firstfault_rules.lint._stability.stable_forms import TITLE, Formula
 from firstfault_rules.lint._stability.steps import LOGS, Step, addends, are_alike, calls_named, operators, step_of
@@ -49,11 +49,23 @@ def check(context: Context) -> None:
                 needs_fp16 = size <= _OVERFLOWS_FROM["fp32"]
                 where = " in fp16" if precision.dtype == "fp16" else ""
                 message = f"This can overflow: beyond {limit}{where}, `{exp.name}` is Inf, {_OUTCOMES[form.name]}."
-                # An inverse softplus mostly turns a small setting into a parameter's first value.
-                is_setting = form.name == "inverse softplus" and not feeds_loss(def_use, form.outer.operation.node)
-                severity: Severity | None = "hint" if is_setting or (context.is_side_code and not where) else None
+                severity: Severity | None = "hint" if _is_mostly_small(form, exp) else None
                 context.report(exp.node, message, precision if needs_fp16 else None, _fixes(form), severity=severity)
                 break
+
+
+def _is_mostly_small(form: Form, exp: Step) -> bool:
+    """Whether real code seldom gives this exponential an argument that is large enough."""
+    def_use = exp.def_use
+    if form.name == "inverse softplus":  # it turns a small setting into a parameter's first value
+        return not feeds_loss(def_use, form.outer.operation.node)
+    if exp.precision.dtype == "fp16":
+        return False
+    if form.name == "softmax":  # the taps of a kernel, or weights by distance
+        scaled = def_use.root(exp.args[0], {"mul", "div"})
+        return def_use.context.is_side_code or isinstance(scaled, ast.UnaryOp)
+    hurts_only_gradients = form.name == "sigmoid" and literal(form.outer.args[0]) == 1
+    return def_use.context.is_side_code or (hurts_only_gradients and not is_in_loss(def_use, exp.node))
 
 
 def _find_forms(def_use: DefUse) -> Iterator[Form]:

@@ -85,7 +85,13 @@ class Candidates:
     def _trains(self, model: UnseenModel, recording: Recording) -> bool:
         text = self._workspace.mentions.text(model.place.path)
         is_managed = model.is_autocast or model.origin.kind == "setting"
-        return is_managed or bool(recording.backward_calls) or "backward" in text
+        if is_managed or "backward" in text:
+            return True
+        module = self._workspace.last_good_module(model.place.path) if recording.backward_calls else None
+        node = module.expression_at(model.place.span) if module else None
+        function = module.function_of(node) if module and node else None
+        is_evaluation = module and function and re.search("no_grad|inference_mode", module.source(function))
+        return bool(recording.backward_calls) and not is_evaluation
 
     def _is_in_reach(self, entry: EntryPoint, recording: Recording) -> bool:
         if entry not in self._in_reach:

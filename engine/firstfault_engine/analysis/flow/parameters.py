@@ -37,10 +37,11 @@ from firstfault_engine.analysis.module import Module, last_name
 _ARRAY_TYPE = re.compile(r"ndarray|NDArray|\b(?:tf|jax|jnp|mx|tl)\.")
 _INTEGER_TYPE = re.compile(r"(?:Long|Int|Bool)Tensor")
 _PLAIN_TYPE = re.compile(r"\b(?:int|float|str|Size|device)\b")
-_INTEGER_NAME = re.compile(r"(?:^|_)(?:ids?|idx|index|indices|labels?|positions?|pos|lengths|timesteps?|t)$")
+_INTEGER_NAME = re.compile(r"(?:^|_)(?:ids?|idx|index|indices|labels?|positions?|pos|lengths|lens|timesteps?|t)$")
 _DATA_NAME = re.compile(
     r"target|tgt|label|(?:^|_)(?:gts?|y|true)(?:_|$)|mask|weight|noise|sigma|time|coord|anchor|batch|sample|freq|_pos"
 )
+_EMBEDS_DATA = re.compile(r"SinusoidalPosEmb$|Time(?:step)?Embed")
 _SETTING_NAME = re.compile(
     r"config|cfg|args|opts?$|dtype|device|^(?:n|num|is|use|return|output)_|(?:^|_)(?:dim|len|length|size|shape|heads)$"
     r"|^(?:module|model|cache|ctx|eps|scale|scaling|dropout|p|axis)$|past_key"
@@ -136,7 +137,8 @@ def _guess(state: State, function: Function, parameter: ast.arg, default: Value 
     receiver = function.receiver
     weights = weights_of(receiver) if type(receiver) is Instance and receiver.is_module else state.supposed_weights
     if state.supposed_inputs:  # under autocast, where the weights say nothing of the inputs
-        weights = None if state.frame.caller else FP32 if _DATA_NAME.search(name) else state.supposed_inputs
+        is_data = _DATA_NAME.search(name) or (function.owner and _EMBEDS_DATA.search(function.owner.node.name))
+        weights = None if state.frame.caller else FP32 if is_data else state.supposed_inputs
     is_setting = _SETTING_NAME.search(name) or _INTEGER_NAME.search(name) or _is_other_type(annotation)
     is_known = weights is not None and (weights.dtype != "unknown" or weights.origin is not None)
     if weights and is_known and not is_setting and getattr(function.node, "name", "") != "__init__":

@@ -9,6 +9,7 @@ from typing import Any
 from firstfault_engine.analysis.configuration import DATA_SUFFIXES
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
+    ANY_DTYPE,
     FOREIGN,
     INTEGERS,
     LAYERS,
@@ -200,6 +201,10 @@ def table_item(table: DictValue, key: Value, default: Value | None) -> Value:
             found += [value for other, value in table.entries.items() if type(other) is Unknown]
             found += [] if default is None else [default]
             found += [] if table.exact else [Unknown(f"options.{option.value}")]
+        elif any(
+            type(entry) is DType and entry.integer == "bool" for entry in islice(table.entries.values(), MAX_ITEMS)
+        ):
+            found.append(ANY_DTYPE)  # it translates the dtypes of data, and offers no choice of precision
         else:
             found += [*islice(table.entries.values(), MAX_ITEMS), *([] if default is None else [default])]
     return join_all(found)
