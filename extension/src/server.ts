@@ -40,7 +40,7 @@ export class Server {
   private pythonChoice?: Promise<vscode.Disposable | undefined>;
 
   constructor(private readonly context: vscode.ExtensionContext) {
-    this.storage = (context.storageUri ?? context.globalStorageUri).fsPath;
+    this.storage = storageOf(context);
     addLauncherToPath(context, path.join(this.storage, "bin"));
     askForRunReports(context, this.storage);
     context.subscriptions.push(
@@ -244,4 +244,13 @@ async function offerPythonSetting(): Promise<void> {
   if (await showMessage("error", NO_PYTHON, "Choose Python")) {
     openSetting("firstfault.python", true);
   }
+}
+
+/** On a remote, the workspace's folder gets a suffix such as `-1` while the host of the last connection lives on. */
+function storageOf({ storageUri, globalStorageUri }: vscode.ExtensionContext): string {
+  if (!storageUri) {
+    return globalStorageUri.fsPath;
+  }
+  const { dir, base } = path.parse(storageUri.fsPath);
+  return path.join(path.dirname(dir), path.basename(dir).replace(/(?<=.)-\d+$/, ""), base);
 }

@@ -1,5 +1,7 @@
 // Streams what commands print to the server, which decides whether any of it matters.
 
+import { homedir } from "node:os";
+import * as path from "node:path";
 import * as vscode from "vscode";
 import { openSetting, registerCommand, showingErrors, showMessage } from "./commands";
 import type { Pages } from "./pages";
@@ -9,6 +11,7 @@ import { setting } from "./settings";
 
 const MAX_UNSENT_CHARACTERS = 16_000_000;
 const BATCH_MS = 100;
+const OUTPUT_STARTS = "\x1b]633;C";
 const NO_SHELL_INTEGRATION =
   "This terminal has no shell integration, so firstfault cannot see its commands. Select the error and run " +
   "Diagnose Selection, or save the output to a file and run Diagnose File.";
@@ -78,6 +81,7 @@ class Relay {
   private dropped = 0;
   private isQueued = false;
   private shellPid?: number;
+  private readonly cwd?: string;
   private readonly read: Promise<void>;
 
   constructor(
@@ -86,6 +90,8 @@ class Relay {
     private readonly execution: vscode.TerminalShellExecution,
     private sent = Promise.resolve(),
   ) {
+    // VS Code 1.93 learns a shell's folder only once its first command has ended.
+    this.cwd = execution.cwd?.fsPath ?? (seenCommandsIn.has(terminal) ? undefined : startingFolder(terminal));
     seenCommandsIn.add(terminal);
     void terminal.processId.then((pid) => (this.shellPid = pid));
     this.read = this.readAll(); // at once: what is printed before the first read is lost
@@ -100,8 +106,11 @@ class Relay {
   }
 
   private async readAll(): Promise<void> {
+    let isFirst = true;
     for await (const chunk of this.execution.read()) {
-      this.unsent += chunk;
+      // In 1.93 the echo of the command line may come first, and would count as a line of its output.
+      this.unsent += isFirst ? chunk.slice(Math.max(0, chunk.indexOf(OUTPUT_STARTS))) : chunk;
+      isFirst = false;
       if (this.unsent.length > MAX_UNSENT_CHARACTERS) {
         this.dropped += MAX_UNSENT_CHARACTERS / 2;
         this.unsent = this.unsent.slice(MAX_UNSENT_CHARACTERS / 2);
@@ -118,13 +127,13 @@ class Relay {
   }
 
   private async send(ending: Pick<CommandOutput, "ended" | "exitCode">): Promise<void> {
-    const { execution, terminal, unsent: text, dropped, shellPid } = this;
+    const { execution, terminal, unsent: text, dropped, cwd, shellPid } = this;
     this.unsent = "";
     this.dropped = 0;
     const command = { id: idOf(execution), terminal: idOf(terminal), commandLine: execution.commandLine.value };
     if (isWatching()) {
       await this.server
-        .request("commandOutput", { ...command, cwd: execution.cwd?.fsPath, shellPid, text, dropped, ...ending })
+        .request("commandOutput", { ...command, cwd, shellPid, text, dropped, ...ending })
         .catch((error: unknown) => this.server.log.debug(`Terminal output was not read: ${String(error)}`));
     }
   }
@@ -138,6 +147,14 @@ let inUse: vscode.Terminal | undefined;
 /** The terminal that started the last command, unless the user has since turned to a file or another terminal. */
 export function terminalInUse(): vscode.Terminal | undefined {
   return inUse === vscode.window.activeTerminal ? inUse : undefined;
+}
+
+function startingFolder(terminal: vscode.Terminal): string | undefined {
+  const { cwd } = terminal.creationOptions as vscode.TerminalOptions;
+  const usual = vscode.workspace.getConfiguration("terminal.integrated").get<string | null>("cwd") ?? "";
+  const given = typeof cwd === "object" ? cwd.fsPath : (cwd ?? usual);
+  const root = vscode.workspace.workspaceFolders?.[0]?.uri.fsPath ?? homedir();
+  return given.includes("${") ? undefined : path.resolve(root, given);
 }
 
 function idOf(thing: vscode.Terminal | vscode.TerminalShellExecution): number {
