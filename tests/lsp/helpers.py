@@ -43,7 +43,8 @@ class Editor:
         self.versions = {}
         self.client.feature(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)(lambda p: self.published.update({p.uri: p}))
         self.client.feature(types.WINDOW_SHOW_MESSAGE)(lambda p: self.messages.append(p.message))
-        self.client.feature("firstfault/activity")(lambda params: None)
+        self.activities = []
+        self.client.feature("firstfault/activity")(lambda params: self.activities.append(params.words))
         self.client.feature(types.CLIENT_REGISTER_CAPABILITY)(lambda p: self.registrations.extend(p.registrations))
 
     def open(self, uri, text):

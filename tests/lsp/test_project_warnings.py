@@ -1,10 +1,12 @@
 """The warnings of files that are not open."""
 
 import json
+import sys
 
 import pytest
 from lsprotocol import types
 
+from editor.client import until
 from editor.programs import notebook
 from lsp.helpers import ATTENTION, HALVED, editor_in, warned
 
@@ -14,6 +16,18 @@ TRAIN = "import torch\nfrom model import attend\n" + HALVED
 
 def has_none(found):
     return not found
+
+
+async def test_the_status_bar_is_told_of_indexing_and_of_its_end(tmp_path):
+    uri = (tmp_path / "model.py").as_uri()
+    (tmp_path / "train.py").write_text(TRAIN)
+    at_once = "from firstfault.lsp import activity, checking; activity._SECONDS = checking._SLICE_SECONDS = 0.0001"
+    command = (sys.executable, "-c", f"{at_once}; from firstfault.__main__ import main; main()", "server")
+    async with editor_in(tmp_path, command, clientCommands=True) as editor:
+        editor.open(uri, ATTENTION)
+        await editor.diagnostics(uri, until=warned)
+        await until(lambda: editor.activities[1:])
+        assert editor.activities[:2] == ["indexing", None]
 
 
 async def test_the_command_lists_every_warning_writes_nothing_and_keeps_them_current(tmp_path):
