@@ -26,6 +26,7 @@ _MARKS = (
     "precision=", ".backward(", "deepspeed.init", "Accelerator(", "Trainer(", "Fabric(", "LightningCLI(",
     "_argparse_args(", "amp.initialize", "wrap_fp16_model(", "DataParallel(", "DDP(", "FSDP(", "Runner.from_cfg(",
 )  # fmt: skip
+_EVALUATES = re.compile(r"eval|export|infer|predict|hubconf")
 # Comments, examples, imports, comparisons, and an autocast that is switched off.
 _INERT_LINE = re.compile(
     r"^\s*(?:#|>>>|\.\.\. |import |from )|`|enabled=False|^(?!\s*(?:with|for) ).*(?:[=!]=| in | is )[^=]{0,80}:\s*$"
@@ -88,9 +89,14 @@ def _indirect_callers(module: Module, function: FunctionNode) -> list[FunctionNo
 
 
 def only_demonstrates(workspace: Workspace, entry: EntryPoint, path: Path) -> bool:
-    """Whether a run shows just one way to use a file: a test, an example, or the end of a package's own module."""
+    """Whether a run shows just one way to use a file.
+
+    So do a test, an example, the end of a package's own module, and a script that only evaluates a package's models.
+    """
     if entry.path == path:
         return entry.line == 0 and workspace.module_in(path.parent, "__init__") is not None
+    if _EVALUATES.match(entry.path.stem) and workspace.module_in(path.parent, "__init__"):
+        return True
     return is_demonstration(entry.path, workspace.project) and not is_demonstration(path, workspace.project)
 
 

@@ -17,7 +17,7 @@ from firstfault_engine.analysis.flow.interpreter import follow
 from firstfault_engine.analysis.forking import in_processes
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new
 from firstfault_engine.analysis.inputs import note_unrepeatable
-from firstfault_engine.analysis.layout import is_test
+from firstfault_engine.analysis.layout import is_demonstration, is_test
 from firstfault_engine.analysis.text_edits import is_installed
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.errors import InputError, OnFailure
@@ -284,10 +284,17 @@ class Index:
             self._losing[entry] = recording
         if recording.name and recording.is_of_library and (recording.sources or recording.has_bf16):
             self._sources[entry] = recording.name
-        self._callers.update(recording.reached - {entry})
+        self._callers.update(self._stands_for(entry, recording))
         for path in recording.read:
             self._readers[path][entry] = None
         return recording.steps
+
+    def _stands_for(self, entry: EntryPoint, recording: Recording) -> set[EntryPoint]:
+        """Returns the functions that a run makes needless as entry points. An example without fp16 rules none out."""
+        project, reached = self._workspace.project, recording.reached - {entry}
+        if recording.sources or not is_demonstration(entry.path, project):
+            return reached
+        return {callee for callee in reached if is_demonstration(callee.path, project)}
 
     def _start(self, entry: EntryPoint, may_pause: bool) -> _Run | None:
         earlier = (self._recordings[each] for each in self._entries.get(entry.path, ()) if each in self._recordings)
@@ -326,7 +333,7 @@ class Index:
         if (recording := self._recordings.pop(entry, None)) is None:
             return
         self._pending[entry] = None
-        for callee in recording.reached - {entry}:
+        for callee in self._stands_for(entry, recording):
             self._callers[callee] -= 1
             if not self._callers[callee]:
                 del self._callers[callee]

@@ -9,7 +9,7 @@ from firstfault_engine.analysis.flow.core.state import State, Store
 from firstfault_engine.analysis.flow.core.values import Instance, Tensor, Value, facts_of
 from firstfault_engine.analysis.flow.stubs.arithmetic import in_dtype
 from firstfault_engine.analysis.flow.stubs.safeguards import filled_guard
-from firstfault_engine.analysis.module import statements
+from firstfault_engine.analysis.module import last_name, statements
 from firstfault_engine.analysis.precision import Facts
 
 _changed_by_loop: WeakKeyDictionary[ast.stmt, frozenset[str]] = WeakKeyDictionary()
@@ -42,6 +42,14 @@ def overwrite(state: State, target: ast.expr, new: Facts) -> None:
             if guard := filled_guard(state, target, written):
                 new = in_dtype(new._replace(guard=guard), old)
         state.write(store, name, old._replace(facts=new._replace(axes=old.facts.axes)))
+
+
+def upcast_item(state: State, target: ast.Subscript, container: Tensor) -> None:
+    """Follows `outputs[key] = outputs[key].float()`, where a model's result was taken for one tensor in 16 bits."""
+    root, statement = _root(target), state.frame.scope.module.parent(target)
+    is_upcast = isinstance(statement, ast.Assign) and last_name(statement.value) == "float"
+    if is_upcast and container.guessed and isinstance(root, ast.Name) and not state.audit:
+        state.write(state.frame.scope.names, root.id, container._replace(dtype="unknown", origin=None))
 
 
 def widen(state: State, loop: ast.For | ast.AsyncFor | ast.While) -> None:

@@ -87,6 +87,7 @@ def assign(state: State, target: ast.expr, value: Value) -> None:
         _assign_item(state, container, key, value)
         if type(container) is Tensor:
             mutation.overwrite(state, target, facts_of(value))
+            mutation.upcast_item(state, target, container)
 
 
 def _note_stored(state: State, target: ast.Subscript, container: Value, key: Value, value: Value) -> None:

@@ -62,7 +62,18 @@ def make_autocast(state: State, name: str, call: Call) -> Value:
         default = outer.dtype if outer and outer.dtype else "bf16" if device == "cpu" else "fp16"
         chosen = state.process.get(_default_key(device))
         dtype = chosen if type(chosen) is DType else DType("unknown" if call.is_open else default)
+    if dtype.dtype == "unknown" and _has_scaler(state):
+        dtype = DType("fp16", state.origin("dtype", call.node, "the GradScaler in this file shows that it can be fp16"))
+        is_on = None
     return switch_on(state, dtype, call.node, "autocast")._replace(device=device, certain=bool(is_on))
+
+
+def _has_scaler(state: State) -> bool:
+    """Whether the current file makes a GradScaler, which only fp16 needs, and knows of no other 16 bits."""
+    module = state.frame.scope.module
+    if state.audit or state.is_local or not module.calls("GradScaler"):
+        return False
+    return "bfloat16" not in module.text and "bf16" not in module.text
 
 
 def set_default(state: State, device: str | None, dtype: Value | None, node: ast.expr | None) -> Value:

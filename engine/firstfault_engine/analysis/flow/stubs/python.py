@@ -118,7 +118,7 @@ def _dict(state: State, call: Call) -> DictValue:
     elif source is not None:
         pairs = elements(source)
         table.exact &= pairs.exact
-        for pair in pairs.items:
+        for pair in (option for item in pairs.items for option in options(item)):
             if type(pair) is ListValue and len(pair.items) == 2:
                 key, value = pair.items
                 table.entries[key.value if type(key) is Const else Unknown()] = value

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import lru_cache
 
 from firstfault_engine.analysis.flow.core.recording import UnseenModel
 from firstfault_engine.analysis.flow.core.state import Call, State
@@ -26,6 +27,8 @@ _MODEL = re.compile(
     r"|student|teacher|policy|actor|critic|detector|classifier|predictor|diffusion|denoiser|vae|dit|l?lm|block"
     r"|attention|criterion)s?(?:_?\d|_ema|_[a-z]|_without_ddp)?$|(?-i:^(?:net)?[GD](?:_\w+)?$)"
 )
+_OF_A_MODULE = re.compile(r"\.(?:eval\(\)|(?:named_)?parameters\()")
+_HANDLES = re.compile(r"_?(?:get|load|build|create|make|save|unwrap|init)")
 _PARTS = re.compile(r"unet|transformer|controlnet|text_encoder(?:_\d)?|encoder|decoder|model|lm_head")
 _RUNS = re.compile(r"^_?(?:forward|generate|predict|infer|encode|decode|sample|extract|detect|__call__)|_step$|loss")
 _COMPUTES = re.compile(r"backward\(|no_grad|inference_mode|set_grad_enabled")
@@ -77,7 +80,7 @@ def note_call(state: State, callee: Value, call: Call, result: Value) -> Value:
         return result
     if not isinstance(node, ast.Call) or (type(callee) is Unknown and callee.is_installed) or state.audit:
         return result
-    if not _runs_a_model(node, call):
+    if not _runs_a_model(state, node, call):
         return result
     weights = next(filter(None, map(_weights_of, (callee, *models_in(call)))), None)
     precision = weights or state.autocast
@@ -103,9 +106,9 @@ def note_abstract_call(state: State, method: FunctionNode, call: Call) -> None:
 
 def note_cast(state: State, receiver: Unknown, weights: DType, node: ast.expr | None) -> None:
     """Notes the cast of a model out of view."""
-    if receiver.is_installed or not isinstance(node, ast.Call) or not _is_model(getattr(node.func, "value", node)):
+    if receiver.is_installed or not isinstance(node, ast.Call):
         return
-    if _is_there_to_run(state):
+    if _is_model(getattr(node.func, "value", node), state) and _is_there_to_run(state):
         note(state, weights, node)
 
 
@@ -178,17 +181,28 @@ def _gives_a_loss(state: State, node: ast.Call) -> bool:
     return any(re.search("(?i)loss|criterion", last_name(part)) for each in named for part in ast.walk(each))
 
 
-def _runs_a_model(node: ast.Call, call: Call) -> bool:
+def _runs_a_model(state: State, node: ast.Call, call: Call) -> bool:
     """Whether it reads as `model(x)`, `model.sample(x)` or `task.train_step(batch, model)`."""
-    if _is_model(node.func) and not re.match("_?(?:get|load|build|create|make|save|unwrap|init)", last_name(node.func)):
+    if _is_model(node.func, state) and not _HANDLES.match(last_name(node.func)):
         return bool(call.args or call.keywords or call.is_open)
     if not isinstance(node.func, ast.Attribute) or not _RUNS.search(node.func.attr):
         return False
-    return _is_model(node.func.value) or any(map(is_unseen, models_in(call)))
+    return _is_model(node.func.value, state) or any(map(is_unseen, models_in(call)))
 
 
-def _is_model(node: ast.expr) -> bool:
-    """Whether an expression is named as models are, such as `self.backbone` or `nets[0].cuda()`."""
+def _is_model(node: ast.expr, state: State | None = None) -> bool:
+    """Whether an expression is named as models are, such as `self.backbone` or `nets[0].cuda()`.
+
+    With a state, any name counts that the current file uses as a module's.
+    """
     while isinstance(node, ast.Subscript | ast.Call):
         node = node.value if isinstance(node, ast.Subscript) else getattr(node.func, "value", node.func)
-    return _MODEL.search(last_name(node)) is not None
+    name = last_name(node)
+    return _MODEL.search(name) is not None or (state is not None and name in _modules_in(state.frame.scope.module.text))
+
+
+@lru_cache(maxsize=64)
+def _modules_in(text: str) -> frozenset[str]:
+    """Returns the variables and attributes on which a text calls what only a module has."""
+    before = (text[max(0, found.start() - 40) : found.start()] for found in _OF_A_MODULE.finditer(text))
+    return frozenset(re.split(r"\W", each)[-1] for each in before) - {"", "self"}
