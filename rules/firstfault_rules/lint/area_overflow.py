@@ -135,8 +135,8 @@ differences of corners such as `a[:, 2:] - a[:, :2]`.
 256 x 256 is beyond 65,504, so the area of a larger box is Inf, and its IoU is NaN or 0. Where the product itself is \
 safe, in bf16 or as a `prod` under autocast, its corners are still rounded, and a ratio of such areas is flagged.
 
-`height * width` of two fp16 tensors is flagged too, as are 16-bit offsets that part the classes for NMS, and a \
-16-bit product with a camera's `intrinsics` or `lidar2img`.
+`height * width` of two fp16 tensors is flagged too, as are 16-bit offsets that part the classes for NMS, also \
+inside the `batched_nms` of torchvision or mmcv, and a 16-bit product with a camera's `intrinsics` or `lidar2img`.
 
 Where a helper is also given fp32, or only the rounding harms, the warning is at the call that passes the boxes.
 

@@ -2,9 +2,11 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
-from firstfault_engine.analysis.precision import Precision
+from firstfault_engine.analysis.module import last_name, span_of
+from firstfault_engine.analysis.precision import Place, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_rules.lint._rounding.averages import Update, library_averages, rate_of, updates
 from firstfault_rules.lint._rounding.formats import coarsest, format_of
@@ -19,6 +21,25 @@ _AVERAGE = re.compile(
 
 
 def check(context: Context) -> None:
+    for update, message, precision in _stalls(context):
+        if not (cast := _own_cast(context, update, precision)):
+            context.report(update.node, message, precision)
+        elif not _call_that_chooses(context, precision):
+            place = context.module.position(context.module.start(update.node))
+            context.report(cast, f"{message} It is updated on line {place.line}.", precision)
+    names = {last_name(call) for call in context.module.nodes(ast.Call) if _makes_average_in_dtype(call)}
+    for there in filter(None, map(context.at, context.files_on_runs if names else ())):
+        for update, message, precision in (
+            _stalls(there) if any(f"class {n}" in there.module.text for n in names) else ()
+        ):
+            place = _call_that_chooses(there, precision) if _own_cast(there, update, precision) else None
+            if place and (call := context.node_at(place)):
+                related = [context.related(Place(there.module.path, span_of(update.node)), "it is updated here")]
+                context.report(call, message, precision, related=related)
+
+
+def _stalls(context: Context) -> Iterator[tuple[Update, str, Precision]]:
+    """Yields the updates that can round away, each with its message and the precision of its average."""
     def_use = DefUse(context)
     for update in (*updates(def_use), *library_averages(def_use)):
         rate = rate_of(def_use, update.weight) if update.weight else 0
@@ -45,11 +66,20 @@ def check(context: Context) -> None:
             f"updates round away: at a decay of {1 - shown:g} it can stop "
             + (f"{gap:.0%} short of what it follows." if gap < 1 else "moving altogether.")
         )
-        if cast := _own_cast(context, update, precision):
-            place = context.module.position(context.module.start(update.node))
-            context.report(cast, f"{message} It is updated on line {place.line}.", precision)
-        else:
-            context.report(update.node, message, precision)
+        yield update, message, precision
+
+
+def _makes_average_in_dtype(call: ast.Call) -> bool:
+    name = last_name(call) if any(keyword.arg == "dtype" for keyword in call.keywords) else ""
+    return name[:1].isupper() and _AVERAGE.search(name) is not None
+
+
+def _call_that_chooses(context: Context, precision: Precision) -> Place | None:
+    """Returns the call that gives an average's class the dtype to cast to, which is then the line to change."""
+    place = precision.origin.calls[-1] if precision.origin and precision.origin.calls else None
+    module = context.module_at(place.path) if place else None
+    call = module.expression_at(place.span) if module and place else None
+    return place if isinstance(call, ast.Call) and _makes_average_in_dtype(call) else None
 
 
 def _own_cast(context: Context, update: Update, precision: Precision) -> ast.expr | None:

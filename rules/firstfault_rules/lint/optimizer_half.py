@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from firstfault_engine.analysis.module import argument
+from firstfault_engine.analysis.module import Module, argument
 from firstfault_engine.analysis.precision import ROUNDS_TO_ZERO, Precision
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.model.findings import Offer
@@ -35,7 +35,7 @@ def check(context: Context) -> None:
         is_optimizer = use.name.startswith("torch.optim.") or use.name == "transformers.Trainer"
         if not is_optimizer or use.made_at.path != context.module.path or use.weights.is_assumed:
             continue
-        if node := context.module.expression_at(use.made_at.span):
+        if (node := context.module.expression_at(use.made_at.span)) and not _is_ruled_out(context, node, use.weights):
             name = use.name.rpartition(".")[2]
             if use.weights.dtype == "bf16":
                 _check_bf16(context, name, node, use.weights)
@@ -44,6 +44,28 @@ def check(context: Context) -> None:
             subject = "This Trainer's optimizer" if name == "Trainer" else name
             message = f"{subject} updates fp16 parameters: {harm}."
             context.report(node, message, use.weights, _fixes(context, use.weights, name == "Trainer"))
+
+
+def _is_ruled_out(context: Context, optimizer: ast.expr, weights: Precision) -> bool:
+    """Whether the cast and the optimizer are under different values of one setting, such as `opt.optim`."""
+    place = weights.origin.place if weights.origin and weights.origin.place.path.suffix == ".py" else None
+    there = context.module_at(place.path) if place else None
+    cast = there.expression_at(place.span) if there and place else None
+    needed = _settings_over(there, cast) if there and cast else {}
+    return any(needed.get(name, value) != value for name, value in _settings_over(context.module, optimizer).items())
+
+
+def _settings_over(module: Module, node: ast.expr) -> dict[str, str]:
+    """Returns the texts that the branches around a node demand of settings, by their last names."""
+    around = set(module.ancestors(node))
+    found = {}
+    for branch in (outer for outer in around if isinstance(outer, ast.If) and not around.isdisjoint(outer.body)):
+        test = branch.test
+        for part in test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]:
+            match part:
+                case ast.Compare(ast.Attribute(attr=name), [ast.Eq()], [ast.Constant(value=str(value))]):
+                    found[name] = value
+    return found
 
 
 def _check_bf16(context: Context, name: str, call: ast.expr, weights: Precision) -> None:

@@ -12,14 +12,15 @@ from firstfault_engine.model.findings import Offer, Severity
 from firstfault_rules.lint._casts.bf16 import bf16_fix
 from firstfault_rules.lint._norms.calls import is_norm
 from firstfault_rules.lint._norms.fp32 import fp32_variance_fix, late_cast_fix
-from firstfault_rules.lint._norms.statistics import Norm, Square, downcasts_under, find_norms
+from firstfault_rules.lint._norms.statistics import Norm, Square, downcasts_under, find_norms, second_moments
 
 _RESPONSE_NORM = "torch.nn.functional.local_response_norm"
 
 
 def check(context: Context) -> None:
     def_use = DefUse(context)
-    for norm in find_norms(def_use):
+    norms = list(find_norms(def_use))
+    for norm in norms:
         squares = [square for square in norm.squares if _can_overflow(def_use, square)]
         harm = "what is divided by its root silently becomes zero" if norm.is_divisor else "so is its root"
         if squares:
@@ -33,7 +34,18 @@ def check(context: Context) -> None:
             context.report(squares[0].node, message, precision, fixes, severity=_severity(def_use, squares))
         else:
             _check_casts(def_use, norm, harm)
+    _check_moments(def_use, {square.node for norm in norms for square in norm.squares})
     _check_response_norms(context)
+
+
+def _check_moments(def_use: DefUse, judged: set[ast.expr]) -> None:
+    """Reports a second moment whose way to its root cannot be followed, as through a synchronised norm's all-reduce."""
+    context = def_use.context
+    for square in second_moments(def_use):
+        if square.node not in judged and _can_overflow(def_use, square):
+            precision = context.precision(square.node)
+            message = "In fp16 this can overflow: one value of 256 or more makes this square Inf, and the variance too."
+            context.report(square.node, message, precision, [bf16_fix(context, precision)])
 
 
 def _check_response_norms(context: Context) -> None:
@@ -84,7 +96,8 @@ RULE = Rule(
     summary="A hand-written RMSNorm, LayerNorm or L2 norm squares its input in fp16.",
     explanation="""\
 Flags a square (`x * x`, `** 2`, `pow`, `square`, a dot product with itself) or a `var` in fp16 that is summed and \
-goes under a root by which something is divided, or which an eps keeps from zero for that.
+goes under a root by which something is divided, or which an eps keeps from zero for that. So is the \
+mean of squares that a batch norm takes beside the mean.
 
 256 squared is beyond 65,504, so one such value makes the statistic Inf. Dividing by Inf gives zeros, not NaN: \
 nothing raises, and the layer's output is gone. An upcast after the square is too late, and a cast back before \

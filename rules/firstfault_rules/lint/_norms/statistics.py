@@ -51,6 +51,17 @@ def find_norms(def_use: DefUse) -> Iterator[Norm]:
     yield from norms.values()
 
 
+def second_moments(def_use: DefUse) -> Iterator[Square]:
+    """Yields the square in `mean(x * x, axes)`, where its function also takes `mean(x, axes)` and an inverse root."""
+    module = def_use.module
+    for function in {module.function_of(root): None for root in module.calls("rsqrt")}:
+        calls = (call for call in module.calls("mean") if module.function_of(call) is function)
+        means = [mean for mean in map(def_use.operation, calls) if mean and mean.argument(1, "dim", "axis")]
+        for second in means if len(means) > 1 else ():
+            squares = squares_under(def_use, second.node) if isinstance(second.node, ast.expr) else []
+            yield from (each for each in squares if any(_are_alike(first.subject, each.operand) for first in means))
+
+
 def is_root(operation: Operation) -> bool:
     exponent = operation.argument(1, "exponent")
     return operation.name in ("sqrt", "rsqrt") or (operation.name == "pow" and _takes_root(exponent))

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.products import find_products
-from firstfault_engine.analysis.module import last_name
-from firstfault_engine.analysis.precision import FP16_MAX, NARROW
+from firstfault_engine.analysis.module import argument, last_name
+from firstfault_engine.analysis.precision import FP16_MAX, NARROW, SMALL
 from firstfault_engine.model.findings import Offer
 from firstfault_rules.lint._rounding.spelling import names_of, scope_name
 from firstfault_rules.lint._sizes.steps import SAME, steps_after
 from firstfault_rules.lint._sizes.upcast import upcast_fix
 
 _LARGE_OFFSET = 1024  # pixels
+_SHIFT_BOXES = ("torchvision.ops.", "mmcv.ops.")
 _TO_PIXELS = re.compile(r"intrins(?:ics?)?(?:\b|_(?:mat|inv))|(?:cam|lidar|ego|world)2img")
 
 
 def check_coordinates(def_use: DefUse) -> None:
     _check_image_sizes(def_use)
     _check_offsets(def_use)
+    _check_batched_nms(def_use)
     _check_projections(def_use)
 
 
@@ -75,6 +77,21 @@ def _check_offsets(def_use: DefUse) -> None:
                 "beyond 8,192, so NMS drops and keeps the wrong ones. Upcast the boxes first."
             )
             context.report(way.node, message, way.result, bf16_harms=True)
+
+
+def _check_batched_nms(def_use: DefUse) -> None:
+    """Reports 16-bit boxes for a library's NMS that parts the classes by offsets, in the boxes' own dtype."""
+    context = def_use.context
+    for call in context.module.calls("batched_nms"):
+        boxes = argument(call, 0, "boxes")
+        if boxes and (context.module.qualified(call.func) or "").startswith(_SHIFT_BOXES):
+            precision = context.precision(boxes)
+            if precision.dtype in NARROW and precision.range.size > SMALL:
+                message = (
+                    f"In {precision.dtype} this NMS can drop and keep the wrong boxes: it shifts each class by the "
+                    "largest coordinate, which rounds them by 8 pixels or more beyond 8,192. Upcast the boxes first."
+                )
+                context.report(call, message, precision, bf16_harms=True)
 
 
 def _source_around(def_use: DefUse, node: ast.expr) -> str:

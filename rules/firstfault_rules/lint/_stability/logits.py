@@ -7,7 +7,7 @@ import re
 from firstfault_engine.analysis.def_use.kinds import kind_of
 from firstfault_engine.analysis.module import last_name
 from firstfault_engine.analysis.operator_table import CLAMPS, CONTRACTIONS
-from firstfault_rules.lint._stability.steps import LOGS, Step
+from firstfault_rules.lint._stability.steps import LOGS, Step, are_alike
 
 _TEMPERATURE = re.compile(r"(?i)temp|^tau|_tau$|^t$")
 _PEAKS = ("max", "amax", "maximum", "logsumexp")
@@ -56,6 +56,8 @@ def _largest_result(step: Step, either_sign: bool) -> float:
     if name == "neg":
         is_size = any(inner.name in ("abs", "square") for inner in step.before())
         return 0 if is_size and not either_sign else largest(step, args[0], True)
+    if name == "where" and len(args) == 3 and not either_sign and _are_opposite(*args[1:]):
+        return 0  # `-abs(x)`, written so that it has a gradient at 0
     if name == "sub" and len(args) == 2 and not either_sign and _is_peak(step, args[1]):
         return 0
     if name in ("add", "sub") and len(args) == 2:
@@ -66,6 +68,11 @@ def _largest_result(step: Step, either_sign: bool) -> float:
     if name in ("cat", "stack") and isinstance(args[0], ast.List | ast.Tuple):
         return max((largest(step, part, either_sign) for part in args[0].elts), default=0)
     return 0 if name in LOGS else math.inf
+
+
+def _are_opposite(one: ast.expr, other: ast.expr) -> bool:
+    pairs = ((one, other), (other, one))
+    return any(isinstance(negated, ast.UnaryOp) and are_alike(negated.operand, plain) for negated, plain in pairs)
 
 
 def _largest_scaled(step: Step, either_sign: bool) -> float:

@@ -121,7 +121,9 @@ def _check_normalisation(context: Context, step: Step) -> None:
         return
     # The output of a layer is never all zeros, and it is what nearly all such calls are given.
     is_expected = eps is not None or any(_can_be_all_zero(step, vector) for vector in given)
-    if not is_expected and (precision.dtype != "fp16" or all(vector.product for vector in vectors)):
+    # A norm layer is also given padding, and the zeros that a causal model starts from.
+    is_in_norm = getattr(context.module.class_of(step.node), "name", "").lower().endswith("norm")
+    if not is_expected and ((precision.dtype != "fp16" and not is_in_norm) or all(each.product for each in vectors)):
         return
     severity: Severity | None = None if is_expected else "hint"
     outcome = "rounds to 0 in fp16, so it guards nothing: a vector of zeros gives NaN."

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.module import Module, argument, last_name
-from firstfault_engine.analysis.precision import LayerUse
+from firstfault_engine.analysis.precision import LayerUse, Place, Precision
 from firstfault_engine.analysis.rule import Context
 from firstfault_rules.lint._casts.families import SDXL, Family, checkpoints_of, family_of
 
 _SDXL_PIPELINE = re.compile(r"(?:StableDiffusion|SD)XL\w*Pipeline")
+_SDXL_CODE = re.compile(r"(?i)sd_?xl|diffusion_?xl")
 _UPCASTS = re.compile(r"upcast|float32|\.float\(\)|bfloat16")
 _SAFE_VAE = re.compile(r"fp16[-_]fix|AutoencoderTiny")
 _CASTS = ("to", "float", "bfloat16", "type")
@@ -39,6 +40,38 @@ def failing_part(context: Context, use: LayerUse, call: ast.Call) -> Family | No
     ):
         return None
     return family if is_part else None
+
+
+def line_to_change(use: LayerUse) -> Place:
+    """Returns where a VAE is put into fp16: its call under autocast, or else its cast."""
+    origin = use.weights.origin
+    if use.weights.autocast:
+        return use.called_at or use.made_at
+    return origin.place if origin and origin.kind == "module" and "Pipeline" not in use.name else use.made_at
+
+
+def is_chosen_for_vae(module: Module, cast: ast.Call) -> bool:
+    """Whether a cast hangs on a setting of the VAE's own, or the file knows of a VAE that stays finite."""
+    tests = (outer.test for outer in module.ancestors(cast) if isinstance(outer, ast.If))
+    settings = (*tests, *filter(None, [argument(cast, 1, "dtype")]))
+    return any("vae" in module.source(each).lower() for each in settings) or _SAFE_VAE.search(module.text) is not None
+
+
+def casts_in_training(context: Context) -> Iterator[tuple[ast.Call, Precision]]:
+    """Yields the casts of the VAE, from wherever it comes, in a trainer that is named for SDXL or run by one."""
+    module, def_use = context.module, DefUse(context)
+    if "vae.encode(" not in module.text or "backward(" not in module.text or _upcasts_by_hand(module):
+        return
+    for cast in module.calls("to"):
+        dtype, function = argument(cast, 1, "dtype"), module.function_of(cast)
+        if dtype is None or last_name(getattr(cast.func, "value", cast)) != "vae" or is_chosen_for_vae(module, cast):
+            continue
+        scripts = (module.path, *(place.path for place in (context.callers(function) if function else ())))
+        if any(_SDXL_CODE.search(script.stem) for script in scripts):
+            # A run that has cast it under one setting passes over the cast under the other.
+            bindings = def_use.bindings(dtype) if isinstance(dtype, ast.Name) else ()
+            reads = [dtype, *(use for binding in bindings for use in binding.uses)]
+            yield from ((cast, each) for each in map(context.precision, reads) if each.dtype == "fp16")
 
 
 def bare_vae_calls(context: Context) -> Iterator[ast.Call]:

@@ -15,31 +15,47 @@ from firstfault_rules.lint._casts.bf16 import bf16_fix
 from firstfault_rules.lint._casts.changes import Changes
 from firstfault_rules.lint._casts.families import SDXL, Family, checkpoints_of, family_of
 from firstfault_rules.lint._casts.removal import dtype_argument, remove_casts
-from firstfault_rules.lint.pretrained_half.diffusion import bare_vae_calls, failing_part
+from firstfault_rules.lint.pretrained_half.diffusion import (
+    bare_vae_calls,
+    casts_in_training,
+    failing_part,
+    is_chosen_for_vae,
+    line_to_change,
+)
 from firstfault_rules.lint.pretrained_half.sdpa_models import has_sdpa
 
+_BARE_VAE = "The activations of SDXL's VAE can outgrow fp16, which gives NaN. Upcast it, as diffusers' pipelines do."
 _EAGER = "Eager attention computes its scores in fp16, where they overflow past 65,504 and become NaN in the softmax."
 
 
 def check(context: Context) -> None:
     for own in bare_vae_calls(context):
-        message = (
-            "The activations of SDXL's VAE can outgrow fp16, which gives NaN. Upcast it, as diffusers' pipelines do."
-        )
-        context.report(own, message, context.precision(own.args[0]))
+        context.report(own, _BARE_VAE, context.precision(own.args[0]))
     for use in context.uses([]):
-        if not use.name.startswith(("transformers.", "diffusers.")) or use.made_at.path != context.module.path:
+        if not use.name.startswith(("transformers.", "diffusers.")) or (precision := _precision(use)) is None:
             continue
-        call, precision = context.module.expression_at(use.made_at.span), _precision(use)
-        if not isinstance(call, ast.Call) or precision is None:
-            continue
+        if use.called_at is None and context.module.path.stem.startswith("convert"):
+            continue  # it is cast to be saved
         if use.name.startswith("diffusers."):
-            if family := failing_part(context, use, call):
-                _report_family(context, call, family, use, precision)
+            _check_part(context, use, precision)
+        elif not isinstance(call := context.node_at(use.made_at), ast.Call):
+            continue
         elif family := family_of(context, use, call):
             _report_family(context, call, family, use, precision)
         elif (choice := argument(call, None, "attn_implementation")) and context.constants(choice) == ("eager",):
             context.report(choice, _EAGER, precision, _eager_fixes(context, use, call, choice, precision))
+    for cast, dtype in casts_in_training(context):
+        context.report(cast, _BARE_VAE, dtype)
+
+
+def _check_part(context: Context, use: LayerUse, precision: Precision) -> None:
+    place = line_to_change(use)
+    maker = context.at(use.made_at.path) if context.module.path in (place.path, use.made_at.path) else None
+    call = maker.node_at(use.made_at) if maker else None
+    if maker and isinstance(call, ast.Call) and (family := failing_part(maker, use, call)):
+        node = context.node_at(place if family is SDXL else use.made_at)
+        if isinstance(node, ast.Call) and (node is call or not is_chosen_for_vae(context.module, node)):
+            _report_family(context, node, family, use, precision)
 
 
 def _precision(use: LayerUse) -> Precision | None:
@@ -122,7 +138,8 @@ Of diffusers it flags Stable Cascade's prior, Sana's text encoder, Z-Image's tra
 pipelines upcast their VAE, so it is flagged only where your code or your own pipeline calls it, or under autocast, \
 which undoes the upcast. \
 A VAE from a path that is not known counts if an SDXL pipeline, or a UNet and a second text encoder, come from \
-that path.
+that path. So does that of a training script which is named for SDXL. The warning is where it is cast, or called under \
+autocast, unless that dtype is a setting of its own.
 
 The hazard is in an installed package, so every fix is on the caller's side: bf16; SDPA attention; or, for T5, \
 letting `from_pretrained` do the cast, since it keeps the feed-forward output layer `wo` in fp32 and `.half()` does \
@@ -147,5 +164,5 @@ result = model(torch.tensor([[1, 2, 3]])).last_hidden_state
     check=check,
     needs_16_bits=True,
     flags_set_up=True,
-    needles=("from_pretrained", "pipeline", "self.vae."),
+    needles=("from_pretrained", "pipeline", "vae"),
 )
