@@ -126,6 +126,7 @@ SETTINGS = {
     "a library's user": ("not self.mixes", PACKAGE, "warning"),
     "every configuration": ("self.mixes", {"conf/a.yaml": "mixes: true", "conf/b.yaml": "mixes: true"}, "hint"),
     "one of two": ("self.mixes", {"conf/a.yaml": "mixes: true", "conf/b.yaml": "dim: 8"}, "warning"),
+    "one of two with the section": ("self.mixes", {"a/a.yaml": "net: {mixes: true}", "b/b.yaml": "net: {}"}, "warning"),
     "a text that nothing gives": ("self.kind != 'relative'", {}, "hint"),
     "a text that a script gives": ("self.kind != 'relative'", {"go.sh": "python run.py --kind relative"}, "warning"),
     "one of two conditions": ("self.kind in ('plain', 'wide') or x.ndim > 2", {}, "hint"),
@@ -210,3 +211,14 @@ def test_a_model_that_is_halved_to_be_evaluated_runs_no_loss(tmp_path, mode, is_
         "train.py": HEAD + "import check, model\nnet = torch.load('net.pt')\nnet(x).backward()\ncheck.check(net, x)\n",
     }
     assert ("warning" in severities(tmp_path, files, "eps-underflow")) == is_warned
+
+
+@pytest.mark.parametrize(("word", "expected"), [("kit.extra.KINDS", "warning"), ("extra", "hint")])
+def test_a_table_in_a_module_that_nothing_loads_uses_no_class(tmp_path, word, expected):
+    files = {
+        "kit/__init__.py": "",
+        "kit/nets.py": MODEL + "class Plain(nn.Module): ...\n",
+        "kit/extra.py": "from kit.nets import Attention\nKINDS = {'a': Attention}\n",
+        "run.py": HEAD + f"from kit.nets import Plain\nprint(Plain, '{word}')\n" + TRAINING.replace("import model", ""),
+    }
+    assert severities(tmp_path, files, "attention-overflow") == [expected]

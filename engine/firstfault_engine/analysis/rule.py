@@ -150,6 +150,10 @@ class Context:
         """This file, and the others that the runs through it read."""
         return sorted({self.module.path, *(path for recording in self._flow.recordings for path in recording.read)})
 
+    def is_switched_off(self, node: ast.AST) -> bool:
+        """Whether every way to a node passes a branch that none of the project's settings selects."""
+        return self._flow.is_switched_off(node)
+
     def is_rank(self, node: ast.expr) -> bool:
         """Whether a value comes from `get_rank`, the launcher's environment or `spawn`."""
         return self._flow.is_rank(node)
@@ -224,7 +228,7 @@ class Context:
         if any((found.line, found.column, found.cell) == start for found in self.findings):
             return
         severity = severity or ("hint" if precision and precision.dtype == "unknown" else "warning")
-        if severity == "warning" and (self.is_test or self._flow.is_never_run(node, precision and precision.origin)):
+        if severity == "warning" and self._is_beside_the_runs(node, precision.origin if precision else None):
             severity = "hint"
         finding = Finding(
             rule=self._rule.name,
@@ -243,6 +247,9 @@ class Context:
             finding.fixes = [offer for offer in offers if isinstance(offer, Fix)]
             finding.withheld = list(_worth_explaining(offers))
         self.findings.append(finding)
+
+    def _is_beside_the_runs(self, node: ast.AST, origin: Origin | None) -> bool:
+        return self.is_test or self._flow.is_unused(node, origin) or (origin is not None and self.is_switched_off(node))
 
     def _unless_excluded(self, offer: Offer) -> Offer:
         """Withholds a fix that would change an excluded file, unless the user has named excluded code."""

@@ -141,17 +141,18 @@ class FlowResults:
         relevant = [observation for observation in seen if observation.call_context.is_half] or seen
         return tuple(dict.fromkeys(constant.value for observation in relevant for constant in observation.constants))
 
-    def is_never_run(self, node: ast.AST, origin: Origin | None) -> bool:
-        """Whether the project does not run a node as it stands. `origin` is that of its 16 bits, if it needs them."""
-        if self._assume_fp16 or self._is_draft:
+    def is_unused(self, node: ast.AST, origin: Origin | None) -> bool:
+        """Whether nothing uses a node's class, from which its 16 bits come too. `origin` is None if it needs none."""
+        path, top = self._module.path, top_definition(self._module, node)
+        if self._assume_fp16 or self._is_draft or not isinstance(top, ast.ClassDef):
             return False
-        module, top = self._module, top_definition(self._module, node)
-        if isinstance(top, ast.ClassDef):
-            is_own = origin and origin.place.path == module.path and top.lineno <= origin.place.span[0]
-            is_own = origin is None or (is_own and origin.place.span[0] <= (top.end_lineno or 0))
-            if is_own and self._usage.is_unused(module.path, top.name):
-                return True
-        return origin is not None and self._usage.is_switched_off(module, node)
+        is_own = not origin or (
+            origin.place.path == path and top.lineno <= origin.place.span[0] <= (top.end_lineno or 0)
+        )
+        return is_own and self._usage.is_unused(path, top.name)
+
+    def is_switched_off(self, node: ast.AST) -> bool:
+        return not self._assume_fp16 and not self._is_draft and self._usage.is_switched_off(self._module, node)
 
     def is_rank(self, node: ast.expr) -> bool:
         return any(

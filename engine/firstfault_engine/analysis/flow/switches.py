@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from firstfault_engine.analysis.configuration import Setting
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
 from firstfault_engine.analysis.layout import is_test
 from firstfault_engine.analysis.module import FunctionNode, Module, last_name
@@ -74,11 +75,12 @@ class Switches:
         option = re.compile(rf"""["']--?(?:no[_-])?{name.replace("_", "[_-]")}["'/]""")
         if any(option.search(mentions.text(path)) for path in sources):
             return None
-        settings = [each for path in paths if path not in sources for each in self._settings_in(path, name)]
-        found = {value for _, value in settings}
+        written = (self._workspace.configuration.settings_of(path) for path in paths if path not in sources)
+        settings = [setting for each in written for setting in each if setting.keys[-1] == name]
+        found = {setting.value for setting in settings}
         if any(value is ... or "$" in str(value) for value in found):
             return None
-        skips_defaults = self._are_all_of_their_kind({path for path, _ in settings})
+        skips_defaults = self._is_set_everywhere(settings)
         for module in self._modules(sources, name):
             for value, is_default in self._given_in(module, name):
                 if isinstance(value, ast.Constant):
@@ -89,16 +91,19 @@ class Switches:
                     found |= others
         return found
 
-    def _settings_in(self, path: Path, name: str) -> list[tuple[Path, object]]:
-        settings = self._workspace.configuration.settings_of(path)
-        return [(path, setting.value) for setting in settings if setting.keys[-1] == name]
+    def _is_set_everywhere(self, settings: list[Setting]) -> bool:
+        """Whether configuration files set it, and none of their like leaves a default in force.
 
-    def _are_all_of_their_kind(self, files: set[Path]) -> bool:
-        """Whether there are configuration files, and no other lies beside them that could leave a default in force."""
-        kinds = {(path.parent, path.suffix) for path in files}
-        return bool(files) and all(
-            path in files for path in self._workspace.files if (path.parent, path.suffix) in kinds
-        )
+        Those have the same section or, for a key at the top, lie in the same folder.
+        """
+        files = {setting.place.path for setting in settings}
+        sections = {next((key for key in each.keys[-2::-1] if key != "params"), "") for each in settings}
+        others = {path for section in sections - {""} for path in self._workspace.mentions.files_with(str(section))}
+        if "" in sections:
+            folders = {path.parent for path in files}
+            others.update(path for path in self._workspace.files if path.parent in folders)
+        suffixes = {path.suffix for path in files}
+        return bool(files) and all(path in files for path in others if path.suffix in suffixes)
 
     def _modules(self, paths: list[Path], name: str) -> Iterator[Module]:
         """Yields the files that hold a word, those that cost no parsing first. A test offers the user nothing."""

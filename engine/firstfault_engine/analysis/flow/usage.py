@@ -135,7 +135,7 @@ class Usage:
         mentions = self._workspace.mentions
         stem = path.parent.name if path.stem == "__init__" else path.stem
         naming = (each for each in mentions.of(stem, path) if each.path != path)
-        quoted = re.compile(rf"""["'./]{re.escape(stem)}["'.:]""")
+        quoted = re.compile(rf"""["'][\w./]*(?:[./]{re.escape(stem)}["'.:]|\b{re.escape(stem)}\.\w)""")  # in a path
         is_loaded = any(
             each.is_import
             or each.path.suffix != ".py"

@@ -102,7 +102,8 @@ def _is_open_fallback(site: AttentionSite) -> bool:
     for call in ast.walk(function) if function else ():
         if isinstance(call, ast.Call) and _FUSED.match(last_name(call)) and _are_alternatives(module, call, softmax):
             given = (*call.args, *(keyword.value for keyword in call.keywords))
-            if any(context.precision(query).dtype == "fp16" for query in given[:1]):
+            is_reached = any(context.precision(query).dtype == "fp16" for query in given[:1])
+            if is_reached and not context.is_switched_off(call):
                 return True
     return False
 
