@@ -222,3 +222,21 @@ def test_a_table_in_a_module_that_nothing_loads_uses_no_class(tmp_path, word, ex
         "run.py": HEAD + f"from kit.nets import Plain\nprint(Plain, '{word}')\n" + TRAINING.replace("import model", ""),
     }
     assert severities(tmp_path, files, "attention-overflow") == [expected]
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("plain", "hint"), ("mixing", "warning")])
+def test_an_entry_of_a_table_that_no_setting_picks_gets_a_hint(tmp_path, kind, expected):
+    table = "KINDS = {'plain': nn.Identity, 'mixing': Attention}\n"
+    make = (
+        f"class Net(nn.Sequential):\n    def __init__(self, kind='{kind}'):\n        super().__init__(KINDS[kind]())\n"
+    )
+    files = {"model.py": MODEL + table + make, "train.py": TRAINING}
+    assert severities(tmp_path, files, "attention-overflow") == [expected]
+
+
+@pytest.mark.parametrize(("vector", "expected"), [("x", "hint"), ("x.relu()", "warning"), ("(x - y)", "warning")])
+def test_the_length_of_a_layers_output_is_seldom_zero(tmp_path, vector, expected):
+    source = (
+        HEAD + f"def size_loss(x, y):\n    x = nn.Linear(4, 4)(x)\n    return {vector}.pow(2).sum(-1).sqrt().mean()\n"
+    )
+    assert severities(tmp_path, {"losses.py": source}, "singular-gradient") == [expected]

@@ -105,7 +105,7 @@ class Imports:
 
 def _targets(text: str) -> set[str]:
     """Returns the dotted name of each thing that a text imports."""
-    targets = set()
+    targets: set[str] = set()
     for source, names in _IMPORT.findall("\n" + text):
         prefix = source + "." if source.strip(".") else source
         parts = (part.strip("()\\ \t\r\n").split() for part in _COMMENT.sub("", names).split(","))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
 from firstfault_engine.analysis.def_use.operations import literal
+from firstfault_engine.analysis.operator_table import MULTIPLIES
 from firstfault_engine.analysis.rule import Context, Rule
 from firstfault_engine.fixes.rewriting.unavailable import Inapplicable, offered_as, require, require_torch
 from firstfault_engine.model.findings import Fix, Offer
@@ -45,8 +46,16 @@ def _check_root(context: Context, root: Step) -> None:
         return
     if not is_of_batch(root.def_use, root.args[0]):
         message = _AT_ZERO + (_EPS_OUTSIDE if is_guarded_late else "")
-        is_likely = is_trained and not context.is_side_code and feeds_loss(root.def_use, root.operation.node, callers=1)
+        is_likely = is_trained and not context.is_side_code and not _is_length_of_features(root)
+        is_likely = is_likely and feeds_loss(root.def_use, root.operation.node, callers=1)
         context.report(root.node, message, None, _fixes(root), severity=None if is_likely else "hint")
+
+
+def _is_length_of_features(root: Step) -> bool:
+    """Whether it is the length of what a layer gives, which nothing is seen to set to zero."""
+    squares = [inner for total in root.before() if total.name in ("sum", "mean") for inner in total.before()]
+    vectors = [each.def_use.context.precision(each.args[0]) for each in squares if each.name == "square"]
+    return bool(vectors) and all(each.facts.made_by in MULTIPLIES for each in vectors)
 
 
 def _check_angle(context: Context, step: Step) -> None:
@@ -147,8 +156,8 @@ to it from a loss. Likewise `acos` and `asin` of a cosine or of a value that is 
 
 The value is finite, so the loss looks healthy. The slope is infinite, and times the zero slope of the square it is \
 NaN. One pair of equal points or one padded row makes every weight NaN at the next step. An eps after the root does \
-not help, and gets a hint even where no loss is in sight. So does a root that is more than one call away from the \
-loss, or is in an example or a vendored package.
+not help, and gets a hint even where no loss is in sight. So does the length of what a layer gives, which is seldom \
+0, and a root that is more than one call away from the loss, or is in an example or a vendored package.
 
 Not flagged: an eps or a positive clamp under the root; `norm` and `std`, which define the gradient at 0; weights, \
 targets, detached values and a batch before any layer; metrics, optimizers, tests and code under `no_grad`.

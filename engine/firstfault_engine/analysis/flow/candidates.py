@@ -14,7 +14,7 @@ from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
 from firstfault_engine.analysis.flow.entry_points import callers_of
 from firstfault_engine.analysis.flow.interpreter import Start
 from firstfault_engine.analysis.flow.parameters import is_foreign
-from firstfault_engine.analysis.flow.usage import Definition, Usage, definition_named, top_definition
+from firstfault_engine.analysis.flow.usage import Definition, Usage, top_definition
 from firstfault_engine.analysis.layout import is_demonstration, is_test, side_folder
 from firstfault_engine.analysis.module import FunctionNode, Module, last_name
 from firstfault_engine.analysis.workspace import Workspace
@@ -163,7 +163,7 @@ class Candidates:
             if not user.within or is_test(user.path, self._workspace.project) or count >= _MAX_USERS:
                 continue
             module = self._workspace.last_good_module(user.path) if self._usage.is_live(*user[:2]) else None
-            top = definition_named(module, user.within) if module else None
+            top = _definition(module, user.within) if module else None
             if module is None or top is None:
                 continue
             count += 1
@@ -201,6 +201,10 @@ def _shares_folder(workspace: Workspace, path: Path, entry: EntryPoint, recordin
         or workspace.module_in(folder.parent, "__init__") is not None
         or any(folder in read.parents for read in recording.read)
     )
+
+
+def _definition(module: Module, name: str) -> Definition | None:
+    return next((node for node in module.tree.body if isinstance(node, Definition) and node.name == name), None)
 
 
 def _aliases(module: Module, name: str) -> Iterator[str]:

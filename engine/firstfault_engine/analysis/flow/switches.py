@@ -32,8 +32,9 @@ class Switches:
         self._values: dict[str, frozenset[object] | None] = {}
 
     def is_off(self, module: Module, node: ast.AST) -> bool:
-        """Whether a node is in a branch that no value of the project's settings leads to."""
-        return any(needed not in self._outcomes(test) for test, needed in _conditions(module, node))
+        """Whether a node is in a branch, or is an entry of a table, that none of the project's settings selects."""
+        is_unreached = any(needed not in self._outcomes(test) for test, needed in _conditions(module, node))
+        return is_unreached or self._is_never_picked(module, node)
 
     def values(self, name: str) -> frozenset[object] | None:
         """Returns the truth values and texts that a setting is given. None if it is computed, or up to the user."""
@@ -43,6 +44,18 @@ class Switches:
             is_setting = found and any(type(value) in (bool, str) for value in found)
             self._values[name] = frozenset(found) if found and is_setting else None
         return self._values[name]
+
+    def _is_never_picked(self, module: Module, entry: ast.AST) -> bool:
+        table = module.parent(entry)
+        if not isinstance(table, ast.Dict) or entry not in table.values:
+            return False
+        match module.parent(table), table.keys[table.values.index(entry)]:
+            case ast.Assign(targets=[ast.Name(id=name)]), ast.Constant(value=str(key)):
+                users = self._modules(self._workspace.mentions.watched_files_with(name), name)
+                items = (item for user in users for item in user.nodes(ast.Subscript) if last_name(item.value) == name)
+                picked = [self._values_of(item.slice) for item in items]
+                return bool(picked) and all(values and key not in values for values in picked)
+        return False
 
     def _outcomes(self, test: ast.expr) -> frozenset[bool]:
         match test:
@@ -116,16 +129,17 @@ class Switches:
 
     def _given_in(self, module: Module, name: str) -> Iterator[_Given]:
         """Yields what a file assigns to a name, passes for it or puts under it as a key."""
-        named = (node for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)) if last_name(node) == name)
+        named: list[ast.Name | ast.Attribute] = [node for node in module.nodes(ast.Name) if node.id == name]
+        named += (node for node in module.nodes(ast.Attribute) if node.attr == name)
         yield from (_assigned(module, node) for node in named if isinstance(node.ctx, ast.Store))
         passed = (keyword for keyword in module.nodes(ast.keyword) if keyword.arg == name)
         yield from (_Given(keyword.value) for keyword in passed if not _is_in_self_test(module, keyword))
         for key in (node for node in module.nodes(ast.Constant) if node.value == name):
             yield from _put_under(module, key)
-        for function in (*module.nodes(ast.FunctionDef), *module.nodes(ast.AsyncFunctionDef)):
+        for function in module.nodes(ast.FunctionDef):
             yield from self._bound_to(module, function, name)
 
-    def _bound_to(self, module: Module, function: FunctionNode, name: str) -> Iterator[_Given]:
+    def _bound_to(self, module: Module, function: ast.FunctionDef, name: str) -> Iterator[_Given]:
         """Yields a parameter's default, and what is passed for it by position."""
         signature, owner = function.args, module.parent(function)
         positional = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]

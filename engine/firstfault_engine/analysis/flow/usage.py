@@ -15,6 +15,8 @@ from firstfault_engine.analysis.workspace import Workspace
 _MAX_DEPTH = 3  # of the users whose switches are looked at
 _MAX_USERS = 8  # a definition that has more is in use
 _CLASS = re.compile(r"(?m)^class (\w+)")
+_FUNCTION = re.compile(r"(?m)^def (\w+)")
+_LOOKS_UP = re.compile(r"globals\(|getattr\(|(?<!\.)eval\(|__dict__")
 _OF_SCRIPTS = ("__main__", "argparse", "gradio")
 _SPLITS = re.compile(r"""\.r(?:split|partition)\(["']\.["']""")
 
@@ -72,9 +74,9 @@ class Usage:
         users = [
             user for user in self.users_of(module.path, top.name) if not is_test(user.path, self._workspace.project)
         ]
-        if len(users) > _MAX_USERS or not all(user.within for user in users):
+        if len(users) > _MAX_USERS or any(not user.within and user.path != module.path for user in users):
             return False
-        live = [user for user in users if self.is_live(user.path, user.within)]
+        live = [user for user in users if not user.within or self.is_live(user.path, user.within)]
         return bool(live) and all(self._are_uses_off(user, top.name, depth - 1) for user in live)
 
     def _is_library(self) -> bool:
@@ -109,10 +111,10 @@ class Usage:
 
     def _are_uses_off(self, user: Mention, name: str, depth: int) -> bool:
         module = self._workspace.last_good_module(user.path)
-        top = definition_named(module, user.within) if module else None
-        if module is None or top is None:
+        if module is None:
             return False
-        uses = list(_uses(module, top, name))
+        tops = (top for top in module.tree.body if getattr(top, "name", "") == user.within)
+        uses = [use for top in tops for use in _uses(module, top, name)]
         return bool(uses) and all(self.is_switched_off(module, use, depth) for use in uses)
 
     def _may_be_looked_up(self, path: Path, name: str) -> bool:
@@ -146,9 +148,10 @@ class Usage:
         return is_loaded or any(self.importers_by_name(path))
 
     def _serves_others(self, path: Path, name: str) -> bool:
-        """Whether other files use a class of this one, apart from the named one."""
+        """Whether other files use a class of this one apart from the named one, or a function that looks none up."""
         text = self._workspace.mentions.text(path)
-        others = (each for each in _CLASS.findall(text) if each != name)
+        functions = [] if _LOOKS_UP.search(text) else _FUNCTION.findall(text)
+        others = (each for each in (*_CLASS.findall(text), *functions) if each != name)
         return any(user.path != path for other in others for user in self.users_of(path, other))
 
 
@@ -158,12 +161,8 @@ def top_definition(module: Module, node: ast.AST) -> Definition | None:
     return top if isinstance(top, Definition) else None
 
 
-def definition_named(module: Module, name: str) -> Definition | None:
-    return next((node for node in module.tree.body if isinstance(node, Definition) and node.name == name), None)
-
-
-def _uses(module: Module, top: Definition, name: str) -> Iterator[ast.AST]:
-    """Yields where a definition names another, but for `isinstance`, which builds nothing."""
+def _uses(module: Module, top: ast.stmt, name: str) -> Iterator[ast.AST]:
+    """Yields where a statement names a definition, but for `isinstance`, which builds nothing."""
     for node in ast.walk(top):
         if isinstance(node, ast.Name | ast.Attribute) and last_name(node) == name:
             calls = (outer for outer in module.ancestors(node) if isinstance(outer, ast.Call))
