@@ -140,3 +140,10 @@ def test_an_interrupted_check_of_code_that_no_entry_point_reaches_is_not_remembe
         linter.set_text(path, f"{head}    return v\n")
         list(steps)
         assert linter.lint_file(path, with_fixes=False).findings == []
+
+
+def test_a_hint_in_a_branch_that_nothing_selects_does_not_flash_as_a_warning(tmp_path):
+    model = MODEL.replace("by_hand):", "_, by_hand=False):").replace("pass  # typed here", TYPED)
+    linter = opened(tmp_path, model, by_hand="**torch.load('settings.pt')")
+    draft, full = draft_and_full(linter, model.replace("dim=-1)\n        if", "dim=2)\n        if"))
+    assert [each.severity for each in draft] == [each.severity for each in full] == ["hint", "warning"]

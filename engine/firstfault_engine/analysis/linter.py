@@ -165,7 +165,9 @@ class Linter:
         flow = DraftResults(self._workspace, self._index, module, self._assume_fp16, last_check)
         if flow.edited:
             found, _ = self._run_rules(self._rules_for(module), flow.surroundings(), flow, NO_FIXES, never_pause)
-            newest = {_order(finding): finding for finding in (*findings, *filter(flow.covers, found))}
+            # A draft does not ask whether the project runs the code, so a hint that 16 bits reach stays one.
+            held = (finding for finding in findings if finding.severity == "hint" and finding.related)
+            newest = {_order(finding): finding for finding in (*findings, *filter(flow.covers, found), *held)}
             findings = sorted(newest.values(), key=_order)
         self._last_checks[path] = last_check._replace(text=text, findings=findings)
         return findings
