@@ -1,8 +1,13 @@
 """The search of a project's texts, as its files change."""
 
+import functools
+import sys
+import traceback
+
+from firstfault_engine.analysis import mentions
 from firstfault_engine.analysis.flow.core.cooperative import in_turns
 from firstfault_engine.analysis.workspace import Workspace
-from lint.project import write
+from lint.project import MODEL, linter_of, write
 
 
 def workspace_of(folder, files):
@@ -40,3 +45,27 @@ def test_a_long_search_pauses_and_sees_what_changes_meanwhile(tmp_path):
     assert list(turns)
     assert found == [tmp_path / "m0.py"]
     assert not list(in_turns(lambda _: workspace.mentions.files_with("Net")))
+
+
+def test_a_search_that_is_dropped_while_it_pauses_starts_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(mentions, "_MAX_KEPT_SEARCHES", 0)
+    workspace = workspace_of(tmp_path, {f"m{number}.py": "Net()" for number in range(60)})
+    found = []
+    turns = in_turns(lambda _: found.extend(workspace.mentions.files_with("Net")))
+    next(turns)
+    for number in range(1, 60):
+        workspace.set_texts(tmp_path / f"m{number}.py", {None: "pass"})
+    list(turns)
+    assert found == [tmp_path / "m0.py"]
+
+
+def test_no_check_pauses_inside_a_cached_property_whose_lock_the_next_keystroke_would_wait_for(tmp_path):
+    step = "import torch\ndef step(model, x):\n    with torch.autocast('cuda'):\n        model(x).backward()\n"
+    models = {f"lib/m{number}.py": MODEL + "def total(x):\n    return x.sum() + 1\n" for number in range(60)}
+    linter = linter_of(tmp_path, {"lib/__init__.py": "", "lib/run.py": step, **models})
+    list(linter.index_steps())
+    paused_in = set()
+    for _ in linter.saved_file_steps(tmp_path / "lib/m1.py"):
+        paused_in |= {frame.f_code for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)}
+    assert mentions.Mentions.files_with.__code__ in paused_in
+    assert functools.cached_property.__get__.__code__ not in paused_in

@@ -122,14 +122,13 @@ class Mentions:
     def _files_where(self, key: str | re.Pattern[str], holds: Callable[[str], object]) -> list[Path]:
         """Returns the files whose text passes a test. Asked again, it tests only those that have changed."""
         files = self._workspace.files
-        search = self._searches[key] = self._searches.get(key) or _Search(set(files))
-        while search.untested:
+        while (search := self._searches.get(key) or self._searches.setdefault(key, _Search(set(files)))).untested:
             path = search.untested.pop()
             if bool(path in files and holds(self.text(path))) != (path in search.found):
                 search.found ^= {path}
                 search.in_order = None
             if len(search.untested) % _FILES_BETWEEN_PAUSES == _FILES_BETWEEN_PAUSES - 1:
-                pause_if_in_turns()
+                pause_if_in_turns()  # in which the search may be dropped
         if search.in_order is None:
             search.in_order = sorted(search.found)
         return search.in_order

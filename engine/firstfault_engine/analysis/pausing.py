@@ -7,6 +7,9 @@ current_pause: ContextVar[Callable[[], None]] = ContextVar("current_pause")
 
 
 def pause_if_in_turns() -> None:
-    """Lets other work run. Files may change meanwhile, so what is shared must be in order before the call."""
+    """Lets other work run. Files may change meanwhile, so what is shared must be in order before the call.
+
+    No lock may be held. Before Python 3.12 a `cached_property` holds one, which all of its instances share.
+    """
     if pause := current_pause.get(None):
         pause()

@@ -93,7 +93,7 @@ class Context:
         """Whether code outside the class may change this attribute of it. Ask only for a fix: it reads every file."""
         return self._workspace.attribute_writes.is_written(owner.name, attribute)
 
-    @cached_property
+    @property
     def meets_16_bits(self) -> bool:
         """Whether any run may bring 16 bits to this file. If not, it can get only hints. Asking follows no code."""
         return self._flow.meets_16_bits

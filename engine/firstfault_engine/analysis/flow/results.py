@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from pathlib import Path
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
@@ -44,6 +44,7 @@ Followed: TypeAlias = "WeakKeyDictionary[Module, dict[object, Recording]]"
 
 class FlowResults:
     _is_draft = False
+    _meets_16_bits: bool | None = None
 
     def __init__(
         self,
@@ -90,12 +91,17 @@ class FlowResults:
         read = {path for each in (*self.recordings, *self.local_recordings, *looked_up) for path in each.read}
         return read | self._usage.files_read | self.files_consulted
 
-    @cached_property
+    @property
     def meets_16_bits(self) -> bool:
-        if self._assume_fp16 or self._is_draft or names_16_bits(self._module.text):  # a cast may leave no trace
-            return True
-        is_on_a_run = any(each.sources or each.has_bf16 or each.unseen_models for each in self.recordings)
-        return is_on_a_run or self._candidates.are_possible
+        if self._meets_16_bits is None:  # no `cached_property`, since it may pause
+            self._meets_16_bits = (
+                self._assume_fp16
+                or self._is_draft
+                or names_16_bits(self._module.text)  # a cast may leave no trace
+                or any(each.sources or each.has_bf16 or each.unseen_models for each in self.recordings)
+                or self._candidates.are_possible
+            )
+        return self._meets_16_bits
 
     def precision(self, node: ast.expr) -> Precision:
         seen = self._observations(node)
