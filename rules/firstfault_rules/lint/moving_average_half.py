@@ -25,8 +25,8 @@ def check(context: Context) -> None:
         if not (cast := _own_cast(context, update, precision)):
             context.report(update.node, message, precision)
         elif not _call_that_chooses(context, precision):
-            place = context.module.position(context.module.start(update.node))
-            context.report(cast, f"{message} It is updated on line {place.line}.", precision)
+            line = context.module.position(context.module.start(update.node)).line
+            context.report(cast, f"{message} It is updated on line {line}.", precision)
     names = {last_name(call) for call in context.module.nodes(ast.Call) if _makes_average_in_dtype(call)}
     for there in filter(None, map(context.at, context.files_on_runs if names else ())):
         for update, message, precision in (

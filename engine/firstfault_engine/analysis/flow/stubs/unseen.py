@@ -193,12 +193,14 @@ def _runs_a_model(state: State, node: ast.Call, call: Call) -> bool:
 def _is_model(node: ast.expr, state: State | None = None) -> bool:
     """Whether an expression is named as models are, such as `self.backbone` or `nets[0].cuda()`.
 
-    With a state, any name counts that the current file uses as a module's.
+    With a state, so is any attribute that the current file uses as a module.
     """
     while isinstance(node, ast.Subscript | ast.Call):
         node = node.value if isinstance(node, ast.Subscript) else getattr(node.func, "value", node.func)
     name = last_name(node)
-    return _MODEL.search(name) is not None or (state is not None and name in _modules_in(state.frame.scope.module.text))
+    if state and isinstance(node, ast.Attribute) and name in _modules_in(state.frame.scope.module.text):
+        return True
+    return _MODEL.search(name) is not None
 
 
 @lru_cache(maxsize=64)
