@@ -5,7 +5,7 @@ import pytest
 from firstfault.render.findings import summary_rows
 from firstfault_engine.analysis import linter
 from firstfault_engine.analysis.flow import index
-from lint.project import IMPORTS, MODEL, lint, linter_of
+from lint.project import IMPORTS, MODEL, lint, linter_of, verdict
 
 ATTEND = "def attend(q, k, v):\n    return (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v\n"
 LIBRARY = {
@@ -44,3 +44,36 @@ def test_further_tests_of_a_costly_file_are_no_starting_points(tmp_path, monkeyp
     tests = "def test_one():\n    nn.Linear(8, 8).half()(x.half())\ndef test_two():\n    Attention().half()(x.half())\n"
     findings = lint(tmp_path, {"model.py": MODEL, "tests/test_model.py": IMPORTS + tests}, "attention-overflow")
     assert [finding.severity for finding in findings] == [severity]
+
+
+@pytest.mark.parametrize(
+    ("source", "imports", "cast"),
+    [
+        ("KIND = torch.float16", "from .casts import KIND", "q.to(KIND)"),
+        ("dtype = torch.float16", "from . import casts", "q.to(casts.dtype)"),
+        ("dtype = torch.float16", "import lib.casts", "q.to(lib.casts.dtype)"),
+        ("KIND = torch.float16", "from .casts import *", "q.to(KIND)"),
+        ("class Config:\n    dtype = torch.float16", "from .casts import Config", "q.to(Config.dtype)"),
+        ("def kind():\n    return torch.float16", "from .casts import kind as chosen", "q.to(chosen())"),
+        ("class Tool:\n    def cut(self, x):\n        return x.half()", "from .casts import Tool", "Tool().cut(q)"),
+    ],
+)
+def test_a_large_run_warns_of_imported_16_bits(tmp_path, monkeypatch, source, imports, cast):
+    monkeypatch.setattr(linter, "MAX_FILES_TO_COUNT_HINTS", 0)
+    user = f"{imports}\n" + ATTEND.replace("    ret", f"    q = k = {cast}\n    ret")
+    files = {"lib/__init__.py": "", "lib/casts.py": f"import torch\n{source}\n", "lib/user.py": user}
+    assert found_in(linter_of(tmp_path, files).lint_paths([tmp_path], lists_hints=False), "warning") == ["user.py"]
+
+
+def test_a_test_runs_again_after_an_edit_however_costly_the_later_ones_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "MAX_STEPS_OF_A_TEST_FILE", 300)
+    tests = "import torch\ndef test_one():\n    from model import Attention\n    Attention().half()\n"
+    tests += "def test_two():\n    x = torch.ones(2).half()\n" + "    x = x + 1\n" * 400
+    project = linter_of(tmp_path, {"model.py": MODEL, "tests/test_model.py": tests})
+    assert found_in(project.lint_paths([tmp_path]), "warning") == ["model.py"]
+    project.set_text(tmp_path / "model.py", f"{MODEL}\n")
+    assert found_in(project.lint_file(tmp_path / "model.py"), "warning") == ["model.py"]
+
+
+def test_the_rounds_of_a_loop_differ_if_it_reads_its_underscore(tmp_path):
+    assert verdict(tmp_path, "for _ in (nn.ReLU(), Attention()):\n    _.half()(x.half())\n") == "warning"

@@ -283,7 +283,7 @@ class Linter:
             and (not with_fixes or remembered.torch_version == self._workspace.torch_version(path))
         ):
             return remembered.result
-        is_judged = seeks_hints or flow.meets_16_bits or self._index.names_a_source_of_16_bits(module.text)
+        is_judged = seeks_hints or flow.meets_16_bits or self._index.imports_a_source_of_16_bits(module)
         findings, failures = self._run_rules(self._rules_for(module, is_judged), module, flow, fixes, pause, is_judged)
         problems = [*problems, *filter(None, [self._index.failures.get(path)]), *failures]
         skipped = [Skipped(path=str(path), reason=reason) for reason in problems]

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from firstfault_engine.analysis.flow.core.recording import EntryPoint
+from firstfault_engine.analysis.flow.core.state import INFRASTRUCTURE_CHARACTERS
 from firstfault_engine.analysis.flow.interpreter import Definitions
 from firstfault_engine.analysis.flow.names import makers
 from firstfault_engine.analysis.layout import is_demonstration
@@ -61,6 +62,20 @@ def entry_points(module: Module, is_script: bool) -> list[Definitions]:
     own = (node for node in module.tree.body if not isinstance(node, FunctionNode | ast.ClassDef))
     starts: list[Definitions] = [[]] if is_script or any(map(is_hot, own)) else []
     return starts + [definitions for _, definitions in sorted(found, key=lambda entry: entry[0])]
+
+
+def names_that_may_bring_fp16(module: Module) -> set[str]:
+    """Returns a file's global names through which 16 bits may reach the files that import them.
+
+    The classes of a large file do not count: it is the base of a library's models, and is not followed from them.
+    """
+    lines, is_large = _hot_lines(module), len(module.text) > INFRASTRUCTURE_CHARACTERS
+    return {
+        name
+        for name, nodes in makers(module).items()
+        for node in nodes
+        if _holds_any(lines, node) and name not in module.imports and not (is_large and isinstance(node, ast.ClassDef))
+    }
 
 
 def callers_of(module: Module, function: FunctionNode, depth: int = _MAX_CALLER_DEPTH) -> list[FunctionNode]:

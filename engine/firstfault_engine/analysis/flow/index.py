@@ -1,23 +1,30 @@
 """Keeps the recordings of all of a project's entry points up to date as its files change."""
 
+import ast
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from firstfault_engine.analysis.discovery import SOURCE_SUFFIXES
 from firstfault_engine.analysis.flow.core.cooperative import Pause, in_turns, never_pause
 from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
-from firstfault_engine.analysis.flow.entry_points import definitions_at, entry_points, may_bring_fp16
+from firstfault_engine.analysis.flow.entry_points import (
+    definitions_at,
+    entry_points,
+    may_bring_fp16,
+    names_that_may_bring_fp16,
+)
 from firstfault_engine.analysis.flow.interpreter import follow
 from firstfault_engine.analysis.forking import in_processes
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new
 from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.layout import is_demonstration, is_test
+from firstfault_engine.analysis.module import Module
 from firstfault_engine.analysis.text_edits import is_installed
 from firstfault_engine.analysis.workspace import Workspace
 from firstfault_engine.errors import InputError, OnFailure
@@ -52,7 +59,7 @@ class Index:
         self._runs: dict[EntryPoint, _Run] = {}  # pending entry points that have paused
         self._spent: Counter[Path] = Counter()  # steps of catching up for each file, since the last change
         self._losing: dict[EntryPoint, Recording] = {}  # the recordings that lose sight of a model in 16 bits
-        self._sources: dict[EntryPoint, str] = {}  # the names of the definitions that bring in 16 bits
+        self._sources: dict[Path, set[str]] = {}  # each file's names that may bring in 16 bits
         self._callers: Counter[EntryPoint] = Counter()  # how many other recordings reach each function
 
     def steps(self, are_short: bool) -> Iterator[None]:
@@ -97,7 +104,7 @@ class Index:
             if path.suffix in SOURCE_SUFFIXES or self._workspace.is_unsaved(path):
                 self._unplanned[path] = None
         if new and (self._recordings or self._runs):
-            names = {path.parent.name if path.stem == "__init__" else path.stem for path in new}
+            names = set(map(_module_name, new))
             has_settings = any(path.suffix not in SOURCE_SUFFIXES for path in new)
             self._drop_if(
                 lambda recording: recording.imported & names or (has_settings and recording.reads_configuration)
@@ -151,9 +158,14 @@ class Index:
             if entry in self._recordings and not self._callers[entry]
         }
 
-    def names_a_source_of_16_bits(self, text: str) -> bool:
-        """Whether a text names a function or a model that brings in 16 bits by itself."""
-        return any(name in text for name in set(self._sources.values()))
+    def imports_a_source_of_16_bits(self, module: Module) -> bool:
+        """Whether a file imports a constant, function or class that may bring in 16 bits, by name or with its file."""
+        dotted = [*(node.name for node in module.nodes(ast.alias)), *module.imports.values()]
+        imported = {part for name in dotted for part in name.split(".")}
+        return any(
+            imported & names or (_module_name(path) in imported and any(name in module.text for name in names))
+            for path, names in self._sources.items()
+        )
 
     def runs_with_unseen_models(self) -> dict[EntryPoint, Recording]:
         """Returns the recordings in which 16 bits run a model that is out of view, the scripts' first."""
@@ -170,7 +182,7 @@ class Index:
         uncalled = ([entry for entry in entries if not self._callers[entry]] for entries in files)
         for number, runs in enumerate(in_processes(self._follow_ahead, uncalled, processes, start)):
             for entry in files[number]:
-                if entry in runs and not self._callers[entry]:
+                if entry in runs and self._is_needed(entry):
                     self._runs[entry] = _Run(runs[entry][0], iter(()), runs[entry][1])
                 self._advance(entry, may_pause=False)
             yield
@@ -187,6 +199,10 @@ class Index:
                     runs[entry] = run.recording, run.may_have_missed_fp16
                     collect_what_is_new()
         return runs
+
+    def _is_needed(self, entry: EntryPoint) -> bool:
+        earlier = takewhile(lambda each: each != entry, self._entries.get(entry.path, ()))
+        return not (self._callers[entry] or self._are_enough(entry, filter(None, map(self._recordings.get, earlier))))
 
     def _are_enough(self, entry: EntryPoint, earlier: Iterable[Recording]) -> bool:
         """Whether it is a test, and the earlier ones of its file have taken all the steps that the file gets."""
@@ -243,6 +259,9 @@ class Index:
         is_script = self._is_script(path, text) and not is_test(path, workspace.project)  # one in fp32 proves nothing
         module = workspace.last_good_module(path) if text and (is_script or may_bring_fp16(text)) else None
         found = entry_points(module, is_script) if module else []
+        self._sources.pop(path, None)
+        if module and (names := names_that_may_bring_fp16(module)):
+            self._sources[path] = names
         self._replace_entries(
             path, [EntryPoint(path, definitions[-1].lineno if definitions else 0) for definitions in found]
         )
@@ -282,8 +301,6 @@ class Index:
         self._recordings[entry] = recording
         if recording.unseen_models:
             self._losing[entry] = recording
-        if recording.name and recording.is_of_library and (recording.sources or recording.has_bf16):
-            self._sources[entry] = recording.name
         self._callers.update(self._stands_for(entry, recording))
         for path in recording.read:
             self._readers[path][entry] = None
@@ -297,8 +314,7 @@ class Index:
         return {callee for callee in reached if is_demonstration(callee.path, project)}
 
     def _start(self, entry: EntryPoint, may_pause: bool) -> _Run | None:
-        earlier = (self._recordings[each] for each in self._entries.get(entry.path, ()) if each in self._recordings)
-        if self._callers[entry] or self._are_enough(entry, earlier):
+        if not self._is_needed(entry):
             return None
         module = self._workspace.last_good_module(entry.path)
         definitions = definitions_at(module, entry.line) if module else None
@@ -329,7 +345,6 @@ class Index:
     def _drop(self, entry: EntryPoint) -> None:
         self._runs.pop(entry, None)
         self._losing.pop(entry, None)
-        self._sources.pop(entry, None)
         if (recording := self._recordings.pop(entry, None)) is None:
             return
         self._pending[entry] = None
@@ -339,6 +354,10 @@ class Index:
                 del self._callers[callee]
                 if callee not in self._recordings and callee in self._entries.get(callee.path, ()):
                     self._pending[callee] = None
+
+
+def _module_name(path: Path) -> str:
+    return path.parent.name if path.stem == "__init__" else path.stem
 
 
 def _at_once(work: Callable[[Pause], object]) -> Iterator[None]:

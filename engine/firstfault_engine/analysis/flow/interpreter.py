@@ -84,8 +84,6 @@ def follow(
     """Follows a file's own statements, or one of its functions as if something out of view had called it."""
     instances: list[Instance] = []  # shared by both passes, so that their numbers stay apart in the recording
     recording.is_of_library = not is_script
-    if len(definitions) == 1 or (definitions and definitions[-1].name in ("__init__", "forward", "__call__")):
-        recording.name = definitions[0].name
     # What a test does in fp32 proves nothing.
     for avoids_fp16_branches in (False,) if is_test(module.path, workspace.project) else (False, True):
         state = Interpreter(workspace, Scope(module), recording)

@@ -228,8 +228,10 @@ def _for(state: State, node: ast.For | ast.AsyncFor) -> Exit:
 
 def _are_rounds_alike(loop: ast.For | ast.AsyncFor, items: list[Value]) -> bool:
     """Whether the items are equal, or only count the rounds."""
-    is_counted = isinstance(loop.target, ast.Name) and loop.target.id == "_"
-    return is_counted or all(type(item) is Plain and item == items[0] for item in items)
+    if isinstance(loop.target, ast.Name) and loop.target.id == "_":
+        names = (node for statement in loop.body for node in ast.walk(statement) if type(node) is ast.Name)
+        return not any(name.id == "_" and type(name.ctx) is ast.Load for name in names)
+    return all(type(item) is Plain and item == items[0] for item in items)
 
 
 def _dtypes(state: State) -> dict[str, str | None]:

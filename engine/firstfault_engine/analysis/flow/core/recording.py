@@ -82,7 +82,6 @@ class Recording:
     refusals: set[CallSite] = field(default_factory=set)  # the ways to operators that autocast refuses
     audits: dict[object, Notes | None] = field(default_factory=dict)  # from the same entry point; None if one gave up
     unseen_models: dict[object, UnseenModel] = field(default_factory=dict)  # one of each kind
-    name: str = ""  # by which other files call what it starts at: a function, or a model
     has_bf16: bool = False  # a model or a block is put in bf16
     is_of_library: bool = False  # it starts at a definition, which its users may call in other ways
     reads_configuration: bool = False

@@ -37,7 +37,7 @@ MAX_STEPS = 200_000  # expressions evaluated from one entry point; a large model
 MAX_STEPS_WITHOUT_FP16 = 12_000
 MAX_FILES_WITHOUT_FP16 = 16
 MAX_SECONDS = 10  # of CPU time for one entry point, whatever its steps are like
-_INFRASTRUCTURE_CHARACTERS = 30_000
+INFRASTRUCTURE_CHARACTERS = 30_000
 _STEPS_PER_CHECK = 500
 
 NO_GRADIENTS = ("no_grad", "inference_mode")
@@ -207,7 +207,7 @@ class State(ABC):
 
         Following it far shows nothing.
         """
-        is_large = len(module.text) > _INFRASTRUCTURE_CHARACTERS
+        is_large = len(module.text) > INFRASTRUCTURE_CHARACTERS
         return is_large and self.is_library and not self.halved and module.path != self.entry_path
 
     def start_over(self, recording: Recording, pause: Pause) -> None:
