@@ -130,7 +130,7 @@ def test_a_scripted_model_can_still_be_scripted(tmp_path):
 
 
 def test_the_fallback_beside_sdpa_is_not_rewritten_to_sdpa(tmp_path):
-    fallback = "    if len(q) > 1:\n        return F.scaled_dot_product_attention(q, k, v)\n    else:\n"
+    fallback = "    if q is None:\n        return F.scaled_dot_product_attention(q, k, v)\n    else:\n"
     source = (
         f"import torch.nn.functional as F\n\n\ndef attend(q, k, v):\n{fallback}"
         f"        return (q @ k.mT).softmax(-1) @ v\n{BODY[BODY.index('def run') :]}"
