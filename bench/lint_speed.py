@@ -125,8 +125,8 @@ def whole_package(package: Path, folder: Path) -> Iterator[Result]:
     print(f"{package.name}: {len(files)} files, ast.parse {parsing:.1f} s")
     (elsewhere := folder / "elsewhere").mkdir()
     for label, start, path in (("lint .", copy, "."), ("lint from another folder", elsewhere, str(package))):
-        _, cpu = timed_lint(start, path, {"XDG_CACHE_HOME": str(folder / "cache")})
-        print(f"{label}: {cpu:.1f} s")
+        clock, cpu = timed_lint(start, path, {"XDG_CACHE_HOME": str(folder / "cache")})
+        print(f"{label}: {cpu:.1f} s of CPU; {clock:.1f} s on the clock, {clock / parsing:.1f} times ast.parse")
         yield f"{label} / ast.parse", cpu / parsing, MAX_RATIO
     _, cpu = timed_lint(copy, ".", {"XDG_CACHE_HOME": str(folder / "cache")}, "--hints")
     print(f"lint . --hints, which also builds each hint's fixes: {cpu:.1f} s, {cpu / parsing:.1f} times ast.parse")

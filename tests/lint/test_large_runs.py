@@ -77,3 +77,20 @@ def test_a_test_runs_again_after_an_edit_however_costly_the_later_ones_were(tmp_
 
 def test_the_rounds_of_a_loop_differ_if_it_reads_its_underscore(tmp_path):
     assert verdict(tmp_path, "for _ in (nn.ReLU(), Attention()):\n    _.half()(x.half())\n") == "warning"
+
+
+@pytest.mark.parametrize(
+    ("files", "is_followed"),
+    [
+        ({"train.py": "from vendor_lib.model import Attention\nAttention().half()\n"}, True),
+        ({"nets.py": "from vendor_lib.model import *\n", "train.py": "import nets\nnets.Attention().half()\n"}, True),
+        ({"train.py": "import importlib\nimportlib.import_module('vendor_lib.model').Attention().half()\n"}, True),
+        ({"train.py": "import torch\ntorch.nn.Linear(2, 2).half()  # as in vendor_lib\n"}, False),
+    ],
+)
+def test_for_an_installed_package_only_the_files_that_import_it_are_followed(tmp_path, files, is_followed):
+    package = "env/lib/site-packages/vendor_lib"
+    checker = linter_of(tmp_path, {f"{package}/__init__.py": "", f"{package}/model.py": MODEL, **files})
+    [finding] = checker.lint_paths([tmp_path / package]).findings
+    assert finding.severity == ("warning" if is_followed else "hint")
+    assert checker.is_reached(tmp_path / "train.py") == is_followed

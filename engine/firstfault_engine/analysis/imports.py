@@ -63,6 +63,30 @@ class Imports:
         self._forget_what_changed()
         return path in self._imports_of(importer, importer).files
 
+    def unable_to_load(self, packages: Collection[str], files: Collection[Path]) -> list[Path]:
+        """Returns those of the files that import none of these packages, directly or through one another.
+
+        There are none if a configuration file names a class of the packages, since any file may build that.
+        """
+        self._forget_what_changed()
+        mentions = self._workspace.mentions
+        for package in packages:
+            configured = re.compile(rf"""(?:target_?|class_path)["']?: *["']?{re.escape(package)}\.""")
+            if any(path.suffix in DATA_SUFFIXES for path in mentions.files_matching(configured, f"{package}.")):
+                return []
+        naming = {path for package in packages for path in mentions.files_with(package) if path in files}
+        importers = {
+            path
+            for path in naming
+            if not names_imported_in(text := mentions.text(path)).isdisjoint(packages)
+            or any(f"{word}(" in text for word in IMPORTS_BY_NAME)
+        }
+        rest = [path for path in files if path not in importers]
+        while importers:
+            importers = {path for path in rest if not importers.isdisjoint(self._imports_of(path, path).files)}
+            rest = [path for path in rest if path not in importers]
+        return rest
+
     def _forget_what_changed(self) -> None:
         versions = self._workspace.file_set_version, self._workspace.mentions.version
         if versions != self._versions:
@@ -101,6 +125,15 @@ class Imports:
                 return
             yield from filter(None, [workspace.module_in(found, "__init__")])
             found = workspace.module_in(found, name) if name.isidentifier() else None
+
+
+def module_name(path: Path) -> str:
+    return path.parent.name if path.stem == "__init__" else path.stem
+
+
+def names_imported_in(text: str) -> set[str]:
+    """Returns each part of each dotted name that a text imports."""
+    return {name for target in _targets(text) for name in target.split(".")}
 
 
 def _targets(text: str) -> set[str]:

@@ -102,4 +102,9 @@ def _ask(name: str, arguments: list[Any]) -> str:
 
 
 def _digest(answer: object) -> str:
-    return hashlib.sha256(repr(answer).encode()).hexdigest()[:32]
+    match answer:
+        case {None: str(text)}:  # a source file, whose `repr` would take longer than reading it
+            pass
+        case _:
+            text = repr(answer)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -84,32 +84,38 @@ def record(state: State, node: ast.expr, value: Value) -> None:
     if not frame.is_recorded:
         state.effects += kind in _MAY_BE_OF_TORCH
         return
-    if kind is Tensor:
+    known: tuple[Const, ...] = ()
+    is_rank = False
+    if type(value) is Tensor:
         state.effects += 1
-        fields: tuple[object, ...] = (value, (), frame.call_context, False)
+        tensor = value
     elif kind in _NEVER_RECORDED or (value is NUMBER and not state.is_local):
         return
-    elif kind is Const:
-        fields = (INTEGERS, (value,), frame.call_context, False)
+    elif type(value) is Const:
+        tensor, known = INTEGERS, (value,)
     elif type(value) is OneOf:
         tensor, known, is_rank, is_of_torch = value.as_seen or _see_options(value)
         state.effects += is_of_torch
-        fields = (tensor, known, frame.call_context, is_rank)
     elif type(value) is Instance:
         state.effects += 1
-        fields = (parameter_of(value) if value.is_module else INTEGERS, (), frame.call_context, False)
+        tensor = parameter_of(value) if value.is_module else INTEGERS
     else:
         state.effects += kind is DType or kind is Class or (kind is ListValue and _is_global(state, node))
-        fields = (seen_as_tensor(value), (), frame.call_context, value is RANK)
-    observation = _new(Observation, fields)
-    span: Any = node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+        tensor, is_rank = seen_as_tensor(value), value is RANK
+    context = frame.call_context
+    span: Any = node.lineno, node.col_offset, node.end_lineno, node.end_col_offset  # `span_of`, without the call
     if (earlier := frame.observations.get(span)) is None:
-        frame.observations[span] = [observation]
-    elif len(earlier) >= _MAX_OBSERVATIONS:
-        if earlier[0].tensor is not observation.tensor and earlier[-1] != observation:
-            _fold_in(observation, earlier)
-    elif earlier[-1] != observation:
+        frame.observations[span] = [_new(Observation, (tensor, known, context, is_rank))]
+        return
+    for old_tensor, old_known, old_context, was_rank in earlier:
+        is_alike = old_tensor == tensor and old_known == known and was_rank == is_rank
+        if is_alike and old_context.is_half == context.is_half and old_context.autocast == context.autocast:
+            return  # only the way to it is new
+    observation = _new(Observation, (tensor, known, context, is_rank))
+    if len(earlier) < _MAX_OBSERVATIONS:
         earlier.append(observation)
+    else:
+        _fold_in(observation, earlier)
 
 
 def _fold_in(new: Observation, earlier: list[Observation]) -> None:

@@ -1,6 +1,5 @@
 """Keeps the recordings of all of a project's entry points up to date as its files change."""
 
-import ast
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -22,6 +21,7 @@ from firstfault_engine.analysis.flow.entry_points import (
 from firstfault_engine.analysis.flow.interpreter import follow
 from firstfault_engine.analysis.forking import in_processes
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new
+from firstfault_engine.analysis.imports import module_name, names_imported_in
 from firstfault_engine.analysis.inputs import note_unrepeatable
 from firstfault_engine.analysis.layout import is_demonstration, is_test
 from firstfault_engine.analysis.module import Module
@@ -59,7 +59,8 @@ class Index:
         self._runs: dict[EntryPoint, _Run] = {}  # pending entry points that have paused
         self._spent: Counter[Path] = Counter()  # steps of catching up for each file, since the last change
         self._losing: dict[EntryPoint, Recording] = {}  # the recordings that lose sight of a model in 16 bits
-        self._sources: dict[Path, set[str]] = {}  # each file's names that may bring in 16 bits
+        self._sources: dict[Path, tuple[str, set[str]]] = {}  # a file's name, and those in it that may bring 16 bits
+        self._source_names: Counter[str] = Counter()  # those of all files
         self._callers: Counter[EntryPoint] = Counter()  # how many other recordings reach each function
 
     def steps(self, are_short: bool) -> Iterator[None]:
@@ -75,13 +76,11 @@ class Index:
             yield
 
     def steps_for_all(self, paths: Collection[Path], processes: int = 1) -> Iterator[None]:
-        """Does the work that bears on these files. Of a project that cannot import any of them, that is none."""
+        """Does the work that bears on these files. Of a project that imports none of them, that is none."""
         yield from self._walk or ()  # first, since a walk drops a named file that git ignores
         self._walk = None
-        postponed: dict[Path, None] = {}
-        if self._are_out_of_reach(paths):
-            postponed = {path: None for path in self._unplanned if path not in paths}
-            self._unplanned = {path: None for path in self._unplanned if path in paths}
+        postponed = dict.fromkeys(self._out_of_reach(paths))
+        self._unplanned = {path: None for path in self._unplanned if path not in postponed}
         self.include(paths)
         if processes > 1:
             yield from self._steps_in_processes(processes)
@@ -104,7 +103,7 @@ class Index:
             if path.suffix in SOURCE_SUFFIXES or self._workspace.is_unsaved(path):
                 self._unplanned[path] = None
         if new and (self._recordings or self._runs):
-            names = set(map(_module_name, new))
+            names = set(map(module_name, new))
             has_settings = any(path.suffix not in SOURCE_SUFFIXES for path in new)
             self._drop_if(
                 lambda recording: recording.imported & names or (has_settings and recording.reads_configuration)
@@ -160,12 +159,9 @@ class Index:
 
     def imports_a_source_of_16_bits(self, module: Module) -> bool:
         """Whether a file imports a constant, function or class that may bring in 16 bits, by name or with its file."""
-        dotted = [*(node.name for node in module.nodes(ast.alias)), *module.imports.values()]
-        imported = {part for name in dotted for part in name.split(".")}
-        return any(
-            imported & names or (_module_name(path) in imported and any(name in module.text for name in names))
-            for path, names in self._sources.items()
-        )
+        imported = names_imported_in(module.text)
+        in_files = (name for home, names in self._sources.values() if home in imported for name in names)
+        return any(map(self._source_names.get, imported)) or any(name in module.text for name in in_files)
 
     def runs_with_unseen_models(self) -> dict[EntryPoint, Recording]:
         """Returns the recordings in which 16 bits run a model that is out of view, the scripts' first."""
@@ -209,17 +205,18 @@ class Index:
         is_of_test = is_test(entry.path, self._workspace.project)
         return is_of_test and sum(each.steps for each in earlier) > MAX_STEPS_OF_A_TEST_FILE
 
-    def _are_out_of_reach(self, paths: Collection[Path]) -> bool:
-        """Whether all are installed or lie outside the project, none of whose files names their modules or packages."""
+    def _out_of_reach(self, paths: Collection[Path]) -> list[Path]:
+        """Returns the waiting files that import none of these, even through others, if none is the project's own."""
         workspace = self._workspace
         if any(path.is_relative_to(workspace.project) and not is_installed(path) for path in paths):
-            return False
+            return []
         names = set()
-        for path in (path for path in paths if path.suffix in SOURCE_SUFFIXES):
+        for path in {path.parent if self._is_in_package(path) else path for path in paths}:
             while self._is_in_package(path) and path != path.parent:
                 path = path.parent
             names.add(path.stem)
-        return all(path in paths for name in names for path in workspace.mentions.files_with(name))
+        own = {path: None for path in self._unplanned if path not in paths}
+        return workspace.imports.unable_to_load(names, own)
 
     def _is_known_file(self, path: Path) -> bool:
         return path in self._workspace.files and path.is_file()
@@ -259,9 +256,10 @@ class Index:
         is_script = self._is_script(path, text) and not is_test(path, workspace.project)  # one in fp32 proves nothing
         module = workspace.last_good_module(path) if text and (is_script or may_bring_fp16(text)) else None
         found = entry_points(module, is_script) if module else []
-        self._sources.pop(path, None)
+        self._source_names.subtract(self._sources.pop(path, ("", ()))[1])
         if module and (names := names_that_may_bring_fp16(module)):
-            self._sources[path] = names
+            self._sources[path] = module_name(path), names
+            self._source_names.update(names)
         self._replace_entries(
             path, [EntryPoint(path, definitions[-1].lineno if definitions else 0) for definitions in found]
         )
@@ -354,10 +352,6 @@ class Index:
                 del self._callers[callee]
                 if callee not in self._recordings and callee in self._entries.get(callee.path, ()):
                     self._pending[callee] = None
-
-
-def _module_name(path: Path) -> str:
-    return path.parent.name if path.stem == "__init__" else path.stem
 
 
 def _at_once(work: Callable[[Pause], object]) -> Iterator[None]:

@@ -142,6 +142,9 @@ class FlowResults:
             return (node.value,)
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple):
             return ()  # a part of a tensor, which is not worth following code for
+        on_runs = [seen for recording in self._proofs for seen in self._seen_by(recording, node)]
+        if on_runs and not self._assume_fp16 and not any(seen.constants for seen in on_runs):
+            return ()  # what is supposed would change its dtype, and not make it a constant
         seen = self._observations(node)
         # Code that picks a constant by the dtype is judged by what it picks for fp16.
         relevant = [observation for observation in seen if observation.call_context.is_half] or seen
@@ -226,6 +229,11 @@ class FlowResults:
     def auditor(self, edits: Sequence[TextEdit], torch_version: tuple[int, int] | None) -> Auditor:
         return Auditor(self._workspace, self._index, edits, torch_version, self._pause)
 
+    @property
+    def _proofs(self) -> list[Recording]:
+        """The runs that show how the code is used. A test or example in fp32 shows only one of the ways."""
+        return [each for each in self.recordings if each.sources or each not in self._demonstrations]
+
     def _written_as(self, names: Collection[str]) -> Iterator[ast.expr]:
         return written_as(self._module, names)
 
@@ -246,7 +254,8 @@ class FlowResults:
             if is_settled:
                 yield recording
                 return
-        yield from self._recordings_at(call)
+        if self._assume_fp16 or not any(self._seen_by(recording, call) for recording in self._proofs):
+            yield from self._recordings_at(call)
 
     def _recordings_at(self, node: ast.expr) -> Iterator[Recording]:
         def have_seen(recordings: list[Recording]) -> bool:
@@ -262,7 +271,7 @@ class FlowResults:
         yield from supposed
         if any(seen.tensor.dtype == "fp16" for recording in supposed for seen in self._seen_by(recording, node)):
             return
-        proofs = [each for each in self.recordings if each.sources or each not in self._demonstrations]
+        proofs = self._proofs
         whole = (each for each in proofs if each.is_complete and (each.sources or not each.is_of_library))
         is_dead = any(entry in recording.reached for recording in whole)
         if (have_seen(proofs) or is_dead) and not self._assume_fp16:
