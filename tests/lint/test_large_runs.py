@@ -94,3 +94,21 @@ def test_for_an_installed_package_only_the_files_that_import_it_are_followed(tmp
     [finding] = checker.lint_paths([tmp_path / package]).findings
     assert finding.severity == ("warning" if is_followed else "hint")
     assert checker.is_reached(tmp_path / "train.py") == is_followed
+
+
+@pytest.mark.parametrize(
+    ("named", "followed"),
+    [
+        ("model.py", ["examples/a/run.py", "examples/b/run.py", "tests/test_model.py", "train.py"]),
+        ("examples/a/run.py", ["examples/a/run.py", "train.py"]),
+    ],
+)
+def test_tests_and_other_examples_are_followed_only_if_they_import_what_is_named(tmp_path, named, followed):
+    users = dict.fromkeys(["examples/a/run.py", "examples/b/run.py", "tests/test_model.py", "train.py"], IMPORTS)
+    files = {
+        name: f"{text}x.half()\n"
+        for name, text in (users | {"tests/test_other.py": "import torch\nx = torch.ones(1)\n"}).items()
+    }
+    checker = linter_of(tmp_path, {"model.py": MODEL, **files})
+    checker.lint_paths([tmp_path / named])
+    assert [name for name in files if checker.is_reached(tmp_path / name)] == followed

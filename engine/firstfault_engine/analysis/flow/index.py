@@ -23,7 +23,7 @@ from firstfault_engine.analysis.forking import in_processes
 from firstfault_engine.analysis.gc_tuning import collect_what_is_new
 from firstfault_engine.analysis.imports import module_name, names_imported_in
 from firstfault_engine.analysis.inputs import note_unrepeatable
-from firstfault_engine.analysis.layout import is_demonstration, is_test
+from firstfault_engine.analysis.layout import is_demonstration, is_test, side_folder
 from firstfault_engine.analysis.module import Module
 from firstfault_engine.analysis.text_edits import is_installed
 from firstfault_engine.analysis.workspace import Workspace
@@ -206,17 +206,31 @@ class Index:
         return is_of_test and sum(each.steps for each in earlier) > MAX_STEPS_OF_A_TEST_FILE
 
     def _out_of_reach(self, paths: Collection[Path]) -> list[Path]:
-        """Returns the waiting files that import none of these, even through others, if none is the project's own."""
-        workspace = self._workspace
-        if any(path.is_relative_to(workspace.project) and not is_installed(path) for path in paths):
+        """Returns the waiting files that import none of these, even through others.
+
+        Where the project's own code is named, only tests count: any other run may be of a model out of view. For a
+        named example, so do the other examples.
+        """
+        workspace, project = self._workspace, self._workspace.project
+        others = {path: None for path in self._unplanned if path not in paths}
+        sides = {
+            side_folder(path, project) for path in paths if path.is_relative_to(project) and not is_installed(path)
+        }
+        spared = {
+            path
+            for path in others
+            if not sides
+            or is_test(path, project)
+            or (None not in sides and side_folder(path, project) not in {None, *sides})
+        }
+        if not spared:
             return []
         names = set()
         for path in {path.parent if self._is_in_package(path) else path for path in paths}:
             while self._is_in_package(path) and path != path.parent:
                 path = path.parent
             names.add(path.stem)
-        own = {path: None for path in self._unplanned if path not in paths}
-        return workspace.imports.unable_to_load(names, own)
+        return [path for path in workspace.imports.unable_to_load(names, others) if path in spared]
 
     def _is_known_file(self, path: Path) -> bool:
         return path in self._workspace.files and path.is_file()
