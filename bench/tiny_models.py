@@ -133,7 +133,7 @@ class Calls(TorchFunctionMode):
         self.count = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += getattr(func, "__name__", "") in ("float", "scaled_dot_product_attention")
+        self.count += getattr(func, "__name__", "") in ("float", "to", "scaled_dot_product_attention")
         return func(*args, **(kwargs or {}))
 
 

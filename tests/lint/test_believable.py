@@ -240,3 +240,41 @@ def test_the_length_of_a_layers_output_is_seldom_zero(tmp_path, vector, expected
         HEAD + f"def size_loss(x, y):\n    x = nn.Linear(4, 4)(x)\n    return {vector}.pow(2).sum(-1).sqrt().mean()\n"
     )
     assert severities(tmp_path, {"losses.py": source}, "singular-gradient") == [expected]
+
+
+@pytest.mark.parametrize(("widest", "lines"), [("torch.float32", []), ("torch.float16", [5])])
+def test_a_dtype_is_followed_through_reduce(tmp_path, widest, lines):
+    source = f"""\
+        import torch
+        from functools import reduce
+        def rms_norm(x, scale):
+            dtype = reduce(torch.promote_types, (x.dtype, scale.dtype, {widest}))
+            return x * torch.rsqrt(torch.mean(x.to(dtype) ** 2, dim=-1, keepdim=True) + 1e-5)
+        rms_norm(torch.load("x.pt").half(), torch.ones(8).half())
+    """
+    assert [found.line for found in lint(tmp_path, {"train.py": source}, "variance-overflow")] == lines
+
+
+@pytest.mark.parametrize(
+    ("result", "is_warned"),
+    [
+        ("t if t.dtype in (torch.float32, torch.float64) else t.float()", False),
+        ("t.float() if t.dtype == torch.float16 else t", False),
+        ("t if t.dtype != torch.float16 else t.float()", False),
+        ("t.float() if t.dtype == torch.bfloat16 else t", True),
+    ],
+)
+def test_a_test_of_the_dtype_counts_for_a_value_that_may_be_no_tensor(tmp_path, result, is_warned):
+    source = f"""\
+        import sys, numpy, torch
+        def prepare(t):
+            return {result}
+        def box_area(boxes):
+            boxes = prepare(boxes)
+            return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+        class Head(torch.nn.Module):
+            def forward(self, boxes):
+                return box_area(boxes if sys.argv[1] else numpy.zeros((1, 4)))
+        Head()(torch.load("boxes.pt").half())
+    """
+    assert bool(lint(tmp_path, {"head.py": source}, "area-overflow")) == is_warned

@@ -140,6 +140,10 @@ def comparison(state: State, node: ast.Compare) -> Condition:
             rest = join_all(option for option in left.options if option != NONE)
             names, name = state.frame.scope.names, node.left.id
             test = Condition(None, (*test.if_true, (names, name, NONE)), (*test.if_false, (names, name, rest)))
+    if test.truth is None and not state.audit:
+        test = _narrowed_by_dtype(
+            state, test, node.left, elements(right).items if type(right) is ListValue else [right]
+        )
     is_decided = test.truth is not None and not state.audit
     for dtype, other in ((left, right), (right, left)):
         if type(dtype) is DType and dtype.dtype == "fp16" and bf16_origin(dtype.dtype, dtype.origin):
@@ -148,6 +152,21 @@ def comparison(state: State, node: ast.Compare) -> Condition:
             halves = {each.dtype for each in named if type(each) is DType and each.literal} & set(NARROW)
             test = test._replace(parts_bf16=test.parts_bf16 or (len(halves) == 1 and is_decided))
     return test.negated() if isinstance(kind, _NEGATIONS) else test
+
+
+def _narrowed_by_dtype(state: State, test: Condition, subject: ast.expr, dtypes: list[Value]) -> Condition:
+    """Adds that a variable holds no fp16 tensor on the side of `x.dtype == ...` where it cannot."""
+    names = state.frame.scope.names
+    match subject:
+        case ast.Attribute(value=ast.Name(id=name), attr="dtype") if type(value := names.get(name)) is OneOf:
+            rest = [option for option in value.options if not (type(option) is Tensor and option.dtype == "fp16")]
+            answers = {_equal(state, DType("fp16"), dtype) for dtype in dtypes}
+            lesson = ((names, name, join_all(rest)),) if len(rest) < len(value.options) else ()
+            if True in answers:
+                return test._replace(if_false=test.if_false + lesson)
+            if answers == {False}:
+                return test._replace(if_true=test.if_true + lesson)
+    return test
 
 
 def equality(state: State, left: Value, right: Value) -> Condition:

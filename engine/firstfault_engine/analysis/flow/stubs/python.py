@@ -3,6 +3,7 @@
 import ast
 import math
 from collections.abc import Callable
+from functools import reduce
 
 from firstfault_engine.analysis.flow.core.state import Call, State
 from firstfault_engine.analysis.flow.core.values import (
@@ -44,7 +45,7 @@ from firstfault_engine.analysis.flow.stubs.dtypes import DTYPES, as_dtype
 from firstfault_engine.analysis.flow.stubs.modules import COMPUTED, set_computed_attribute
 from firstfault_engine.analysis.flow.stubs.operators import table_item
 from firstfault_engine.analysis.flow.stubs.reflection import named_in
-from firstfault_engine.analysis.flow.stubs.tensors import compute
+from firstfault_engine.analysis.flow.stubs.tensors import compute, unknown_result
 from firstfault_engine.analysis.module import last_name
 
 _MAX_UNROLLED_RANGE = 4  # enough for `q, k, v = (... for _ in range(3))`
@@ -145,6 +146,14 @@ def _zip(state: State, call: Call) -> ListValue:
 def _map(state: State, call: Call) -> Value:
     rows = _zip(state, Call(None, call.args[1:]))
     return ListValue([state.call(call.args[0], Call(None, elements(row).items)) for row in rows.items], rows.exact)
+
+
+def _reduce(state: State, call: Call) -> Value:
+    known = elements(call.get(1) or Unknown())
+    items = [*call.args[2:], *known.items]
+    if not (known.exact and items):
+        return unknown_result(state, call)
+    return reduce(lambda result, item: state.call(call.args[0], Call(None, [result, item])), items)
 
 
 def _enumerate(state: State, call: Call) -> Value:
@@ -359,6 +368,7 @@ FUNCTIONS: dict[str, Callable[[State, Call], Value]] = {
     "itertools.chain": lambda _, call: ListValue(
         [item for arg in call.args for item in elements(arg).items][:MAX_ITEMS], False
     ),
+    "functools.reduce": _reduce,
     "functools.partial": lambda state, call: Partial(first_argument(state, call), [*call.args[1:]], call.keywords),
     **dict.fromkeys(["dataclasses.field", "pydantic.Field", "attrs.field", "attr.field", "attr.ib"], _field),
     **dict.fromkeys(["threading.Thread", "multiprocessing.Process", "torch.multiprocessing.Process"], _start),
