@@ -43,7 +43,17 @@ OF_DATA = "net = nn.LayerNorm(4)\nnet.half()(torch.randn(4).half())\n"
 def test_trained_weights_decide_what_a_layer_hands_to_a_norm(tmp_path, script, if_trained):
     assert severities(tmp_path, {"run.py": HEAD + script}, "layernorm-half") == ["warning"]
     loading = "def load(net):\n    net.load_state_dict(torch.load('net.pt'))\n"
-    assert severities(tmp_path, {"load.py": loading}, "layernorm-half") == [if_trained]
+    assert severities(tmp_path, {"unrelated.py": loading}, "layernorm-half") == ["warning"]
+    script = HEAD + "from unrelated import load\nload(None)\n" + script
+    assert severities(tmp_path, {"run.py": script}, "layernorm-half") == [if_trained]
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["AutoTokenizer.from_pretrained('gpt2')\n" + HALVED, HALVED + "net.load_state_dict(w)\nnet(x).sum().backward()\n"],
+)
+def test_a_tokenizer_or_a_resumed_training_decides_no_sizes(tmp_path, script):
+    assert severities(tmp_path, {"run.py": HEAD + script}, "layernorm-half") == ["warning"]
 
 
 @pytest.mark.parametrize(
@@ -173,9 +183,10 @@ def test_a_model_out_of_view_is_one_that_the_script_imports(tmp_path, name):
     assert severities(tmp_path, files | others, "attention-overflow") == [expected]
 
 
-@pytest.mark.parametrize(("path", "expected"), [("run.py", "warning"), ("tests/test_a_net.py", "hint")])
-def test_a_test_gets_only_hints(tmp_path, path, expected):
-    script = MODEL + "Attention().half()(torch.randn(2, 4, 8).half())\n"
+@pytest.mark.parametrize("path", ["tests/test_a_net.py", "test_half_model.py", "train_test.py"])
+@pytest.mark.parametrize(("end", "expected"), [("test_half()", "warning"), ("", "hint")])
+def test_a_test_gets_only_hints_unless_it_is_a_script(tmp_path, path, end, expected):
+    script = MODEL + "def test_half():\n    Attention().half()(torch.randn(2, 4, 8).half())\n" + end
     assert severities(tmp_path, {path: script}, "attention-overflow") == [expected]
 
 

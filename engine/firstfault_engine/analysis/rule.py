@@ -1,6 +1,7 @@
 """What a lint rule is, and what it is given to work with."""
 
 import ast
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from firstfault_engine.analysis.flow.results import FlowResults
 from firstfault_engine.analysis.layout import is_test, side_folder
 from firstfault_engine.analysis.module import FunctionNode, Located, Module, statements
 from firstfault_engine.analysis.precision import CastExtent, Evaluation, LayerUse, Origin, Place, Precision
+from firstfault_engine.analysis.suites import is_in_suite
 from firstfault_engine.analysis.suppression import is_silenced
 from firstfault_engine.analysis.versions.releases import Release
 from firstfault_engine.analysis.workspace import Workspace
@@ -85,9 +87,15 @@ class Context:
         path = next(filter(None, map(self._workspace.features.first_user, features)), None)
         return path.name if path else None
 
-    def project_holds(self, *texts: str) -> bool:
-        """Whether any file of the project holds one of these texts. Ask only for a finding: it reads them all."""
-        return any(map(self._workspace.mentions.watched_files_with, texts))
+    def runs_hold(self, pattern: re.Pattern[str], *parts: str) -> bool:
+        """Whether the files on the runs through this one hold a pattern. Any file counts if no script brings fp16.
+
+        Each match holds one of `parts`. Ask only for a finding: it may read every file.
+        """
+        mentions, paths = self._workspace.mentions, self.files_on_runs
+        if all(recording.is_of_library for recording in self._flow.recordings if recording.sources):
+            paths = [path for part in parts for path in mentions.watched_files_with(part)]
+        return any(pattern.search(mentions.text(path)) for path in paths)
 
     def is_written_elsewhere(self, owner: ast.ClassDef, attribute: str) -> bool:
         """Whether code outside the class may change this attribute of it. Ask only for a fix: it reads every file."""
@@ -153,6 +161,10 @@ class Context:
     def is_switched_off(self, node: ast.AST) -> bool:
         """Whether every way to a node passes a branch that none of the project's settings selects."""
         return self._flow.is_switched_off(node)
+
+    def is_passed_by(self, node: ast.AST) -> bool:
+        """Whether a run is seen to take the other branch than a node's, or does so unless an option is given."""
+        return self._flow.is_passed_by(node)
 
     def is_rank(self, node: ast.expr) -> bool:
         """Whether a value comes from `get_rank`, the launcher's environment or `spawn`."""
@@ -249,7 +261,9 @@ class Context:
         self.findings.append(finding)
 
     def _is_beside_the_runs(self, node: ast.AST, origin: Origin | None) -> bool:
-        return self.is_test or self._flow.is_unused(node, origin) or (origin is not None and self.is_switched_off(node))
+        if is_in_suite(self._workspace, self.module.path, self._flow.files_consulted):
+            return True
+        return self._flow.is_unused(node, origin) or (origin is not None and self.is_switched_off(node))
 
     def _unless_excluded(self, offer: Offer) -> Offer:
         """Withholds a fix that would change an excluded file, unless the user has named excluded code."""

@@ -173,5 +173,6 @@ result = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
         "height",
         "intrins",
         "2img",
+        "batched_nms",
     ),
 )

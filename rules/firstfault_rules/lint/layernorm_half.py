@@ -12,7 +12,10 @@ from firstfault_rules.lint._casts.bf16 import bf16_fix
 
 _NORMS = ("torch.nn.LayerNorm", "torch.nn.functional.layer_norm")
 _SIGNALS = re.compile(r"(?i)(?<![a-z])(?:images?|imgs?|pixels?|patches|videos?|audio|wav|waveforms?|mels?)(?![a-z])")
-_LOADS = ("load_state_dict(", "from_pretrained(", "load_checkpoint(")  # trained weights decide how large values get
+_LOADS = re.compile(
+    r"(?i)\b(?!\w*(?:tokenizer|processor|config|optim|sched|scaler))\w+\)?\.(?:load_state_dict|from_pretrained)\("
+    r"|load_checkpoint\("
+)
 _AFTER_CAST = "The cast to fp16 can overflow: a value beyond 65,504 becomes Inf, which this LayerNorm turns into NaN."
 _AFTER_LAYER = "In fp16 the layer before this LayerNorm can overflow past 65,504, and the norm turns an Inf into NaN."
 
@@ -37,7 +40,7 @@ def check(context: Context) -> None:
         if node := _node(context, first):
             others = len({_place(use) for use in rest} - {_place(first)})
             message = _AFTER_LAYER + (f" So it is with {others} more in this model." if others else "")
-            is_hint = first.input.is_assumed or context.project_holds(*_LOADS)
+            is_hint = first.input.is_assumed or _runs_a_checkpoint(context, first.input)
             severity: Severity | None = "hint" if is_hint else None
             # Autocast still casts what goes into a layer, so a cast input must meet a norm first.
             is_normed = any(use.model == model for use in direct) or not _has_cast_input(context, first.input)
@@ -50,13 +53,21 @@ def _takes_a_signal(norm: ast.expr) -> bool:
     return isinstance(norm, ast.Call) and any(_SIGNALS.search(ast.unparse(arg)) for arg in norm.args[:1])
 
 
+def _runs_a_checkpoint(context: Context, precision: Precision) -> bool:
+    """Whether trained weights are loaded and are not trained on in fp16. They decide how large the values get."""
+    if not context.runs_hold(_LOADS, "load_state_dict(", "from_pretrained(", "load_checkpoint("):
+        return False
+    extent = context.extent(precision.origin) if precision.origin else None
+    return extent is None or not extent.backward_calls
+
+
 def _casts_an_activation(context: Context, precision: Precision) -> bool:
     """Whether a trained model makes the cast in its own forward pass, where a script would cast data."""
     place = precision.origin and precision.origin.place
     module = context.module_at(place.path) if place and place.path.suffix == ".py" else None
     cast = module.expression_at(place.span) if module and place else None
     function = module.function_of(cast) if module and cast else None
-    return function is not None and "forward" in function.name and context.project_holds(*_LOADS)
+    return function is not None and "forward" in function.name and _runs_a_checkpoint(context, precision)
 
 
 def _has_cast_input(context: Context, precision: Precision) -> bool:
@@ -94,7 +105,7 @@ RULE = Rule(
 Flags each LayerNorm that a value cast to fp16 reaches with no layer between; pixels and sound, which are \
 small, get a hint. The other LayerNorms of a halved model \
 share one warning, at the first of them; that is a hint under `--assume-fp16`, and where trained weights are \
-loaded, since they decide how large the values get. So is a cast between the layers of such a model.
+loaded only for inference, since they decide how large the values get. So is a cast between the layers of such a model.
 
 The norm is where the NaN appears, not where the fault is. It accumulates in fp32 and is right for any finite input. \
 But the cast, or the layer before it, makes Inf of a value beyond 65,504, and one Inf makes NaN of the whole row. \

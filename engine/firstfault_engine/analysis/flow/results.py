@@ -67,12 +67,11 @@ class FlowResults:
         self._looked_up: dict[ast.Call, tuple[Recording, bool]] = {}
         runs = {} if assume_fp16 or self._is_draft else index.runs_with_unseen_models()
         self.basis = [*self.recordings, *runs.values()]  # all that the answers rest on
-        self._usage = Usage(workspace)
+        entries = index.entries_through(module.path)
+        self._usage = Usage(workspace, entries)
         self._candidates = Candidates(workspace, runs, module, self._usage)
         self._demonstrations = [
-            recording
-            for entry, recording in index.entries_through(module.path).items()
-            if only_demonstrates(workspace, entry, module.path)
+            recording for entry, recording in entries.items() if only_demonstrates(workspace, entry, module.path)
         ]
 
     def go_on_from(self, earlier: "FlowResults") -> None:
@@ -162,6 +161,9 @@ class FlowResults:
 
     def is_switched_off(self, node: ast.AST) -> bool:
         return not self._assume_fp16 and not self._is_draft and self._usage.is_switched_off(self._module, node)
+
+    def is_passed_by(self, node: ast.AST) -> bool:
+        return not self._is_draft and self._usage.switches.is_passed_by(self._module, node)
 
     def is_rank(self, node: ast.expr) -> bool:
         return any(

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from firstfault_engine.analysis.flow.switches import Switches, is_installable
-from firstfault_engine.analysis.imports import IMPORTS_BY_NAME
+from firstfault_engine.analysis.flow.core.recording import EntryPoint, Recording
+from firstfault_engine.analysis.flow.switches import Switches, is_in_isinstance, is_installable
+from firstfault_engine.analysis.imports import IMPORTS_BY_NAME, module_name
 from firstfault_engine.analysis.layout import is_demonstration, is_test
 from firstfault_engine.analysis.mentions import Mention
 from firstfault_engine.analysis.module import FunctionNode, Module, last_name
@@ -24,10 +25,11 @@ Definition = FunctionNode | ast.ClassDef
 
 
 class Usage:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, runs: dict[EntryPoint, Recording]) -> None:
         self.files_read: set[Path] = set()
         self._workspace = workspace
-        self._switches = Switches(workspace, self.files_read)
+        self.switches = Switches(workspace, self.files_read, runs)
+        self._is_off: dict[tuple[ast.AST, int], bool] = {}
         self._users: dict[tuple[Path, str], list[Mention]] = {}
 
     def users_of(self, path: Path, name: str) -> list[Mention]:
@@ -56,11 +58,19 @@ class Usage:
     def is_unused(self, path: Path, name: str) -> bool:
         """Whether nothing uses a class, though the project takes others from its file by name."""
         self._workspace.mentions.watched_files_with(name)
-        return not self.is_live(path, name) and self._serves_others(path, name)
+        if self.is_live(path, name) or not self._serves_others(path, name):
+            return False
+        exporters = self._workspace.mentions.watched_files_with(f"{module_name(path)} import *")
+        return not any(each.stem == "__init__" for each in exporters)
 
     def is_switched_off(self, module: Module, node: ast.AST, depth: int = _MAX_DEPTH) -> bool:
         """Whether every way to a node passes a branch that none of the project's settings selects."""
-        if self._switches.is_off(module, node):
+        if (node, depth) not in self._is_off:
+            self._is_off[node, depth] = self._are_ways_off(module, node, depth)
+        return self._is_off[node, depth]
+
+    def _are_ways_off(self, module: Module, node: ast.AST, depth: int) -> bool:
+        if self.switches.is_off(module, node):
             return not self._is_library()
         top = top_definition(module, node)
         if top is None or depth == 0:
@@ -120,11 +130,15 @@ class Usage:
     def _may_be_looked_up(self, path: Path, name: str) -> bool:
         """Whether a definition that nothing names may be found by a computed name.
 
-        It is not if its file is never loaded, or serves the rest of the project with other classes by name.
+        It is not if its file is never loaded, or serves the rest of the project with other classes by name while
+        neither a decorator nor a look-up in that module can get hold of it.
         """
-        mentions = self._workspace.mentions
-        if name in _CLASS.findall(mentions.text(path)) and self._serves_others(path, name):
-            return False
+        mentions, stem = self._workspace.mentions, module_name(path)
+        text = mentions.text(path)
+        if name in _CLASS.findall(text) and self._serves_others(path, name):
+            is_decorated = re.search(rf"\n@(?!.*(?:dataclass|doc|torch\.)).*\nclass {name}\b", text)
+            if not is_decorated and not self.switches.may_look_up(stem, name):
+                return False
         return self.is_loaded(path)
 
     def _is_run(self, path: Path) -> bool:
@@ -134,8 +148,7 @@ class Usage:
 
     def is_loaded(self, path: Path) -> bool:
         """Whether any other file imports this one, or may."""
-        mentions = self._workspace.mentions
-        stem = path.parent.name if path.stem == "__init__" else path.stem
+        mentions, stem = self._workspace.mentions, module_name(path)
         naming = (each for each in mentions.of(stem, path) if each.path != path)
         quoted = re.compile(rf"""["'][\w./]*(?:[./]{re.escape(stem)}["'.:]|\b{re.escape(stem)}\.\w)""")  # in a path
         is_loaded = any(
@@ -164,7 +177,9 @@ def top_definition(module: Module, node: ast.AST) -> Definition | None:
 def _uses(module: Module, top: ast.stmt, name: str) -> Iterator[ast.AST]:
     """Yields where a statement names a definition, but for `isinstance`, which builds nothing."""
     for node in ast.walk(top):
-        if isinstance(node, ast.Name | ast.Attribute) and last_name(node) == name:
-            calls = (outer for outer in module.ancestors(node) if isinstance(outer, ast.Call))
-            if not any(last_name(call.func) == "isinstance" for call in calls):
-                yield node
+        if (
+            isinstance(node, ast.Name | ast.Attribute)
+            and last_name(node) == name
+            and not is_in_isinstance(module, node)
+        ):
+            yield node

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from firstfault_engine.analysis.def_use.chains import DefUse
+from firstfault_engine.analysis.def_use.operations import literal
 from firstfault_engine.analysis.def_use.products import find_products
 from firstfault_engine.analysis.module import argument, last_name
 from firstfault_engine.analysis.precision import FP16_MAX, NARROW, SMALL
@@ -84,6 +85,8 @@ def _check_batched_nms(def_use: DefUse) -> None:
     context = def_use.context
     for call in context.module.calls("batched_nms"):
         boxes = argument(call, 0, "boxes")
+        if literal(argument(call, 4, "class_agnostic")):  # mmcv then shifts nothing
+            continue
         if boxes and (context.module.qualified(call.func) or "").startswith(_SHIFT_BOXES):
             precision = context.precision(boxes)
             if precision.dtype in NARROW and precision.range.size > SMALL:

@@ -56,7 +56,7 @@ def _largest_result(step: Step, either_sign: bool) -> float:
     if name == "neg":
         is_size = any(inner.name in ("abs", "square") for inner in step.before())
         return 0 if is_size and not either_sign else largest(step, args[0], True)
-    if name == "where" and len(args) == 3 and not either_sign and _are_opposite(*args[1:]):
+    if name == "where" and len(args) == 3 and not either_sign and _negates_by_sign(*args):
         return 0  # `-abs(x)`, written so that it has a gradient at 0
     if name == "sub" and len(args) == 2 and not either_sign and _is_peak(step, args[1]):
         return 0
@@ -70,9 +70,12 @@ def _largest_result(step: Step, either_sign: bool) -> float:
     return 0 if name in LOGS else math.inf
 
 
-def _are_opposite(one: ast.expr, other: ast.expr) -> bool:
-    pairs = ((one, other), (other, one))
-    return any(isinstance(negated, ast.UnaryOp) and are_alike(negated.operand, plain) for negated, plain in pairs)
+def _negates_by_sign(test: ast.expr, one: ast.expr, other: ast.expr) -> bool:
+    """Whether `where` picks `x` or `-x` by a test that is not plainly of something else, such as the labels."""
+    for negated, plain in ((one, other), (other, one)):
+        if isinstance(negated, ast.UnaryOp) and are_alike(negated.operand, plain):
+            return not isinstance(test, ast.Compare) or any(are_alike(x, plain) for x in (test.left, *test.comparators))
+    return False
 
 
 def _largest_scaled(step: Step, either_sign: bool) -> float:

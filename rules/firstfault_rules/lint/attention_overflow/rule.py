@@ -95,7 +95,7 @@ def _severity(def_use: DefUse, site: AttentionSite) -> Severity | None:
 
 
 def _is_open_fallback(site: AttentionSite) -> bool:
-    """Whether a fused kernel is the other branch, and the same 16 bits can take that one too."""
+    """Whether a fused kernel is the other branch, which the same 16 bits can take and no run is seen to pass by."""
     context, module = site.def_use.context, site.def_use.module
     softmax = site.score_flow.exposed[0].call
     function = module.function_of(softmax)
@@ -103,7 +103,7 @@ def _is_open_fallback(site: AttentionSite) -> bool:
         if isinstance(call, ast.Call) and _FUSED.match(last_name(call)) and _are_alternatives(module, call, softmax):
             given = (*call.args, *(keyword.value for keyword in call.keywords))
             is_reached = any(context.precision(query).dtype == "fp16" for query in given[:1])
-            if is_reached and not context.is_switched_off(call):
+            if is_reached and not context.is_switched_off(call) and not context.is_passed_by(call):
                 return True
     return False
 

@@ -66,12 +66,30 @@ def casts_in_training(context: Context) -> Iterator[tuple[ast.Call, Precision]]:
         dtype, function = argument(cast, 1, "dtype"), module.function_of(cast)
         if dtype is None or last_name(getattr(cast.func, "value", cast)) != "vae" or is_chosen_for_vae(module, cast):
             continue
+        if _is_not_in_force(module, cast):
+            continue
         scripts = (module.path, *(place.path for place in (context.callers(function) if function else ())))
         if any(_SDXL_CODE.search(script.stem) for script in scripts):
             # A run that has cast it under one setting passes over the cast under the other.
             bindings = def_use.bindings(dtype) if isinstance(dtype, ast.Name) else ()
             reads = [dtype, *(use for binding in bindings for use in binding.uses)]
             yield from ((cast, each) for each in map(context.precision, reads) if each.dtype == "fp16")
+
+
+def _is_not_in_force(module: Module, cast: ast.Call) -> bool:
+    """Whether the function that casts the VAE has done its encoding by then, or casts it back to fp32 first."""
+    function = module.function_of(cast)
+    calls = (call for call in module.calls("encode", "to", "float") if module.function_of(call) is function)
+    of_vae = [call for call in calls if last_name(getattr(call.func, "value", call)) == "vae"]
+    encodes = [call.lineno for call in of_vae if last_name(call) == "encode"]
+    if encodes and max(encodes) < cast.lineno:
+        return True
+    return any(
+        cast.lineno < call.lineno < min(encodes, default=0)
+        and _UPCASTS.search(module.source(call))
+        and not any(isinstance(outer, ast.If) for outer in module.ancestors(call))
+        for call in of_vae
+    )
 
 
 def bare_vae_calls(context: Context) -> Iterator[ast.Call]:

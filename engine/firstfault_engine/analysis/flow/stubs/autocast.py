@@ -19,6 +19,7 @@ from firstfault_engine.analysis.flow.core.values import (
     options,
 )
 from firstfault_engine.analysis.flow.stubs.dtypes import as_dtype
+from firstfault_engine.analysis.module import argument
 from firstfault_engine.analysis.operator_table import OPERATORS, Policy
 from firstfault_engine.analysis.precision import RISK, WIDE, OriginKind, bf16_origin, either_origin
 
@@ -62,7 +63,7 @@ def make_autocast(state: State, name: str, call: Call) -> Value:
         default = outer.dtype if outer and outer.dtype else "bf16" if device == "cpu" else "fp16"
         chosen = state.process.get(_default_key(device))
         dtype = chosen if type(chosen) is DType else DType("unknown" if call.is_open else default)
-    if dtype.dtype == "unknown" and _has_scaler(state):
+    if dtype.dtype == "unknown" and device != "cpu" and _has_scaler(state):
         dtype = DType("fp16", state.origin("dtype", call.node, "the GradScaler in this file shows that it can be fp16"))
         is_on = None
     return switch_on(state, dtype, call.node, "autocast")._replace(device=device, certain=bool(is_on))
@@ -71,9 +72,11 @@ def make_autocast(state: State, name: str, call: Call) -> Value:
 def _has_scaler(state: State) -> bool:
     """Whether the current file makes a GradScaler, which only fp16 needs, and knows of no other 16 bits."""
     module = state.frame.scope.module
-    if state.audit or state.is_local or not module.calls("GradScaler"):
+    if state.audit or state.is_local or "get_autocast_" in module.text:  # that only restores its caller's autocast
         return False
-    return "bfloat16" not in module.text and "bf16" not in module.text
+    switches = (argument(call, None, "enabled") for call in module.calls("GradScaler"))
+    is_on = any(getattr(switch, "value", None) is not False for switch in switches)
+    return is_on and "bfloat16" not in module.text and "bf16" not in module.text
 
 
 def set_default(state: State, device: str | None, dtype: Value | None, node: ast.expr | None) -> Value:
