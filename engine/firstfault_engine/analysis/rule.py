@@ -166,6 +166,10 @@ class Context:
         """Whether a run is seen to take the other branch than a node's, or does so unless an option is given."""
         return self._flow.is_passed_by(node)
 
+    def is_trained_in(self, origin: Origin) -> bool:
+        """Whether a run that makes this cast also takes gradients through fp16."""
+        return self._flow.is_trained_in(origin)
+
     def is_rank(self, node: ast.expr) -> bool:
         """Whether a value comes from `get_rank`, the launcher's environment or `spawn`."""
         return self._flow.is_rank(node)

@@ -57,8 +57,7 @@ def _runs_a_checkpoint(context: Context, precision: Precision) -> bool:
     """Whether trained weights are loaded and are not trained on in fp16. They decide how large the values get."""
     if not context.runs_hold(_LOADS, "load_state_dict(", "from_pretrained(", "load_checkpoint("):
         return False
-    extent = context.extent(precision.origin) if precision.origin else None
-    return extent is None or not extent.backward_calls
+    return precision.origin is None or not context.is_trained_in(precision.origin)
 
 
 def _casts_an_activation(context: Context, precision: Precision) -> bool:

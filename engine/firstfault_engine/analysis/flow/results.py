@@ -228,6 +228,10 @@ class FlowResults:
             frozenset(site for recording in recordings for site in recording.refusals),
         )
 
+    def is_trained_in(self, origin: Origin) -> bool:
+        runs = (each for each in self.recordings if any(_overlap(origin, source) for source in each.sources))
+        return any(map(_backward_calls, runs))
+
     def auditor(self, edits: Sequence[TextEdit], torch_version: tuple[int, int] | None) -> Auditor:
         return Auditor(self._workspace, self._index, edits, torch_version, self._pause)
 
